@@ -1,0 +1,1 @@
+"""litgen beside its peers. Run `python -m benchmarks`."""

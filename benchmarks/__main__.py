@@ -1,0 +1,160 @@
+"""Time litgen beside its peers, turn about, and print a table. Nothing else should run meanwhile."""
+
+import argparse
+import random
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from benchmarks import models
+from benchmarks.peers import HOME, THREADS, Worker, python_of
+from benchmarks.simulation import least_busy_share
+from litgen.generate.bench import DECODE_PROMPT_TOKENS, random_prompts
+
+VOCABULARY = 49152
+PASSAGE = (
+    "The harbour town woke late on the day of the fair. Fishing boats that had come in before dawn lay quiet along the "
+    "quay, and gulls fought over what the crews had left behind. By nine o'clock the first carts were rolling down from "
+    "the hill farms with cheese, wool and early apples, and the innkeeper had carried his benches into the square. "
+    "Nobody noticed the stranger who stepped off the ferry with a wooden case under one arm, asked the way to the "
+    "lighthouse, and set off along the cliff path without waiting for the answer."
+)
+QUOTING = f"Repeat the following text exactly, changing only 'apples' to 'pears'.\n\n{PASSAGE}"
+FREE_FORM = "Explain how a sailing boat can travel against the wind."
+
+
+class Table:
+    def __init__(self, rounds: int) -> None:
+        self.rounds = rounds
+        self.workers = ExitStack()
+
+    def litgen(self, size: str, **options: Any) -> Worker:
+        return self.workers.enter_context(Worker("litgen", models.hugging_face(size), **options))
+
+    def peers(self, size: str, *names: str, **llama_cpp: Any) -> dict[str, list[Worker]]:
+        """Each peer in all the settings that might be its best."""
+        settings = {
+            "llama.cpp": lambda: [Worker("llama_cpp", models.gguf(size), flash=on, **llama_cpp) for on in (False, True)],
+            "transformers": lambda: [Worker("transformers", models.hugging_face(size), dtype=d) for d in ("float32", "bfloat16")],
+            "LitGPT": lambda: [Worker("litgpt", models.litgpt_small(), precision=p) for p in ("32-true", "bf16-true")],
+        }
+        return {name: [self.workers.enter_context(worker) for worker in settings[name]()] for name in names}
+
+    def compare(self, title: str, unit: str, run: Callable[[Any], float], ours: Any, others: dict[str, list[Any]]) -> float:
+        """Print the median of our figure, and of its ratio to each other's within a round."""
+        better = min if unit == "s" else max
+        for contender in (ours, *(setting for settings in others.values() for setting in settings)):
+            run(contender)
+        best = {name: better(settings, key=run) if len(settings) > 1 else settings[0] for name, settings in others.items()}
+        rounds = [(run(ours), {name: run(other) for name, other in best.items()}) for _ in range(self.rounds)]
+        median = statistics.median(mine for mine, _ in rounds)
+        for name in others:
+            theirs = statistics.median(figures[name] for _, figures in rounds)
+            ratios = sorted(mine / figures[name] for mine, figures in rounds)
+            ratio = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+            print(f"| {title} | {median:.3g} {unit} | {name} | {theirs:.3g} {unit} | {ratio} |", flush=True)
+        return median
+
+    def decode(self, title: str, prompts: list[list[int]], tokens: int, ours: Worker, others: Any) -> float:
+        return self.compare(title, "tokens/s", lambda w: w.call("decode", prompts=prompts, new_tokens=tokens), ours, others)
+
+    def note(self, title: str, ours: str, name: str, theirs: str, ratio: float) -> None:
+        print(f"| {title} | {ours} | {name} | {theirs} | {ratio:.2f} |", flush=True)
+
+
+def one_stream(table: Table, size: str, new_tokens: int, *names: str) -> None:
+    ours, peers = table.litgen(size), table.peers(size, *names)
+    rate = table.decode(f"{size} decode", random_prompts(1, DECODE_PROMPT_TOKENS, VOCABULARY), new_tokens, ours, peers)
+    prompts = random_prompts(1, 256, VOCABULARY)
+    table.compare(f"{size} prefill of 256", "tokens/s", lambda w: 256 / w.call("complete", prompts=prompts, new_tokens=1), ours, peers)
+    memory, bandwidth = ours.call("memory", tokens=256), ours.call("read_bandwidth")
+    read, needed = rate * memory["read"], memory["weights"] + memory["cache"]
+    table.note(f"{size} weights read", f"{read / 1e9:.1f} GB/s", "BLAS read", f"{bandwidth / 1e9:.1f} GB/s", read / bandwidth)
+    peak = memory["peak"]
+    table.note(f"{size} peak memory", f"{peak / 1e9:.2f} GB", "weights and cache", f"{needed / 1e9:.2f} GB", peak / needed)
+
+
+def overheads(table: Table) -> None:
+    prompts, plain = random_prompts(1, DECODE_PROMPT_TOKENS, VOCABULARY), table.litgen("135M")
+    table.decode("135M decode, 4 stages", prompts, 128, table.litgen("135M", devices=4), {"1 stage": [plain]})
+    sampled = table.litgen("135M", sampling={"temperature": 0.8, "top_k": 50, "seed": 1234})
+    table.decode("135M decode, default sampling", prompts, 128, sampled, {"greedy": [plain]})
+
+
+def start_up(table: Table) -> None:
+    def run(command: list[Any]) -> float:
+        start = time.perf_counter()
+        subprocess.run(command, check=True, capture_output=True)
+        return time.perf_counter() - start
+
+    litgen, litgpt = (Path(python_of(name)).with_name(name) for name in ("litgen", "litgpt"))
+    ours = [litgen, "generate_sequentially"]
+    table.compare("`-h`", "s", run, [*ours, "-h"], {"LitGPT": [[litgpt, "generate_sequentially", "-h"]]})
+    theirs = [[litgpt, "generate", models.litgpt_small(), "--precision", p] for p in ("32-true", "bf16-true")]
+    table.compare("The command, 50 tokens", "s", run, [*ours, models.SMALL, "--ignore_eos"], {"LitGPT": theirs})
+
+
+def streams(table: Table) -> None:
+    peers = table.peers("135M", "llama.cpp", "transformers", streams=16, context=16 * 256)
+    table.decode("135M decode, 16 streams", random_prompts(16, 64, VOCABULARY), 32, table.litgen("135M"), peers)
+
+
+def many_prompts(table: Table) -> None:
+    draw = random.Random(0)
+    prompts = [[draw.randrange(VOCABULARY) for _ in range(draw.randint(8, 96))] for _ in range(200)]
+    folder = models.hugging_face("135M")
+    sizes = [table.workers.enter_context(Worker("transformers", folder, dtype="float32", batch_size=n)) for n in (32, 67)]
+    table.compare(
+        "135M, 200 prompts, 32 new each", "tokens/s", lambda w: 6400 / w.call("complete", prompts=prompts, new_tokens=32),
+        table.litgen("135M", speculate=True, prefix_cache=True), {"transformers": sizes},
+    )  # fmt: skip
+
+
+def speculation(table: Table) -> None:
+    on, off = table.litgen("135M", speculate=True), table.litgen("135M")
+    peers = table.peers("135M", "llama.cpp") | {"llama.cpp with lookup": table.peers("135M", "llama.cpp", lookup=7)["llama.cpp"]}
+    for title, text, others in (("quoting its prompt", QUOTING, peers), ("free-form", FREE_FORM, {})):
+        prompt, answer = off.call("answer", text=text, most=128)
+        assert on.call("answer", text=text, most=128)[1] == answer
+        table.decode(f"135M decode, {title}", [prompt], len(answer) - 1, on, others | {"no speculation": [off]})
+
+
+def long_context(table: Table) -> None:
+    shared, draw = random_prompts(1, 2000, VOCABULARY)[0], random.Random(0)
+
+    def first_token(worker: Worker) -> float:
+        return 1 / worker.call("complete", prompts=[shared + draw.sample(range(VOCABULARY), 16)], new_tokens=1)
+
+    warm, cold = table.litgen("135M", prefix_cache=True), table.litgen("135M")
+    table.compare("135M first token, 2,000 shared", "per s", first_token, warm, {"cold": [cold]})
+    table.decode("135M decode at 4,000 tokens", random_prompts(1, 4000, VOCABULARY), 64, cold, table.peers("135M", "llama.cpp"))
+
+
+def simulation(table: Table) -> None:
+    for stages in (4, 8):
+        busy = statistics.median(least_busy_share(stages) for _ in range(table.rounds))
+        table.note(f"Simulation: {stages} stages, 32 streams", f"{busy:.0%} busy", "always busy", "100%", busy)
+
+
+GROUPS: dict[str, Callable[[Table], None]] = {
+    "135M": lambda table: one_stream(table, "135M", 64, "llama.cpp", "transformers", "LitGPT"),
+    "1B": lambda table: one_stream(table, "1B", 24, "llama.cpp"),
+    **{f.__name__: f for f in (overheads, start_up, streams, many_prompts, speculation, long_context, simulation)},
+}
+
+parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"By default all: {', '.join(GROUPS)}.")
+parser.add_argument("--rounds", type=int, default=5)
+arguments = parser.parse_args()
+if unknown := set(arguments.groups) - set(GROUPS):
+    parser.error(f"there is no group {', '.join(unknown)}")
+HOME.mkdir(parents=True, exist_ok=True)
+print(f"| {THREADS} threads | litgen | Against | Its figure | Ratio (range) |\n|---|---|---|---|---|")
+for group in arguments.groups or GROUPS:
+    results = Table(arguments.rounds)
+    with results.workers:
+        GROUPS[group](results)

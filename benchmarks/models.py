@@ -1,0 +1,64 @@
+"""The two benchmark models, in the format that each peer reads."""
+
+import json
+import shutil
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
+
+from benchmarks.peers import HOME, WORKERS, python_of
+from litgen.source import Source
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LLAMA_1B = dict(
+    model_type="llama", hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, num_attention_heads=32,
+    num_key_value_heads=8, vocab_size=128256, max_position_embeddings=131072, rope_theta=500000.0, rms_norm_eps=1e-5,
+    tie_word_embeddings=True, dtype="bfloat16",
+)  # fmt: skip
+
+
+def _once(name: str, write: Callable[[Path], object]) -> Path:
+    path, draft = HOME / "models" / name, HOME / "models" / "draft" / name
+    if not path.exists():
+        shutil.rmtree(draft.parent, ignore_errors=True)
+        draft.parent.mkdir(parents=True)
+        write(draft)
+        draft.rename(path)
+    return path
+
+
+def _write_1b(folder: Path) -> None:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(_LLAMA_1B))
+    with torch.device("meta"):
+        shapes = {name: weight.shape for name, weight in LlamaForCausalLM(LlamaConfig(**_LLAMA_1B)).named_parameters()}
+    torch.manual_seed(0)
+    tensors = {name: (torch.randn(s) * 0.02 if len(s) > 1 else torch.ones(s)).bfloat16() for name, s in shapes.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    # The small model's tokenizer, with filler words so that sampling covers the whole vocabulary.
+    text = json.loads((hugging_face("135M") / "tokenizer.json").read_text())
+    text["model"]["vocab"] |= {f"word{i}": i for i in range(len(text["model"]["vocab"]), _LLAMA_1B["vocab_size"])}
+    Tokenizer.from_str(json.dumps(text)).save(str(folder / "tokenizer.json"))
+
+
+def hugging_face(size: str) -> Path:
+    return Source(SMALL).download() if size == "135M" else _once("1B", _write_1b)
+
+
+def gguf(size: str) -> Path:
+    command = [python_of("llama_cpp"), WORKERS / "write_gguf.py", hugging_face(size)]
+    return _once(f"{size}.gguf", lambda path: subprocess.run([*command, path], check=True))
+
+
+def litgpt_small() -> Path:
+    def convert(folder: Path) -> None:
+        shutil.copytree(hugging_face("135M"), folder)
+        subprocess.run([python_of("litgpt"), "-m", "litgpt", "convert_to_litgpt", folder], check=True, capture_output=True)
+
+    return _once("SmolLM2-135M-Instruct", convert)

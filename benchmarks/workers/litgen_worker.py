@@ -1,0 +1,46 @@
+import time
+from typing import Any
+
+import psutil
+import torch
+from protocol import seconds, serve
+
+import litgen.ops.cpu  # noqa: F401  # so that it counts among the bare imports
+from litgen import LLM, SamplingParams
+from litgen.generate import bench
+from litgen.ops.memory import peak_memory
+
+
+class Litgen:
+    def __init__(self, model: str, threads: int, sampling: dict[str, Any] | None = None, **options: Any) -> None:
+        torch.set_num_threads(threads)
+        self.bare = psutil.Process().memory_info().rss
+        self.llm, self.sampling = LLM(model, **{"devices": "cpu", **bench.PLAIN, **options}), sampling or {}
+
+    def decode(self, prompts: list[list[int]], new_tokens: int) -> float:
+        return bench.time_decoding(self.llm, prompts, new_tokens, **self.sampling).tokens_per_second
+
+    def complete(self, prompts: list[list[int]], new_tokens: int) -> float:
+        return bench.generation_seconds(self.llm, prompts, new_tokens)
+
+    def answer(self, text: str, most: int) -> tuple[list[int], list[int]]:
+        completion = self.llm.chat([{"role": "user", "content": text}], SamplingParams(temperature=0, max_new_tokens=most))
+        return completion[0].prompt_token_ids, completion[0].token_ids
+
+    def memory(self, tokens: int) -> dict[str, int]:
+        config = self.llm.model.config
+        return {
+            "peak": peak_memory([])["cpu"] - self.bare,
+            "weights": sum(weight.nbytes for weight in self.llm.model.parameters()),
+            "cache": tokens * config.n_layer * 2 * config.n_query_groups * config.head_size * 4,
+            "read": bench.bytes_per_token(self.llm.model),
+        }
+
+    def read_bandwidth(self) -> float:
+        """Bytes a second, for a product that PyTorch's BLAS takes over a matrix far larger than any cache."""
+        matrix, vector = torch.ones(1 << 15, 1 << 13), torch.ones(1 << 13)
+        time.sleep(0.1)
+        return matrix.nbytes / min(seconds(lambda: matrix @ vector) for _ in range(9))
+
+
+serve(Litgen)

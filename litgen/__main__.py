@@ -1,0 +1,3 @@
+from litgen.cli.main import run
+
+run()

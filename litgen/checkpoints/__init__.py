@@ -1,0 +1,1 @@
+"""Named tensors from each file format."""

@@ -1,0 +1,139 @@
+"""Flags and run files, made from the fields and docstrings of option dataclasses."""
+
+import argparse
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+import docstring_parser
+import yaml
+from jsonargparse import ArgumentParser
+
+from litgen.cli.run_file import read_run_file
+from litgen.errors import LitgenError
+from litgen.options import check_names, names_of, pick
+
+_TEXT_TYPES = (str, str | None, str | os.PathLike[str] | None)
+_TEXTS, _COUNTS = Sequence[str], Sequence[int] | None
+
+
+@dataclass(frozen=True)
+class _Option:
+    kind: Any
+    default: Any
+    help: str
+    group: str
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise LitgenError(" ".join(message.split("Errors:")[0].split()).replace('Parser key "', 'Bad value for "'))
+
+
+def _options_of(groups: Sequence[type], defaults: Mapping[str, Any]) -> dict[str, _Option]:
+    options = {}
+    for group in groups:
+        described = docstring_parser.parse(group.__doc__ or "", docstring_parser.DocstringStyle.GOOGLE)
+        helps = {entry.arg_name: entry.description or "" for entry in described.params}
+        for field in fields(group):
+            default = defaults.get(field.name, field.default)
+            options[field.name] = _Option(field.type, default, helps[field.name], described.short_description or "")
+    return options
+
+
+def _build_parser(command: str, options: Mapping[str, _Option]) -> ArgumentParser:
+    usage = f"litgen {command} CHECKPOINT [options]"
+    parser = _Parser(usage=usage, add_help=False, formatter_class=argparse.HelpFormatter)  # type: ignore[arg-type]
+    parser.add_argument("checkpoint", type=str, nargs="?", help="A Hub id, a folder, or a weights file in one.")
+    parser.add_argument("-h", "--help", action="store_true", help="Show this help.")
+    parser.add_argument("--config", type=str, action="append", metavar="FILE", help="A YAML file of these options. Flags beat it.")
+    parser.add_argument("--print_config", action="store_true", help="Print all options as such a file, and stop.")
+    groups = {title: parser.add_argument_group(title.rstrip(".")) for title in dict.fromkeys(o.group for o in options.values())}
+    for name, option in options.items():
+        text = option.help + ("" if option.default in (None, ()) else f" (default: {option.default})")
+        if option.kind == _TEXTS:
+            shape: dict[str, Any] = {"nargs": "+", "action": "extend"}
+        else:  # free text must be a plain `str`, or it is parsed as YAML
+            shape = {"type": str if option.kind in _TEXT_TYPES else option.kind}
+        metavar = "[true|false]" if option.kind is bool else "X"
+        groups[option.group].add_argument(f"--{name}", help=text.replace("%", "%%"), metavar=metavar, **shape)
+    return parser
+
+
+def _as_list(value: Any) -> Any:
+    """Lets `10,20` stand for `[10, 20]`."""
+    return f"[{value}]" if re.fullmatch(r"\d[\d, ]*", str(value)) else value
+
+
+def _spelt_out(arguments: Sequence[str], options: Mapping[str, _Option]) -> Iterator[str]:
+    """Each flag as `--name=value`, so that a value may start with a hyphen and a switch need not have one."""
+    words = list(reversed(arguments))
+    while words:
+        word = words.pop()
+        flag, equals, value = word.partition("=")
+        name = flag[2:].replace("-", "_")
+        if not word.startswith("--") or name in ("help", "print_config", "config"):
+            yield f"--{name}{equals}{value}" if word.startswith("--") else word
+            continue
+        if name.startswith("no_") and name[3:] in options and options[name[3:]].kind is bool and not equals:
+            name, equals, value = name[3:], "=", "false"
+        check_names([name], list(options))
+        kind = options[name].kind
+        if not equals and kind is bool:
+            value = words.pop() if words and words[-1].lower() in ("true", "false") else "true"
+        elif not equals:
+            if not words or words[-1].partition("=")[0].replace("-", "_") in (f"__{known}" for known in options):
+                raise LitgenError(f"{flag} needs a value.")
+            value = words.pop()
+        yield f"--{name}={_as_list(value) if kind == _COUNTS else value}"
+        while kind == _TEXTS and not equals and words and not re.match(r"--?[a-z]", words[-1]):
+            yield f"--{name}={words.pop()}"
+
+
+def _from_file(path: Path, parser: ArgumentParser, options: Mapping[str, _Option]) -> dict[str, Any]:
+    literal = {name for name, option in options.items() if option.kind in (*_TEXT_TYPES, _TEXTS)} | {"checkpoint"}
+    values = read_run_file(path, literal)
+    try:
+        check_names(list(values), ["checkpoint", *options])
+        for name, value in values.items():
+            if name not in literal:
+                value = _as_list(value) if options[name].kind == _COUNTS else value
+                values[name] = parser.parse_object({name: value}, defaults=False).get(name)
+            elif isinstance(value, list) and (name == "checkpoint" or options[name].kind != _TEXTS):
+                raise LitgenError(f"{name} must be text, not a list. Put it in quotes.")
+    except LitgenError as error:
+        raise LitgenError(f"In {path}: {error}") from None
+    return values
+
+
+def parse(
+    command: str, description: str, groups: Sequence[type], defaults: Mapping[str, Any], arguments: Sequence[str]
+) -> dict[str, Any] | None:
+    """A value for each option: its flag's, else the run file's, else the default. `None` if there is nothing to run."""
+    options = _options_of(groups, defaults)
+    parser = _build_parser(command, options)
+    if arguments[:1] in (["-h"], ["--help"]):
+        flags = {"help": True}
+    else:
+        flags = parser.parse_args(list(_spelt_out(arguments, options)), defaults=False).as_dict()
+    if flags.pop("help", False):
+        print(f"{description.strip()}\n\n{parser.format_help()}", end="")
+        return None
+
+    values = {"checkpoint": None} | {name: option.default for name, option in options.items()}
+    for path in flags.pop("config", None) or ():  # type: ignore[attr-defined]
+        values |= _from_file(Path(path).expanduser(), parser, options)
+    only_print = flags.pop("print_config", False)
+    values |= {name: value for name, value in flags.items() if name != "checkpoint" or value is not None}
+    for group in groups:
+        checked = pick(group, values)  # before anything slow is imported or fetched
+        values |= {name: getattr(checked, name) for name in names_of(group)}
+    if only_print:
+        print(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), end="")
+        return None
+    if values["checkpoint"] is None:
+        raise LitgenError(f"No checkpoint is given. Put it first: litgen {command} CHECKPOINT [options]")
+    return values

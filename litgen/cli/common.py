@@ -1,0 +1,47 @@
+"""What several commands do alike: open the model, style a prompt and report on stderr."""
+
+import sys
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from litgen.errors import LitgenError
+from litgen.options import llm_options
+from litgen.source import Source
+
+if TYPE_CHECKING:
+    from litgen.generate.llm import LLM
+    from litgen.text.tokenizer import Tokenizer
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def open_text(values: Mapping[str, Any]) -> tuple[Source, "Tokenizer"]:
+    """The checkpoint and its tokenizer, with which input can be checked before any weight is fetched."""
+    from litgen.text.tokenizer import Tokenizer
+
+    source = Source(values["checkpoint"], values["revision"])
+    return source, Tokenizer(values["tokenizer"] or source, chat_template=values["chat_template"])
+
+
+def open_llm(values: Mapping[str, Any], source: Source, tokenizer: "Tokenizer") -> "LLM":
+    from litgen.generate.llm import LLM
+
+    start = time.perf_counter()
+    llm = LLM(source, **llm_options(values) | {"tokenizer": tokenizer, "chat_template": None})
+    say(f"Placement: {llm.plan}; context of {llm.max_seq_length} tokens")
+    say(f"Loaded in {time.perf_counter() - start:.2f} s")
+    return llm
+
+
+def uses_template(values: Mapping[str, Any], tokenizer: "Tokenizer") -> bool:
+    """Whether a plain prompt goes through the chat template."""
+    style = values["prompt_style"]
+    if style == "chat" or (style == "auto" and tokenizer.template):
+        tokenizer.template.check()
+        return True
+    if values["sys_prompt"] is not None:
+        raise LitgenError("sys_prompt needs a chat template: use --prompt_style chat, with --chat_template if need be.")
+    return False

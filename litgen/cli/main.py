@@ -1,0 +1,63 @@
+"""Pick a command, run it, and turn what goes wrong into a line on stderr."""
+
+import gc
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from litgen.cli.arguments import parse
+from litgen.errors import LitgenError
+
+COMMANDS = {
+    "generate_sequentially": "Continue a prompt, with the model's layers split across devices.",
+    "chat": "Hold a conversation in the terminal.",
+    "batch": "Work through a file of prompts. It resumes where it stopped.",
+    "bench": "Measure speed on this machine.",
+    "download": "Fetch a checkpoint for use offline.",
+}
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:23}{summary}" for name, summary in COMMANDS.items())
+    return f"usage: litgen COMMAND CHECKPOINT [options]\n\n{commands}\n\n`litgen COMMAND -h` lists a command's options."
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print(_overview())
+        return 0
+    name = arguments[0].replace("-", "_")
+    if name not in COMMANDS:
+        raise LitgenError(f"There is no command {arguments[0]!r}. The commands are {', '.join(COMMANDS)}.")
+    command = importlib.import_module(f"litgen.cli.{name}")
+    values = parse(name, command.__doc__ or "", command.OPTIONS, command.DEFAULTS, arguments[1:])
+    return 0 if values is None else command.run(values) or 0
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Run a command line and return its exit status."""
+    try:
+        status = _dispatch(arguments)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # the reader has what it wanted, as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (LitgenError, OSError) as error:
+        print(f"litgen: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+
+
+def run() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    gc.set_threshold(100_000)  # importing PyTorch makes many objects and no garbage
+    status = main(sys.argv[1:])
+    gc.freeze()  # nor is there any point in collecting on the way out
+    sys.exit(status)

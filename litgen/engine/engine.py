@@ -1,0 +1,126 @@
+"""The loop: schedule a step, run it through the stages, hand out its tokens."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import torch
+
+from litgen.engine.pipeline import OverlappedPipeline, Pipeline, micro_batches_for
+from litgen.engine.request import Request
+from litgen.engine.sampler import Sampler
+from litgen.engine.scheduler import Limits, Scheduler
+from litgen.engine.stages import ModuleStage, build_stages
+from litgen.engine.step import Step
+from litgen.engine.turns import Turns
+from litgen.engine.watch import hooks_registered, state_of
+from litgen.errors import LitgenError
+from litgen.model import GPT
+from litgen.options import EngineOptions
+from litgen.placement.build import memory_errors
+from litgen.placement.capacity import cache_capacity
+from litgen.placement.plan import Plan
+
+# Tokens in a step, and the size below which a step waits on memory rather than arithmetic, so that drafts are cheap.
+_CPU_SIZES, _GPU_SIZES = (256, 12), (2048, 32)
+_MEMORY_CURE = "Lower max_batch_size or max_seq_length, or give that device fewer blocks."
+
+
+def limits_for(plan: Plan, options: EngineOptions, pages: int) -> Limits:
+    devices = plan.block_devices
+    on_cpu = any(device.type == "cpu" for device in devices)
+    step_tokens, draft_tokens = _CPU_SIZES if on_cpu else _GPU_SIZES
+    return Limits(
+        pages=pages,
+        sequences=options.max_batch_size,
+        step_tokens=max(step_tokens, 2 * options.max_batch_size),
+        draft_tokens=draft_tokens if options.speculate else 0,
+        micro_batches=micro_batches_for(devices),
+        prefix_cache=options.prefix_cache,
+        preallocated=not on_cpu,
+    )
+
+
+def run_step(scheduler: Scheduler, pipeline: Pipeline, sampler: Sampler) -> None:
+    while len(pipeline.in_flight) < scheduler.limits.micro_batches and (chunks := scheduler.schedule()):
+        pipeline.submit(Step(chunks))
+    if pipeline.in_flight:
+        step, logits = pipeline.collect()
+        sampler.apply(step.chunks, logits)
+    scheduler.retire()
+
+
+class Engine:
+    """Runs requests on a placed model, whose cache it borrows until `close`. Any thread may call it."""
+
+    def __init__(self, model: GPT, plan: Plan, options: EngineOptions, vocabulary: int) -> None:
+        model.check_not_lent()
+        self._model, self._plan, self._own_length = model, plan, model.max_seq_length
+        self.max_seq_length, pages = cache_capacity(model, options.max_seq_length, options.max_batch_size)
+        if self.max_seq_length > model.max_seq_length:
+            model.max_seq_length = self.max_seq_length
+        with memory_errors(_MEMORY_CURE):
+            model.lend_kv_cache(self, pages)
+        self.limits = limits_for(plan, options, pages)
+        self.scheduler, self.pipeline = Scheduler(self.limits), Pipeline([])
+        dtypes = sorted({str(weight.dtype).removeprefix("torch.") for weight in model.parameters()})
+        self._sampler = Sampler(vocabulary, " and ".join(dtypes))
+        self._arrivals: deque[Request] = deque()
+        self._turns = Turns()
+        self._state: object = None
+        self._hooks_seen = -1
+        self.closed = False
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        self._arrivals.extend(requests)
+
+    def run_until(self, ready: Callable[[], bool]) -> None:
+        self._turns.take_until(ready, self._step)
+
+    def cancel(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            request.fail(LitgenError("The request was cancelled."))
+        self._turns.take(self.scheduler.retire)  # or else the step that is running does it
+
+    def close(self) -> None:
+        self._turns.take(self._close, wait=True)
+
+    def _close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.pipeline.close()
+            self.pipeline = Pipeline([])
+            self._model.take_back_kv_cache()
+            if self._model.max_seq_length != self._own_length:
+                self._model.max_seq_length = self._own_length
+            del self._model
+
+    def _step(self) -> None:
+        if self.closed:
+            raise LitgenError("This LLM is closed.")
+        try:
+            with torch.no_grad(), memory_errors(_MEMORY_CURE):
+                arrivals = len(self._arrivals)
+                if arrivals or self._hooks_seen != hooks_registered():
+                    self._follow_model()
+                self.scheduler.waiting.extend(self._arrivals.popleft() for _ in range(arrivals))
+                run_step(self.scheduler, self.pipeline, self._sampler)
+        except BaseException:
+            # The cache may be half written. The caller cancels its own requests; the others' start over.
+            self._state, self._hooks_seen = None, -1
+            self.scheduler.restart(self.scheduler.limits)
+            raise
+
+    def _follow_model(self) -> None:
+        """Build the stages, and again whenever the model is no longer what they were built from."""
+        self._hooks_seen, state = hooks_registered(), state_of(self._model)
+        if state == self._state:
+            return
+        self.pipeline.close()
+        limits = self.limits
+        if state.customised:
+            limits = replace(limits, sequences=1, draft_tokens=0, micro_batches=1, prefix_cache=False)
+        stages = [ModuleStage(self._model)] if state.customised else build_stages(self._model, self._plan, limits)
+        self.pipeline = (Pipeline if limits.micro_batches == 1 else OverlappedPipeline)(stages)
+        self.scheduler.restart(limits)
+        self._state = state

@@ -1,0 +1,66 @@
+"""One sequence on its way through the engine."""
+
+from dataclasses import dataclass, field
+
+from litgen.engine.speculation import Drafter
+from litgen.options import SamplingParams
+from litgen.text.stream import TextStream
+
+Logprobs = dict[int, float]
+
+
+@dataclass(eq=False)
+class Request:
+    tokens: list[int]  # the prompt, then the output so far
+    max_length: int  # of both together
+    params: SamplingParams = field(default_factory=SamplingParams)
+    randomness: str = ""  # with a position, this decides the draw
+    end_ids: frozenset[int] = frozenset()
+    text: TextStream | None = None
+
+    logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])  # nothing predicts the first token
+    finish_reason: str | None = None
+    error: Exception | None = None
+    done: bool = False  # set last, because other threads read the rest once they see it
+
+    # The scheduler's own.
+    pages: list[int] = field(default_factory=list)
+    page_keys: list[bytes] = field(default_factory=list)
+    published: int = 0  # pages offered for reuse
+    scheduled: int = 0  # tokens that are in the cache, or in a step on its way there
+    preemptions: int = 0
+    last_step: int = 0
+    drafter: Drafter = field(default_factory=Drafter)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def pending(self) -> int:
+        """Tokens that no step has taken yet. With none, the request is waiting for its next token."""
+        return len(self.tokens) - self.scheduled
+
+    @property
+    def first_scored(self) -> int:
+        """The first position whose logits are still needed."""
+        if self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length:
+            return len(self.prompt_logprobs) - 1
+        return len(self.tokens) - 1
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        if token in self.end_ids or (self.text is not None and self.text.push(token)):
+            self.finish("stop", flush=token in self.end_ids)
+        elif len(self.tokens) >= self.max_length:
+            self.finish("length")
+
+    def finish(self, reason: str, *, flush: bool = True) -> None:
+        stopped = flush and self.text is not None and self.text.finish()
+        self.finish_reason = "stop" if stopped else reason
+        self.done = True
+
+    def fail(self, error: Exception) -> None:
+        if not self.done:
+            self.error = error
+            self.done = True

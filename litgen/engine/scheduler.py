@@ -1,0 +1,180 @@
+"""Which tokens run in the next step. Plain Python, with no tensors.
+
+Steps pass every stage in the order they were scheduled, and a step writes all its keys before it reads any. So a page
+can be shared as soon as the step that fills it is scheduled, and given away while an earlier step still reads it.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from itertools import islice
+
+from litgen.engine.pages import Pages, page_key
+from litgen.engine.request import Request
+from litgen.ops.batch import PAGE_SIZE, pages_for
+
+_SMALLEST_SHARE = 64  # prompts are not spread over micro-batches in smaller pieces than this
+_IDLE_TOKENS, _IDLE_SEQUENCES = 4096, 4  # what a cache that grows with use keeps for reuse: the larger of these
+
+
+@dataclass(frozen=True)
+class Limits:
+    pages: int
+    sequences: int
+    step_tokens: int
+    draft_tokens: int = 0  # steps with fewer tokens than this are filled up with drafts
+    micro_batches: int = 1
+    prefix_cache: bool = True
+    preallocated: bool = True  # if not, pages cost memory once they are used
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One request's part of a step."""
+
+    request: Request
+    start: int
+    tokens: list[int]
+    drafted: int  # how many of the last tokens are guesses
+    scored: int  # how many of the last tokens need logits
+    pages: list[int]
+    preemptions: int
+
+    @property
+    def is_stale(self) -> bool:
+        return self.request.done or self.request.preemptions != self.preemptions
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []  # oldest first; the oldest is never preempted, so every request gets its turn
+        self._steps = 0
+        self.restart(limits)
+
+    def restart(self, limits: Limits) -> None:
+        """Forget what the cache holds. Running requests will be computed again from their tokens."""
+        for request in reversed(self.running):
+            self._requeue(request)
+        self.running = []
+        self.limits = limits
+        self.pages = Pages(limits.pages, limits.pages if limits.preallocated else pages_for(_IDLE_TOKENS))
+
+    def schedule(self) -> list[Chunk]:
+        self.retire()
+        self._steps += 1
+        chunks = self._decodes()
+        budget = self._prompt_budget(self.limits.step_tokens - sum(len(chunk.tokens) for chunk in chunks))
+        reading = deque(request for request in self.running if request.pending > 1)
+        while budget > 0 and (request := reading.popleft() if reading else self._admit()):
+            chunks.append(self._chunk(request, min(request.pending, budget), []))
+            budget -= len(chunks[-1].tokens)
+        return chunks
+
+    def retire(self) -> None:
+        """Take back the pages of requests that have ended."""
+        for request in [request for request in self.running if request.done]:
+            self.running.remove(request)
+            self._release(request)
+        while self.waiting and self.waiting[0].done:
+            self.waiting.popleft()
+
+    def _decodes(self) -> list[Chunk]:
+        """One token each, and drafts, for this micro-batch's share of the requests that are generating."""
+        generating = [request for request in self.running if request.pending <= 1]
+        share = min(-(-len(generating) // self.limits.micro_batches), self.limits.step_tokens)
+        ready = [request for request in generating if request.pending]
+        if len(ready) > share:
+            longest_waiting = set(sorted(ready, key=lambda request: request.last_step)[:share])
+            ready = [request for request in ready if request in longest_waiting]
+        chunks = []
+        spare = min(self.limits.draft_tokens, self.limits.step_tokens) - len(ready)
+        for request in ready:
+            if request.pages and self._make_room(request):
+                draft = self._draft(request, spare // len(ready))
+                chunks.append(self._chunk(request, 1, draft))
+        return chunks
+
+    def _make_room(self, request: Request) -> bool:
+        while len(request.pages) < pages_for(len(request.tokens)):
+            if self.pages.available:
+                request.pages.append(self.pages.take())
+            elif self.running[-1] is request:
+                return False
+            else:
+                self._release(self.running[-1])
+                self._requeue(self.running.pop())
+        return True
+
+    def _draft(self, request: Request, most: int) -> list[int]:
+        room = (len(request.pages) + self.pages.available) * PAGE_SIZE
+        most = min(most, request.max_length - 1 - len(request.tokens), room - len(request.tokens))
+        if most <= 0:
+            return []
+        draft = request.drafter.propose(request.tokens, most)
+        while len(request.pages) < pages_for(len(request.tokens) + len(draft)):
+            request.pages.append(self.pages.take())
+        return draft
+
+    def _prompt_budget(self, room: int) -> int:
+        if self.limits.micro_batches == 1:
+            return room
+        admissible = islice(self.waiting, self.limits.sequences - len(self.running))
+        backlog = sum(request.pending for request in (*self.running, *admissible))
+        return min(room, max(_SMALLEST_SHARE, -(-backlog // self.limits.micro_batches)))
+
+    def _admit(self) -> Request | None:
+        while self.waiting and self.waiting[0].done:
+            self.waiting.popleft()
+        if not self.waiting or len(self.running) >= self.limits.sequences:
+            return None
+        request = self.waiting[0]
+        reused = self._cached_prefix(request)
+        needed = pages_for(len(request.tokens)) - sum(map(self.pages.is_held, reused))
+        if needed + len(self.running) > self.pages.available:  # a page to spare for each, or it would soon be preempted
+            return None
+        for page in reused:
+            self.pages.share(page)
+        request.pages = reused + [self.pages.take() for _ in range(pages_for(len(request.tokens)) - len(reused))]
+        request.published, request.scheduled = len(reused), len(reused) * PAGE_SIZE
+        self.running.append(self.waiting.popleft())
+        return request
+
+    def _cached_prefix(self, request: Request) -> list[int]:
+        found = []
+        for index in range(request.first_scored // PAGE_SIZE if self.limits.prefix_cache else 0):
+            if (page := self.pages.find(self._key(request, index))) is None:
+                break
+            found.append(page)
+        return found
+
+    def _chunk(self, request: Request, count: int, draft: list[int]) -> Chunk:
+        start, end = request.scheduled, request.scheduled + count
+        request.scheduled, request.last_step = end, self._steps
+        self._publish(request)
+        scored = max(0, end - max(start, request.first_scored)) + len(draft)
+        tokens = request.tokens[start:end] + draft
+        return Chunk(request, start, tokens, len(draft), scored, list(request.pages), request.preemptions)
+
+    def _publish(self, request: Request) -> None:
+        while self.limits.prefix_cache and request.published < request.scheduled // PAGE_SIZE:
+            self.pages.publish(request.pages[request.published], self._key(request, request.published))
+            request.published += 1
+
+    @staticmethod
+    def _key(request: Request, index: int) -> bytes:
+        keys = request.page_keys
+        while len(keys) <= index:
+            tokens = request.tokens[len(keys) * PAGE_SIZE : (len(keys) + 1) * PAGE_SIZE]
+            keys.append(page_key(keys[-1] if keys else b"", tokens))
+        return keys[index]
+
+    def _release(self, request: Request) -> None:
+        self._publish(request)
+        self.pages.idle_limit = max(self.pages.idle_limit, _IDLE_SEQUENCES * len(request.pages))
+        self.pages.release(request.pages)
+        request.pages = []
+
+    def _requeue(self, request: Request) -> None:
+        request.pages, request.published, request.scheduled = [], 0, 0
+        request.preemptions += 1
+        self.waiting.appendleft(request)

@@ -1,0 +1,9 @@
+"""The error that users see."""
+
+
+class LitgenError(ValueError):
+    """Something the user can put right. The message names the cause and, where there is one, the cure."""
+
+
+class RequestError(LitgenError):
+    """One request failed. The engine and its other requests are unharmed."""

@@ -1,0 +1,1 @@
+"""The ways in: `sequential()`, `LLM` and batch jobs."""

@@ -1,0 +1,104 @@
+"""Read a job's input: JSON Lines, or a `.txt` file with a prompt on each line."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from litgen.errors import LitgenError
+from litgen.options import SamplingParams, check_names, names_of
+
+MAX_LINE_CHARACTERS = 1 << 24
+_KEYS = ["id", "prompt", "messages", *names_of(SamplingParams)]
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Row:
+    id: str | int | float  # its own, else its number among the lines that are not blank
+    prompt: Any = None  # text, token ids or messages
+    params: SamplingParams = field(default_factory=SamplingParams)
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class InputFile:
+    path: Path
+    params: SamplingParams  # for options that a row does not set
+    shard: tuple[int, int] = (0, 1)
+
+    def _lines(self) -> Iterator[tuple[int, int, str]]:
+        """This shard's rows, each with its number among all rows and its line's number."""
+        if not self.path.is_file():
+            raise LitgenError(f"The input {self.path} is not a file.")
+        number = line_number = 0
+        with self.path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            while line := file.readline(MAX_LINE_CHARACTERS + 1):
+                line_number, rest = line_number + 1, line
+                while rest and not rest.endswith("\n"):  # an overlong line is passed over, not held
+                    rest = file.readline(MAX_LINE_CHARACTERS)
+                if line.strip():
+                    number += 1
+                    if (number - 1) % self.shard[1] == self.shard[0]:
+                        yield number, line_number, line.removesuffix("\n")
+
+    def survey(self) -> tuple[int, str]:
+        """The number of rows, and a digest of them that ignores how the file was saved."""
+        count, digest = 0, hashlib.sha256(self.path.suffix.lower().encode() if self._is_text else b"")
+        for _, _, line in self._lines():
+            count += 1
+            digest.update(line.encode(errors="surrogateescape") + b"\n")
+        return count, digest.hexdigest()
+
+    @property
+    def _is_text(self) -> bool:
+        return self.path.suffix.lower() == ".txt"
+
+    def __iter__(self) -> Iterator[Row]:
+        for number, line_number, line in self._lines():
+            row_id: Any = number
+            try:
+                values = self._values(line)
+                row_id = _checked_id(values.pop("id", None), number)
+                yield self._row(row_id, values)
+            except LitgenError as error:
+                yield Row(row_id, error=f"Line {line_number}: {error}")
+
+    def _values(self, line: str) -> dict[str, Any]:
+        if len(line) > MAX_LINE_CHARACTERS:
+            raise LitgenError(f"It is longer than the limit of {MAX_LINE_CHARACTERS} characters.")
+        if _NOT_TEXT.search(line):
+            raise LitgenError("It is not UTF-8 text. Save the file as UTF-8.")
+        if self._is_text:
+            return {"prompt": line}
+        try:
+            values = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise LitgenError(f"It is not JSON ({error}). For plain prompts, name the file .txt.") from None
+        if not isinstance(values, dict):
+            raise LitgenError('It must be an object such as {"prompt": "Hello"}.')
+        return {name: value for name, value in values.items() if value is not None}
+
+    def _row(self, row_id: Any, values: dict[str, Any]) -> Row:
+        check_names(list(values), _KEYS)
+        if ("prompt" in values) == ("messages" in values):
+            raise LitgenError("It must have either prompt or messages.")
+        is_chat = "messages" in values
+        prompt = values.pop("messages" if is_chat else "prompt")
+        if is_chat != (isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)):
+            raise LitgenError("messages is a list of objects with role and content, and prompt is text or token ids.")
+        if self.params.seed is not None:
+            mixed = hashlib.sha256(json.dumps([self.params.seed, row_id]).encode()).digest()
+            values.setdefault("seed", int.from_bytes(mixed[:8], "big"))
+        return Row(row_id, prompt, replace(self.params, **values))
+
+
+def _checked_id(given: Any, number: int) -> Any:
+    if given is None:
+        return number
+    if type(given) not in (str, int, float) or given != given or given in (float("inf"), float("-inf")):
+        raise LitgenError("id must be a string or a number.")
+    return given

@@ -1,0 +1,125 @@
+"""Time an `LLM` through the calls that its users make."""
+
+import random
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tokenizers
+import torch
+
+from litgen.errors import LitgenError
+from litgen.generate.llm import LLM
+from litgen.model import GPT, Config
+from litgen.model.presets import PRESETS
+from litgen.options import EngineOptions, LoadOptions, SamplingParams, pick
+from litgen.placement.build import place
+from litgen.placement.plan import Plan
+from litgen.source import Source
+from litgen.text.tokenizer import Tokenizer
+
+# Both would flatter: a prompt that is timed twice would be reused, and small or random models repeat themselves.
+PLAIN = {"prefix_cache": False, "speculate": False}
+DECODE_PROMPT_TOKENS = 16
+
+
+def random_llm(name: str, **options: Any) -> LLM:
+    """A preset's or a checkpoint's shape with random weights, and a tokenizer that spells each id as its number."""
+    loading, running = pick(LoadOptions, options), pick(EngineOptions, options)
+    if name in PRESETS and not Path(name).exists():
+        config, stored = Config.from_name(name), "bfloat16"
+    else:
+        source = Source(name, loading.revision)
+        config, settings = Config.from_checkpoint(source), source.settings("config.json")
+        stored = settings.get("dtype") or settings.get("torch_dtype") or "float32"
+    with torch.device("meta"):
+        model = GPT(config).to(getattr(torch, stored))
+    plan = Plan.make(config.n_layer, loading)
+    with warnings.catch_warnings(action="ignore"):
+        place(model, plan, running.max_seq_length or config.block_size, loading.precision, None)
+    with tempfile.TemporaryDirectory() as folder:
+        numbers = tokenizers.models.WordLevel({str(token): token for token in range(config.vocab_size)}, "0")
+        tokenizers.Tokenizer(numbers).save(f"{folder}/tokenizer.json")
+        return LLM._from_plan(model, plan, Tokenizer(folder), running)
+
+
+def random_prompts(count: int, length: int, vocabulary: int) -> list[list[int]]:
+    draw = random.Random(length)
+    return [[draw.randrange(vocabulary) for _ in range(length)] for _ in range(count)]
+
+
+def generation_seconds(llm: LLM, prompts: list[list[int]], new_tokens: int, **sampling: Any) -> float:
+    params = SamplingParams(**{"temperature": 0, **sampling}, max_new_tokens=new_tokens, ignore_eos=True)
+    start = time.perf_counter()
+    completions = llm.generate(prompts, params)
+    seconds = time.perf_counter() - start
+    if any(len(completion.token_ids) != new_tokens for completion in completions):
+        raise _too_short(llm)
+    return seconds
+
+
+class Decoding(NamedTuple):
+    tokens_per_second: float  # over all streams
+    busy: list[float]  # each stage's share of the time
+
+
+def time_decoding(llm: LLM, prompts: list[list[int]], new_tokens: int, **sampling: Any) -> Decoding:
+    """Timed from the moment that the last stream has its first token. The others run on, so the batch stays full."""
+    params = SamplingParams(**{"temperature": 0, **sampling}, max_new_tokens=llm.max_seq_length, ignore_eos=True)
+    generations = [llm.start(prompt, params)[0] for prompt in prompts]
+
+    def reach(tokens: int) -> tuple[float, int, list[float]]:
+        generations[-1].wait_for_tokens(tokens)
+        return time.perf_counter(), sum(g.token_count for g in generations), list(llm.engine.pipeline.busy_seconds)
+
+    try:
+        (start, before, busy_before), (end, after, busy_after) = reach(1), reach(1 + new_tokens)
+        if generations[-1].token_count <= new_tokens:
+            generations[-1].result()  # raises the cause, if it failed
+            raise _too_short(llm)
+    finally:
+        for generation in generations:
+            generation.cancel()
+    busy = [(later - sooner) / (end - start) for sooner, later in zip(busy_before, busy_after, strict=True)]
+    return Decoding((after - before) / (end - start), busy)
+
+
+def _too_short(llm: LLM) -> LitgenError:
+    return LitgenError(f"The context of {llm.max_seq_length} tokens is too short for this measurement.")
+
+
+def bytes_per_token(model: GPT) -> int:
+    """The weights that a decode step reads: all but the embeddings, of which it needs one row."""
+    modules = (*model.blocks, model.transformer.ln_f, model.lm_head)
+    return sum(weight.nbytes for module in modules for weight in module.parameters())
+
+
+@dataclass
+class Speed:
+    decode_tokens_per_second: float
+    decode_bytes_per_second: float
+    prefill_tokens_per_second: float
+    streams_tokens_per_second: float
+    stages: list[dict[str, Any]]  # each with its device and its busy share while the many streams ran
+
+
+def measure(llm: LLM, prompt_tokens: int, new_tokens: int, streams: int, repeats: int) -> Speed:
+    """Medians of `repeats` runs, after one that is not counted."""
+
+    def median(run: Callable[[], Any]) -> Any:
+        return sorted([run() for _ in range(repeats + 1)][1:])[repeats // 2]
+
+    vocabulary = llm.model.config.vocab_size
+    short, long = random_prompts(streams, DECODE_PROMPT_TOKENS, vocabulary), random_prompts(1, prompt_tokens, vocabulary)
+    prefill = prompt_tokens / median(lambda: generation_seconds(llm, long, 1))
+    decode = median(lambda: time_decoding(llm, short[:1], new_tokens)).tokens_per_second
+    together = median(lambda: time_decoding(llm, short, new_tokens))
+    stages = [
+        {"name": stage.name, "device": str(stage.device), "busy": busy}
+        for stage, busy in zip(llm.engine.pipeline.stages, together.busy, strict=True)
+    ]
+    return Speed(decode, decode * bytes_per_token(llm.model), prefill, together.tokens_per_second, stages)

@@ -1,0 +1,169 @@
+"""A model, its tokenizer and an engine, behind three calls: `generate`, `chat` and `stream`."""
+
+import copy
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from litgen.engine.engine import Engine
+from litgen.engine.request import Request
+from litgen.errors import LitgenError
+from litgen.generate.completion import Completion, Generation
+from litgen.generate.prompts import Conversation, Prompt, RequestMaker, is_conversation, is_token_list, plain
+from litgen.generate.sequentially import unwrap
+from litgen.model import GPT, Config
+from litgen.model.gpt import check_length
+from litgen.options import LLM_OPTIONS, EngineOptions, LoadOptions, SamplingParams, TextOptions, build, check_names, names_of, pick
+from litgen.placement.build import is_on_meta, place
+from litgen.placement.plan import Plan
+from litgen.source import Source, as_source
+from litgen.text.template import ChatTemplate
+from litgen.text.tokenizer import Tokenizer
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+def open_tokenizer(given: Tokenizer | Source | str | os.PathLike[str], chat_template: str | None) -> Tokenizer:
+    if not isinstance(given, Tokenizer):
+        return Tokenizer(given, chat_template=chat_template)
+    if chat_template is not None:
+        given = copy.copy(given)
+        given.template = ChatTemplate(given.source, chat_template)
+    return given
+
+
+class LLM:
+    """Load a checkpoint across devices and generate from it. It may be called from several threads.
+
+    Args:
+        checkpoint: A Hub id, a folder, or a weights file in one.
+        options: The fields of `LoadOptions`, `TextOptions` and `EngineOptions` in `litgen.options`: `devices`, `split`,
+            `precision`, `revision`, `tokenizer`, `chat_template`, `max_seq_length`, `max_batch_size`, `prefix_cache`
+            and `speculate`.
+    """
+
+    def __init__(self, checkpoint: str | os.PathLike[str] | Source, **options: Any) -> None:
+        check_names(list(options), [name for group in LLM_OPTIONS for name in names_of(group)])
+        loading, text, running = pick(LoadOptions, options), pick(TextOptions, options), pick(EngineOptions, options)
+        source = as_source(checkpoint, loading.revision)
+        config = Config.from_checkpoint(source)
+        plan = Plan.make(config.n_layer, loading)
+        tokenizer = open_tokenizer(text.tokenizer or source, text.chat_template)
+        with torch.device("meta"):
+            model = GPT(config)
+        place(model, plan, running.max_seq_length or config.block_size, loading.precision, source)
+        self._open(model.eval(), tokenizer, source, plan, running)
+
+    @classmethod
+    def from_model(
+        cls,
+        model: torch.nn.Module,
+        tokenizer: Tokenizer | str | os.PathLike[str],
+        *,
+        chat_template: str | None = None,
+        **options: Any,
+    ) -> "LLM":
+        """Generate with a `GPT` that has its weights, where they are. `options` are those of `EngineOptions`."""
+        gpt, running = unwrap(model), build(EngineOptions, options)
+        if is_on_meta(gpt):
+            raise LitgenError("The model is on the meta device. Give it weights with sequential(..., checkpoint=...).")
+        check_length(running.max_seq_length or gpt.max_seq_length, gpt.config)
+        if gpt.cos.device != gpt.root:
+            gpt.max_seq_length = gpt.max_seq_length
+        return cls._from_plan(gpt, Plan.of_model(gpt), open_tokenizer(tokenizer, chat_template), running)
+
+    @classmethod
+    def _from_plan(cls, model: GPT, plan: Plan, tokenizer: Tokenizer, options: EngineOptions) -> "LLM":
+        llm = cls.__new__(cls)
+        llm._open(model, tokenizer, tokenizer.source, plan, options)
+        return llm
+
+    def _open(self, model: GPT, tokenizer: Tokenizer, source: Source, plan: Plan, options: EngineOptions) -> None:
+        self.tokenizer, self.plan = tokenizer, plan
+        self._model: GPT | None = model
+        self.engine = Engine(model, plan, options, tokenizer.vocab_size)
+        self.max_seq_length = self.engine.max_seq_length
+        self._requests = RequestMaker(tokenizer, source, len(model.transformer.wte.weight), self.max_seq_length)
+
+    @property
+    def model(self) -> GPT:
+        if self._model is None:
+            raise LitgenError("This LLM is closed.")
+        return self._model
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
+        """Continue one prompt or several, with no template. The result has `num_samples` for each, in order."""
+        prompts = plain(prompts)
+        inputs = [prompts] if not isinstance(prompts, Sequence) or isinstance(prompts, str) or is_token_list(prompts) else prompts
+        if is_conversation(inputs) or any(map(is_conversation, inputs)):
+            raise LitgenError("generate() takes strings or token ids. For messages, use chat().")
+        return self._complete(inputs, params)
+
+    def chat(self, messages: Conversation | Sequence[Conversation], params: Params = None) -> list[Completion]:
+        """Answer one conversation or several, through the chat template."""
+        inputs = [messages] if is_conversation(messages) else messages
+        if not isinstance(inputs, list | tuple) or not all(map(is_conversation, inputs)):
+            raise LitgenError('chat() takes a list of messages such as {"role": "user", "content": "Hello"}.')
+        return self._complete(inputs, params)
+
+    def stream(self, prompt: Prompt | Conversation, params: SamplingParams | None = None) -> Iterator[str]:
+        """The text of one completion as it is generated. Closing or dropping the iterator stops the work."""
+        requests = self._make([prompt], params)
+        if len(requests) > 1:
+            raise LitgenError("stream() gives one sample. For more, use generate() or chat().")
+
+        def pieces() -> Iterator[str]:
+            with self._running(requests) as (generation,):
+                yield from generation
+
+        return pieces()
+
+    def start(self, prompt: Prompt | Conversation, params: SamplingParams | None = None) -> list[Generation]:
+        """Queue a prompt or a conversation and return at once, with a handle for each sample."""
+        return self._submit(self._make([prompt], params))
+
+    def close(self) -> None:
+        """Free the cache, and the weights unless something else refers to the model."""
+        self.engine.close()
+        self._model = None
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _make(self, inputs: Sequence[Any], params: Params) -> list[Request]:
+        if self.engine.closed:
+            raise LitgenError("This LLM is closed.")
+        each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(inputs)
+        if len(each) != len(inputs):
+            raise LitgenError(f"There are {len(inputs)} inputs but {len(each)} SamplingParams. Give one, or one each.")
+        requests = []
+        for index, (prompt, own) in enumerate(zip(inputs, each, strict=True)):
+            try:
+                requests += self._requests.make(prompt, own)
+            except LitgenError as error:
+                raise LitgenError(f"Input {index}: {error}" if len(inputs) > 1 else str(error)) from None
+        return requests
+
+    def _submit(self, requests: list[Request]) -> list[Generation]:
+        generations = [Generation(self.engine, request) for request in requests]
+        self.engine.submit(requests)
+        return generations
+
+    @contextmanager
+    def _running(self, requests: list[Request]) -> Iterator[list[Generation]]:
+        try:
+            yield self._submit(requests)
+        finally:
+            self.engine.cancel(request for request in requests if not request.done)
+
+    def _complete(self, inputs: Sequence[Any], params: Params) -> list[Completion]:
+        with self._running(self._make(inputs, params)) as generations:
+            return [generation.result() for generation in generations]

@@ -1,0 +1,78 @@
+"""From what a caller passes to requests that the engine can trust."""
+
+import numbers
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from litgen.engine.request import Request
+from litgen.errors import LitgenError
+from litgen.options import SamplingParams
+from litgen.source import Source
+from litgen.text.defaults import end_ids, sampling_defaults
+from litgen.text.stream import TextStream
+from litgen.text.template import Message
+from litgen.text.tokenizer import Tokenizer, check_size
+
+Prompt = str | Sequence[int]
+Conversation = Sequence[Message]
+
+_CHARACTERS_PER_TOKEN = 64  # far more than text needs; past it, a prompt is refused without being tokenised
+
+
+def plain(value: Any) -> Any:
+    """Tensors and arrays as lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
+
+
+def is_token_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and bool(value) and isinstance(value[0], numbers.Number)
+
+
+class RequestMaker:
+    def __init__(self, tokenizer: Tokenizer, source: Source, embedding_rows: int, max_seq_length: int) -> None:
+        self._tokenizer, self._embedding_rows, self._max_seq_length = tokenizer, embedding_rows, max_seq_length
+        self._defaults, self._end_ids = sampling_defaults(source), end_ids(source, tokenizer.eos_id)
+
+    def make(self, prompt: Prompt | Conversation, params: SamplingParams | None) -> list[Request]:
+        """A request for each sample."""
+        if not isinstance(params, SamplingParams | None):
+            raise LitgenError(f"Sampling options must be a SamplingParams, not {type(params).__name__}.")
+        params = (params or SamplingParams()).over(self._defaults)
+        tokens, context = self._token_ids(plain(prompt)), self._max_seq_length
+        if len(tokens) > context or (len(tokens) == context and params.max_new_tokens != 0):
+            raise LitgenError(
+                f"The prompt has {len(tokens)} tokens, which leaves no room for an answer in the context of {context}."
+            )
+        length = context if params.max_new_tokens is None else min(context, len(tokens) + params.max_new_tokens)
+        seed = secrets.token_hex(16) if params.seed is None else params.seed
+        ends = frozenset() if params.ignore_eos else self._end_ids
+        decode = self._tokenizer.decode
+        return [
+            Request(list(tokens), length, params, f"{seed}/{sample}", ends, TextStream(decode, tokens, params.stop))
+            for sample in range(params.num_samples)
+        ]
+
+    def _token_ids(self, prompt: Any) -> list[int]:
+        most_characters = _CHARACTERS_PER_TOKEN * max(self._max_seq_length, 1024)
+        if isinstance(prompt, str):
+            check_size(prompt, most_characters)
+            tokens = self._tokenizer.encode(prompt)
+        elif is_conversation(prompt):
+            tokens = self._tokenizer.encode_chat(prompt, max_characters=most_characters)
+        elif isinstance(prompt, list | tuple | range) and all(
+            type(token) is int or (isinstance(token, numbers.Integral) and not isinstance(token, bool)) for token in prompt
+        ):
+            tokens = list(map(int, prompt))
+        else:
+            raise LitgenError(f"A prompt is a string or a list of token ids, not {prompt!r:.60}.")
+        if not tokens:
+            raise LitgenError("The prompt is empty. The model needs at least one token to continue from.")
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < self._embedding_rows:
+                raise LitgenError(f"Token id {token} is outside the model's vocabulary of {self._embedding_rows}.")
+        return tokens

@@ -1,0 +1,87 @@
+"""Split a model's blocks across devices, leaving it an ordinary module."""
+
+import os
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from litgen.errors import LitgenError
+from litgen.model import GPT
+from litgen.options import LoadOptions, build
+from litgen.placement.build import memory_errors, place
+from litgen.placement.devices import resolve_device
+from litgen.placement.hooks import move_block_input, move_block_output
+from litgen.placement.plan import Plan, chunk_sizes
+from litgen.source import Source
+
+__all__ = ["chunk_sizes", "layer_to_device", "move_block_input", "move_block_output", "replace_device", "sequential"]
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def unwrap(model: nn.Module) -> GPT:
+    """The `GPT` itself, also from inside Fabric's wrapper."""
+    if not isinstance(model, GPT):
+        from lightning.fabric import is_wrapped
+
+        if not (is_wrapped(model) and isinstance(model.module, GPT)):
+            raise LitgenError(f"Expected a litgen.GPT, not a {type(model).__module__}.{type(model).__name__}.")
+        return model.module
+    return model
+
+
+def sequential(
+    model: Module,
+    root: torch.device | str,
+    max_seq_length: int | None,
+    devices: int | str | Sequence[int | str | torch.device],
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Module:
+    """Deal the model's blocks out to `devices`, each with its cache, and keep the rest on `root`.
+
+    Args:
+        model: A `GPT`, on the meta device or loaded, bare or set up by Fabric. It is changed in place and returned.
+        root: The device for the embedding, the final norm and the head.
+        max_seq_length: The longest sequence to allow for. `None` takes the model's whole context.
+        devices: A count of devices of the root's kind, "auto", or a list.
+        checkpoint: A Hub id or path whose weights stream straight to their devices.
+        options: `split`, `precision` and `revision`, as for `LLM`.
+    """
+    gpt, loading = unwrap(model), build(LoadOptions, {"devices": devices, **options})
+    if checkpoint is None and loading.revision is not None:
+        raise LitgenError("revision needs a checkpoint.")
+    plan = Plan.make(len(gpt.blocks), loading, resolve_device(root))
+    source = None if checkpoint is None else Source(checkpoint, loading.revision)
+    place(gpt, plan, gpt.config.block_size if max_seq_length is None else max_seq_length, loading.precision, source)
+    with memory_errors("Lower max_seq_length."):
+        gpt.set_kv_cache(1)
+    return model
+
+
+def layer_to_device(module: nn.Module, chunk_on: type[nn.Module], chunk_sizes: Sequence[int]) -> dict[str, int]:
+    """The index of a device for each submodule of type `chunk_on`, by name."""
+    names = [name for name, child in module.named_modules() if isinstance(child, chunk_on)]
+    if len(names) != sum(chunk_sizes):
+        raise LitgenError(f"The module has {len(names)} of {chunk_on.__name__}, but the chunks are {list(chunk_sizes)}.")
+    indices = (index for index, size in enumerate(chunk_sizes) for _ in range(size))
+    return dict(zip(names, indices, strict=True))
+
+
+def replace_device(module: Module, replace: torch.device, by: torch.device) -> Module:
+    """Move the submodules whose own tensors are on `replace` to `by`."""
+    moving = []
+    for path, child in module.named_modules():
+        tensors = chain(child.named_parameters(path, recurse=False), child.named_buffers(path, recurse=False))
+        devices = {name: tensor.device for name, tensor in tensors}
+        if len(set(devices.values())) > 1:
+            raise LitgenError(f"Cannot move a submodule that is on multiple devices: {devices}")
+        if torch.device(replace) in devices.values():
+            moving.append(child)
+    for child in reversed(moving):  # children first, as `Module.to` goes
+        child._apply(lambda tensor: tensor.to(by), recurse=False)
+    return module

@@ -1,0 +1,68 @@
+"""Rotary position tables, with the ways that models stretch them to a longer context."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from litgen.errors import LitgenError
+
+_TRAINED = "original_max_position_embeddings"
+_SETTINGS = {  # required, optional
+    "linear": ({"factor"}, {_TRAINED}),
+    "llama3": ({"factor", "low_freq_factor", "high_freq_factor", _TRAINED}, set()),
+    "yarn": (
+        {"factor", _TRAINED},
+        {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"},
+    ),
+}
+
+
+def check_scaling(scaling: dict[str, Any]) -> None:
+    kind = scaling.get("rope_type")
+    if kind not in _SETTINGS:
+        raise LitgenError(f"Rotary scaling of type {kind!r} is not supported; it can be {', '.join(_SETTINGS)}.")
+    required, optional = _SETTINGS[kind]
+    if missing := {name for name in required if not isinstance(scaling.get(name), int | float) or scaling[name] <= 0}:
+        raise LitgenError(f"Rotary scaling of type {kind} needs a positive {', '.join(sorted(missing))}.")
+    if unknown := scaling.keys() - required - optional - {"rope_type"}:
+        raise LitgenError(f"Rotary scaling of type {kind} does not support {', '.join(sorted(unknown))}.")
+
+
+def _yarn_share(scaling: dict[str, Any], size: int, base: float) -> Tensor:
+    """How much of the stretch each pair takes: none if it turns often within the trained context, all if seldom."""
+    fast, slow = (
+        size / 2 * math.log(scaling[_TRAINED] / (2 * math.pi * turns), base)
+        for turns in (scaling.get("beta_fast") or 32, scaling.get("beta_slow") or 1)
+    )
+    if scaling.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, size - 1)
+    return ((torch.arange(size // 2, dtype=torch.float32, device="cpu") - fast) / (slow - fast or 0.001)).clamp(0, 1)
+
+
+def _yarn_gain(scaling: dict[str, Any]) -> float:
+    if scaling.get("attention_factor") is not None:
+        return scaling["attention_factor"]
+    growth = 0.1 * math.log(max(scaling["factor"], 1))
+    if scaling.get("mscale") and scaling.get("mscale_all_dim"):
+        return (1 + growth * scaling["mscale"]) / (1 + growth * scaling["mscale_all_dim"])
+    return 1 + growth
+
+
+def rotary_tables(length: int, size: int, base: float, scaling: dict[str, Any] | None) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, each `(length, size / 2)`. They are always float32: 16-bit angles drift within a page of text."""
+    speeds = 1.0 / base ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)
+    gain = 1.0
+    if scaling is not None:
+        share: Tensor | float = 1.0
+        if scaling["rope_type"] == "llama3":
+            low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+            turns = speeds * scaling[_TRAINED] / (2 * math.pi)
+            share = ((high - turns) / (high - low)).clamp(0, 1)
+        elif scaling["rope_type"] == "yarn":
+            share, gain = _yarn_share(scaling, size, base), _yarn_gain(scaling)
+        speeds = speeds * (1 - share) + speeds / scaling["factor"] * share
+    angles = torch.arange(length, dtype=torch.float32, device="cpu")[:, None] * speeds
+    return angles.cos().mul_(gain), angles.sin_().mul_(gain)

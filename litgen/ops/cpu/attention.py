@@ -1,0 +1,207 @@
+"""Paged causal attention in three kernels: write the cache, attend to parts of the context, and merge the parts.
+
+The context is cut into segments that are dealt in turn to `SPLITS` partial results, so that one long sequence occupies
+several threads. The cuts depend on the keys' positions alone, never on the batch.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from litgen.ops.batch import PAGE_SIZE
+from litgen.ops.cpu.simd import (
+    WIDTH,
+    at,
+    exp,
+    fma,
+    keep,
+    largest,
+    load,
+    prefetch,
+    share,
+    splat,
+    stack_floats,
+    store,
+    total,
+    where_less,
+)
+
+SPLITS = 4
+SEGMENT = 4 * PAGE_SIZE
+_SCORES = 3 * SEGMENT  # three queries are scored at a time
+_QUERIES_PER_TASK = 48  # these share each segment while it is in cache
+_LOWEST = np.float32(-3e38)
+assert PAGE_SIZE == WIDTH, "one vector holds a query's scores for one page"
+
+# A partial result is `size` weighted sums of values, then the highest score and the sum of the weights.
+PARTIAL_EXTRA = 2
+
+
+@njit(forceinline=True)
+def _rotate(out: Any, stride: int, x: Any, cos: Any, sin: Any, pairs: int, size: int, scale: float) -> None:
+    for i in range(pairs):
+        out[i * stride] = (x[i] * cos[i] - x[i + pairs] * sin[i]) * scale
+    for i in range(pairs):
+        out[(i + pairs) * stride] = (x[i + pairs] * cos[i] + x[i] * sin[i]) * scale
+    for i in range(2 * pairs, size):
+        out[i * stride] = x[i] * scale
+
+
+def write(
+    part: int, parts: int, rows: int, queries: Any, qkv: Any, cos: Any, sin: Any, pairs: int, scale: Any,
+    keys: Any, values: Any, positions: Any, sequences: Any, table: Any, columns: int,
+    heads: int, kv_heads: int, size: int,
+) -> None:  # fmt: skip
+    for row in range(*share(rows, part, parts)):
+        position = positions[row]
+        if position < 0:
+            continue
+        source = at(qkv, row * (heads + 2 * kv_heads) * size)
+        row_cos, row_sin = at(cos, row * pairs), at(sin, row * pairs)
+        for head in range(heads):
+            query = at(queries, (row * heads + head) * size)
+            _rotate(query, 1, at(source, head * size), row_cos, row_sin, pairs, size, scale[0])
+        page, place = table[sequences[row] * columns + position // PAGE_SIZE], position % PAGE_SIZE
+        for head in range(kv_heads):
+            base = (page * kv_heads + head) * size * PAGE_SIZE
+            key, value = at(source, (heads + head) * size), at(source, (heads + kv_heads + head) * size)
+            _rotate(at(keys, base + place), PAGE_SIZE, key, row_cos, row_sin, pairs, size, np.float32(1))
+            for i in range(0, size, WIDTH):
+                store(at(values, base + place * size), i, size, load(value, i, size))
+
+
+@njit(forceinline=True)
+def _combine(sums: Any, factors: Any, first: int, count: int, matrix: Any, stride: int, width: int, ahead: Any) -> Any:
+    """Add `count` rows of `matrix` to each of three sums, weighted by that sum's own factors."""
+    a, b, c = sums
+    for i in range(count):
+        prefetch(at(ahead, i * WIDTH))
+        prefetch(at(ahead, i * WIDTH + WIDTH // 2))
+        row = load(at(matrix, i * stride), 0, width)
+        a = fma(row, factors[0][first + i], a)
+        b = fma(row, factors[1][first + i], b)
+        c = fma(row, factors[2][first + i], c)
+    return a, b, c
+
+
+@njit(error_model="numpy")
+def _soften(scores: Any, visible: int, length: int, partial: Any, size: int) -> None:
+    """Turn a query's scores into weights, and rescale its partial result to the highest score so far."""
+    highest = splat(partial[size])
+    for i in range(0, length, WIDTH):
+        seen = keep(load(at(scores, i), 0, WIDTH), visible - i, np.float32(-np.inf))
+        store(at(scores, i), 0, WIDTH, seen)
+        highest = where_less(highest, seen, seen, highest)
+    top, weights = largest(highest), splat(0.0)
+    for i in range(0, length, WIDTH):
+        weight = exp(load(at(scores, i), 0, WIDTH) - top)
+        store(at(scores, i), 0, WIDTH, weight)
+        weights = weights + weight
+    if top > partial[size]:
+        shrink = math.exp(partial[size] - top) if top - partial[size] < 69 else np.float32(0)
+        for i in range(0, size, WIDTH):
+            store(partial, i, size, load(partial, i, size) * shrink)
+        partial[size], partial[size + 1] = top, partial[size + 1] * shrink
+    partial[size + 1] += total(weights)
+
+
+@njit(error_model="numpy")
+def _attend_segment(
+    queries: Any, partials: Any, visible: Any, live: int, keys: Any, values: Any, pages: Any, stride: int, size: int
+) -> None:
+    """Fold one segment into the partial results of three queries. Those past `live` repeat the last."""
+    room, zero = stack_floats(_SCORES), splat(0.0)
+    scores = (room, at(room, min(1, live - 1) * SEGMENT), at(room, (live - 1) * SEGMENT))
+    length = min(visible[2], SEGMENT)
+    for first in range(0, length, PAGE_SIZE):
+        page = pages[first // PAGE_SIZE] * stride
+        sums = _combine((zero, zero, zero), queries, 0, size, at(keys, page), PAGE_SIZE, WIDTH, at(values, page))
+        store(at(scores[0], first), 0, WIDTH, sums[0])
+        store(at(scores[1], first), 0, WIDTH, sums[1])
+        store(at(scores[2], first), 0, WIDTH, sums[2])
+    for query in range(live):
+        _soften(scores[query], visible[query], length, partials[query], size)
+    for i in range(0, size, WIDTH):
+        sums = (load(partials[0], i, size), load(partials[1], i, size), load(partials[2], i, size))
+        for first in range(0, length, PAGE_SIZE):
+            count, strip = min(PAGE_SIZE, length - first), at(values, pages[first // PAGE_SIZE] * stride + i)
+            if size - i >= WIDTH:  # the constant width takes the test for a short row out of the loop
+                sums = _combine(sums, scores, first, count, strip, size, WIDTH, strip)
+            else:
+                sums = _combine(sums, scores, first, count, strip, size, size - i, strip)
+        store(partials[0], i, size, sums[0])
+        store(partials[1], i, size, sums[1])
+        store(partials[2], i, size, sums[2])
+
+
+@njit(error_model="numpy")
+def _attend_split(
+    partials: Any, queries: Any, keys: Any, values: Any, pages: Any,
+    position: int, tokens: int, split: int, heads: int, kv_heads: int, size: int,
+) -> None:  # fmt: skip
+    """One split of the context, for the queries of consecutive tokens that share a KV head."""
+    group, pitch = heads // kv_heads, SPLITS * (size + PARTIAL_EXTRA)
+    count = tokens * group
+    for query in range(count):
+        partial = at(partials, (query // group * heads + query % group) * pitch)
+        for i in range(size + PARTIAL_EXTRA):
+            partial[i] = 0
+        partial[size] = _LOWEST
+    for start in range(split * SEGMENT, position + tokens, SPLITS * SEGMENT):
+        for first in range(max(0, start - position) * group, count, 3):
+            second, third = min(first + 1, count - 1), min(first + 2, count - 1)
+            t, u, v = first // group, second // group, third // group  # tokens
+            a, b, c = first + t * (heads - group), second + u * (heads - group), third + v * (heads - group)
+            seen = position - start + 1
+            _attend_segment(
+                (at(queries, a * size), at(queries, b * size), at(queries, c * size)),
+                (at(partials, a * pitch), at(partials, b * pitch), at(partials, c * pitch)),
+                (seen + t, seen + u, seen + v),
+                third - first + 1, keys, values, at(pages, start // PAGE_SIZE), kv_heads * size * PAGE_SIZE, size,
+            )  # fmt: skip
+
+
+def attend(
+    part: int, parts: int, rows: int, partials: Any, queries: Any,
+    keys: Any, values: Any, positions: Any, sequences: Any, table: Any, columns: int,
+    heads: int, kv_heads: int, size: int,
+) -> None:  # fmt: skip
+    group = heads // kv_heads
+    row = task = 0
+    while row < rows:
+        position, tokens = positions[row], 1
+        while position >= 0 and row + tokens < rows and tokens * group < _QUERIES_PER_TASK:
+            if sequences[row + tokens] != sequences[row] or positions[row + tokens] < 0:
+                break
+            tokens += 1
+        for split in range(min(SPLITS, (position + tokens + SEGMENT - 1) // SEGMENT)):
+            for head in range(kv_heads):
+                if task % parts == part:
+                    query, base = row * heads + head * group, head * size * PAGE_SIZE
+                    _attend_split(
+                        at(partials, (query * SPLITS + split) * (size + PARTIAL_EXTRA)), at(queries, query * size),
+                        at(keys, base), at(values, base), at(table, sequences[row] * columns),
+                        position, tokens, split, heads, kv_heads, size,
+                    )  # fmt: skip
+                task += 1
+        row += tokens
+
+
+def merge(part: int, parts: int, rows: int, out: Any, partials: Any, positions: Any, heads: int, size: int) -> None:
+    pitch = size + PARTIAL_EXTRA
+    for query in range(*share(rows * heads, part, parts)):
+        first, target = at(partials, query * SPLITS * pitch), at(out, query * size)
+        splits = min(SPLITS, positions[query // heads] // SEGMENT + 1)
+        top, weights = _LOWEST, np.float32(0)
+        for split in range(splits):
+            top = max(top, first[split * pitch + size])
+        for split in range(splits):
+            first[split * pitch + size] = math.exp(first[split * pitch + size] - top)
+            weights += first[split * pitch + size] * first[split * pitch + size + 1]
+        for i in range(0, size, WIDTH):
+            sums = splat(0.0)
+            for split in range(splits):
+                sums = fma(load(at(first, split * pitch), i, size), first[split * pitch + size] / weights, sums)
+            store(target, i, size, sums)

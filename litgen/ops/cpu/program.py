@@ -1,0 +1,218 @@
+"""Run kernels on all threads, one at a time or as a recorded list.
+
+A kernel is a function `(part, parts, rows, *arguments)` that does one part of its work on the first `rows` rows. An
+instruction is the address of its machine code, its number of parts and its arguments. One native loop runs a whole list
+of instructions, so a replayed step costs one call from Python and one fork of the threads.
+"""
+
+import hashlib
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import njit, prange, types
+from numba.extending import intrinsic
+from torch import Tensor
+
+from litgen.ops.cpu.simd import BFLOAT16, FLOAT16, I32, I64, call
+from litgen.ops.memory import zeros
+
+_ARGUMENTS = 18  # the most that a kernel may take
+_SPINS_BEFORE_YIELDING = 20_000
+_POINTERS = {
+    torch.float32: types.CPointer(types.float32),
+    torch.bfloat16: types.CPointer(BFLOAT16),
+    torch.float16: types.CPointer(FLOAT16),
+    torch.int32: types.CPointer(types.int32),
+}
+# Numba's cache notices edits to a kernel's own file only, so each cached name carries a digest of all of them.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:8]
+
+
+def _compile_cached(compiler: Callable[..., Any], function: Any, variant: str, **options: Any) -> Any:
+    function.__qualname__ = f"{function.__name__}_{_DIGEST}{variant}"
+    try:
+        return compiler(cache=True, error_model="numpy", **options)(function)
+    except RuntimeError:  # there is nowhere to write a cache
+        return compiler(error_model="numpy", **options)(function)
+
+
+@cache
+def _machine_code(kernel: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
+    arguments = [types.none if kind is None else _POINTERS.get(kind, types.int64) for kind in kinds]
+    signature = types.void(types.int64, types.int64, types.int64, *arguments)
+    # A cache file for each signature: processes that compile different ones at once would mix up a shared index.
+    return _compile_cached(numba.cfunc, kernel, hashlib.sha256(repr(kinds).encode()).hexdigest()[:8], sig=signature)
+
+
+@intrinsic
+def _count(_: Any, counters: Any, index: Any) -> Any:
+    """Add one to a counter atomically, and return what it was."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        address = builder.gep(context.make_array(counters)(context, builder, args[0]).data, [args[1]])
+        return builder.atomic_rmw("add", address, I64(1), "acq_rel")
+
+    return types.int64(counters, types.int64), emit
+
+
+@intrinsic
+def _read(_: Any, counters: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        address = builder.gep(context.make_array(counters)(context, builder, args[0]).data, [args[1]])
+        return builder.load_atomic(address, "acquire", 8)
+
+    return types.int64(counters, types.int64), emit
+
+
+@intrinsic
+def _yield_thread(_: Any) -> Any:
+    return types.int32(), lambda _, builder, *__: call(builder, "sched_yield", I32)
+
+
+@intrinsic
+def _execute(_: Any, instruction: Any, part: Any, rows: Any) -> Any:
+    """Call a kernel. All its arguments are 64 bits wide, and C's calling convention lets it ignore the spare ones."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        words = context.make_array(instruction)(context, builder, args[0]).data
+        address, parts, *arguments = (builder.load(builder.gep(words, [I64(i)])) for i in range(2 + _ARGUMENTS))
+        kind = ir.FunctionType(ir.VoidType(), [I64] * (3 + _ARGUMENTS))
+        builder.call(builder.inttoptr(address, kind.as_pointer()), [args[1], parts, args[2], *arguments])
+
+    return types.void(instruction, types.int64, types.int64), emit
+
+
+@njit
+def _work(instructions: Any, counters: Any, rows: int) -> None:
+    # Threads wait for parts, not for each other, so any number of them finishes the list.
+    for index in range(len(instructions)):
+        parts, claimed, finished = instructions[index, 1], 16 * index, 16 * index + 8  # a cache line each
+        part = _count(counters, claimed)
+        while part < parts:
+            _execute(instructions[index], part, rows)
+            _count(counters, finished)
+            part = _count(counters, claimed)
+        spins = 0
+        while _read(counters, finished) < parts:
+            spins += 1
+            if spins > _SPINS_BEFORE_YIELDING:
+                _yield_thread()
+
+
+def _work_in_parallel(instructions: Any, counters: Any, rows: int, threads: int) -> None:
+    for _ in prange(threads):
+        _work(instructions, counters, rows)
+
+
+class _Threads:
+    """Numba's threads, following `torch.set_num_threads`."""
+
+    def __init__(self) -> None:
+        wanted = torch.get_num_threads()
+        numba.get_num_threads()  # starts the pool, which resets torch's count
+        torch.set_num_threads(wanted)
+        self._lock = threading.Lock()  # Numba's fallback pool aborts on concurrent calls
+        self._run = _compile_cached(njit, _work_in_parallel, "", parallel=True, nogil=True)
+        os.register_at_fork(after_in_child=self._go_serial)
+
+    def _go_serial(self) -> None:
+        # OpenMP's threads do not survive a fork.
+        self._lock = threading.Lock()
+        self._run = lambda instructions, counters, rows, _: _work(instructions, counters, rows)
+
+    def run(self, instructions: np.ndarray, rows: int) -> None:
+        threads = thread_count()
+        with self._lock:
+            numba.set_num_threads(threads)
+            self._run(instructions, np.zeros(16 * len(instructions), np.int64), rows, threads)
+
+
+_threads = cache(_Threads)
+_state = threading.local()
+
+
+def thread_count() -> int:
+    return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+
+
+class Program:
+    """Inside `with`, kernel launches are noted and not run. `run` then replays them on any number of leading rows."""
+
+    def __init__(self) -> None:
+        self._instructions: list[list[int]] = []
+        self._operands: list[Tensor] = []  # instructions hold bare addresses
+        self._buffers: dict[int, Tensor] = {}
+        self._spare: dict[int, list[Tensor]] = {}
+
+    def __enter__(self) -> "Program":
+        _state.program = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _state.program = None
+        self._table = np.array(self._instructions, np.int64)
+
+    def run(self, rows: int) -> None:
+        _threads().run(self._table, rows)
+
+    def _note(self, instruction: list[int], operands: list[Tensor]) -> None:
+        self._instructions.append(instruction)
+        self._operands += [t for t in operands if t.untyped_storage().data_ptr() not in self._buffers]
+
+    def _allocate(self, shape: tuple[int, ...]) -> Tensor:
+        # A buffer is used again once no tensor refers to it, so all blocks work in the same few, which stay in cache.
+        size = torch.Size(shape).numel()
+        spare = self._spare.setdefault(size, [])
+        buffer = spare.pop() if spare else zeros((size,), torch.float32, torch.device("cpu"))
+        self._buffers[buffer.data_ptr()] = buffer
+        loan = buffer.numpy().reshape(shape)
+        weakref.finalize(loan, spare.append, buffer)
+        return torch.from_numpy(loan)
+
+
+def empty(*shape: int) -> Tensor:
+    """A float32 tensor for a kernel to fill."""
+    program = getattr(_state, "program", None)
+    return torch.empty(shape, dtype=torch.float32, device="cpu") if program is None else program._allocate(shape)
+
+
+@cache
+def _constant(value: float) -> Tensor:
+    return torch.tensor([value], dtype=torch.float32, device="cpu")
+
+
+def launch(
+    kernel: Callable[..., None], rows: int, *arguments: Tensor | int | float | None, parts_per_thread: int = 1
+) -> None:
+    """Run or record a kernel. It receives tensors as pointers, and a float as a pointer to one."""
+    words: list[int] = []
+    kinds: list[Any] = []
+    operands = []
+    for argument in arguments:
+        if isinstance(argument, float):
+            argument = _constant(argument)
+        if isinstance(argument, Tensor):
+            if not argument.is_cpu or argument.dtype not in _POINTERS:
+                raise RuntimeError(f"A CPU kernel cannot read a {argument.dtype} tensor on {argument.device}.")
+            operands.append(argument.contiguous())
+            words.append(operands[-1].data_ptr())
+            kinds.append(argument.dtype)
+        else:
+            words.append(argument or 0)
+            kinds.append(None if argument is None else int)
+    instruction = [_machine_code(kernel, tuple(kinds)).address, thread_count() * parts_per_thread, *words]
+    instruction += [0] * (_ARGUMENTS - len(words))
+    if (program := getattr(_state, "program", None)) is None:
+        _threads().run(np.array([instruction], np.int64), rows)
+    else:
+        program._note(instruction, operands)

@@ -1,0 +1,73 @@
+"""Kernels that treat each row on its own."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from litgen.ops.cpu.simd import WIDTH, at, exp, fma, keep, load, share, splat, store, total, where_less
+
+ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu")  # `activate` takes an index into this
+
+
+def lookup(part: int, parts: int, rows: int, out: Any, table: Any, ids: Any, width: int) -> None:
+    for row in range(*share(rows, part, parts)):
+        source, target = at(table, ids[row] * width), at(out, row * width)
+        for i in range(0, width, WIDTH):
+            store(target, i, width, load(source, i, width))
+
+
+def add(part: int, parts: int, rows: int, out: Any, x: Any, y: Any, width: int, y_stride: int) -> None:
+    for row in range(*share(rows, part, parts)):
+        left, right, target = at(x, row * width), at(y, row * y_stride), at(out, row * width)
+        for i in range(0, width, WIDTH):
+            store(target, i, width, load(left, i, width) + load(right, i, width))
+
+
+def norm(
+    part: int, parts: int, rows: int, out: Any, x: Any, weight: Any, bias: Any, width: int, eps: Any, centre: int
+) -> None:
+    for row in range(*share(rows, part, parts)):
+        source, target = at(x, row * width), at(out, row * width)
+        sums = squares = splat(0.0)
+        if centre:
+            for i in range(0, width, WIDTH):
+                sums = sums + load(source, i, width)
+        mean = total(sums) / width
+        for i in range(0, width, WIDTH):
+            centred = keep(load(source, i, width) - mean, width - i, np.float32(0))
+            squares = fma(centred, centred, squares)
+        scale = 1 / math.sqrt(total(squares) / width + eps[0])
+        for i in range(0, width, WIDTH):
+            value = (load(source, i, width) - mean) * scale * load(weight, i, width)
+            if bias is not None:
+                value = value + load(bias, i, width)
+            store(target, i, width, value)
+
+
+@njit(forceinline=True)
+def _normal_cdf(x: Any) -> Any:
+    # Abramowitz and Stegun's formula 7.1.26 for erfc; the error is below 1.5e-7.
+    z = where_less(x, 0.0, 0.0 - x, x) * math.sqrt(0.5)
+    t = 1.0 / fma(z, 0.3275911, 1.0)
+    series = fma(fma(fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741), t, -0.284496736), t, 0.254829592)
+    tail = series * t * exp(0.0 - z * z) * 0.5
+    return where_less(x, 0.0, tail, 1.0 - tail)
+
+
+def activate(part: int, parts: int, rows: int, out: Any, x: Any, times: Any, width: int, kind: int) -> None:
+    start, end = share(rows * width, part, parts)
+    for i in range(start, end, WIDTH):
+        value = load(x, i, end)
+        if kind == 0:
+            value = value / (1.0 + exp(0.0 - value))
+        elif kind == 1:  # (1 + tanh(u)) / 2 is the sigmoid of 2u
+            value = value / (1.0 + exp(value * fma(value * value, 0.044715, 1.0) * -math.sqrt(8 / math.pi)))
+        elif kind == 2:
+            value = value * _normal_cdf(value)
+        else:
+            value = where_less(value, 0.0, 0.0, value)
+        if times is not None:
+            value = value * load(times, i, end)
+        store(out, i, end, value)

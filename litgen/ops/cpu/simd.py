@@ -1,0 +1,255 @@
+"""Pointers, vectors and atomics for Numba kernels, as LLVM intrinsics.
+
+Kernels spell out their vector arithmetic, so the order of every sum is ours and not the optimiser's. That is what keeps
+a row's bits independent of its neighbours and of the thread count.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import config, njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+# Numba has no 16-bit floats, so two integer types stand for them in pointers.
+BFLOAT16, FLOAT16 = types.uint16, types.int16
+
+_FEATURES = (
+    binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+).split(",")
+IS_X86 = binding.get_process_triple().startswith("x86")
+HAS_AVX512 = "+avx512f" in _FEATURES
+_CONVERTS_FLOAT16 = not IS_X86 or "+f16c" in _FEATURES
+
+WIDTH = 32  # floats in a `Vector`; LLVM spreads them over as many registers as the CPU needs
+
+F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+BYTES = ir.IntType(8).as_pointer()
+_FLOATS, _INTS = ir.VectorType(F32, WIDTH), ir.VectorType(I32, WIDTH)
+
+
+class Vector(types.Type):
+    """`WIDTH` float32 lanes, with `+ - * /` against vectors and numbers."""
+
+    def __init__(self) -> None:
+        super().__init__("litgen.Vector")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        super().__init__(manager, kind, _FLOATS)
+
+
+vector = Vector()
+
+
+def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes))
+
+
+def widen(builder: Any, stored: Any, dtype: Any) -> Any:
+    """Turn a vector as loaded from a pointer to `dtype` into float32, exactly."""
+    lanes = stored.type.count
+    floats, ints = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
+    if dtype == types.float32:
+        return stored
+    if dtype == FLOAT16 and _CONVERTS_FLOAT16:
+        return builder.fpext(builder.bitcast(stored, ir.VectorType(ir.HalfType(), lanes)), floats)
+    bits = builder.shl(builder.zext(stored, ints), ints(16))
+    if dtype == BFLOAT16:
+        return builder.bitcast(bits, floats)
+    # Move float16's fields to float32's places, then correct the exponent's bias.
+    fields = builder.and_(builder.ashr(bits, ints(3)), ints(0x8FFFE000))
+    finite = builder.icmp_unsigned("!=", builder.and_(bits, ints(0x7C000000)), ints(0x7C000000))
+    return builder.fmul(builder.bitcast(fields, floats), builder.select(finite, floats(2.0**112), floats(math.inf)))
+
+
+def _repeat(builder: Any, scalar: Any) -> Any:
+    single = builder.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, I32(0))
+    return shuffle(builder, single, single, [0] * WIDTH)
+
+
+def _as_vectors(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+    return [
+        value if kind == vector else _repeat(builder, context.cast(builder, value, kind, types.float32))
+        for kind, value in zip(signature.args, args, strict=True)
+    ]
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", _INTS(list(range(WIDTH))), _repeat(builder, builder.trunc(count, I32)))
+
+
+def _define_operator(symbol: Callable[..., Any], instruction: str) -> None:
+    type_callable(symbol)(lambda _: lambda left, right: vector if vector in (left, right) else None)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return getattr(builder, instruction)(*_as_vectors(context, builder, signature, args))
+
+    for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+        lower_builtin(symbol, *operands)(emit)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+@intrinsic
+def at(_: Any, pointer: Any, offset: Any) -> Any:
+    """The pointer `offset` elements further on."""
+    return pointer(pointer, types.int64), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
+
+
+@intrinsic
+def stack_floats(_: Any, count: Any) -> Any:
+    """Room for a constant number of floats, until the calling function returns."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def emit(_: Any, builder: Any, *__: Any) -> Any:
+        room = cgutils.alloca_once(builder, F32, count.literal_value)
+        room.align = 64
+        return room
+
+    return types.CPointer(types.float32)(count), emit
+
+
+@intrinsic
+def load(_: Any, pointer: Any, start: Any, end: Any) -> Any:
+    """`pointer[start:end]` as float32, at most `WIDTH` of them. Lanes past `end` are zero and are not read."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        stored = ir.VectorType(F32 if pointer.dtype == types.float32 else I16, WIDTH)
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), stored.as_pointer())
+        count, value = builder.sub(args[2], args[1]), cgutils.alloca_once(builder, stored)
+        with builder.if_else(builder.icmp_signed(">=", count, I64(WIDTH)), likely=True) as (whole, part):
+            with whole:
+                builder.store(builder.load(address, align=2), value)
+            with part:
+                name = f"llvm.masked.load.v{WIDTH}{stored.element.intrinsic_name}.p0"
+                mask = _first_lanes(builder, count)
+                builder.store(call(builder, name, stored, address, I32(2), mask, stored(None)), value)
+        return widen(builder, builder.load(value), pointer.dtype)
+
+    return vector(pointer, types.int64, types.int64), emit
+
+
+@intrinsic
+def store(_: Any, pointer: Any, start: Any, end: Any, value: Any) -> Any:
+    """Write the first lanes of `value` to the floats `pointer[start:end]`."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), _FLOATS.as_pointer())
+        count = builder.sub(args[2], args[1])
+        with builder.if_else(builder.icmp_signed(">=", count, I64(WIDTH)), likely=True) as (whole, part):
+            with whole:
+                builder.store(args[3], address, align=4)
+            with part:
+                mask = _first_lanes(builder, count)
+                call(builder, f"llvm.masked.store.v{WIDTH}f32.p0", ir.VoidType(), args[3], address, I32(4), mask)
+
+    return types.void(types.CPointer(types.float32), types.int64, types.int64, vector), emit
+
+
+@intrinsic
+def splat(_: Any, number: Any) -> Any:
+    return vector(number), lambda *emitting: _as_vectors(*emitting)[0]
+
+
+@intrinsic
+def keep(_: Any, value: Any, count: Any, filler: Any) -> Any:
+    """The first `count` lanes of `value`, and `filler` in the rest."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.select(_first_lanes(builder, args[1]), args[0], _repeat(builder, args[2]))
+
+    return vector(vector, types.int64, types.float32), emit
+
+
+@intrinsic
+def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return call(builder, f"llvm.fmuladd.v{WIDTH}f32", _FLOATS, *_as_vectors(context, builder, signature, args))
+
+    return vector(left, right, addend), emit
+
+
+@intrinsic
+def where_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """`then` in the lanes where `left < right`; `otherwise` in the rest, NaN lanes among them."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        first, second, *choices = _as_vectors(context, builder, signature, args)
+        return builder.select(builder.fcmp_ordered("<", first, second), *choices)
+
+    return vector(left, right, then, otherwise), emit
+
+
+def _fold(builder: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    while (half := value.type.count // 2) > 0:
+        value = combine(*(shuffle(builder, value, value, list(range(i, i + half))) for i in (0, half)))
+    return builder.extract_element(value, I32(0))
+
+
+@intrinsic
+def total(_: Any, value: Any) -> Any:
+    return types.float32(vector), lambda _, builder, __, args: _fold(builder, args[0], builder.fadd)
+
+
+@intrinsic
+def largest(_: Any, value: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return _fold(builder, args[0], lambda a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
+
+    return types.float32(vector), emit
+
+
+_ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer, left in the low bits
+
+
+@intrinsic
+def _power_of_two(_: Any, rounded: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        exponent = builder.add(builder.bitcast(args[0], _INTS), _INTS(127))
+        return builder.bitcast(builder.shl(exponent, _INTS(23)), _FLOATS)
+
+    return vector(vector), emit
+
+
+@njit(forceinline=True)
+def exp(x: Any) -> Any:
+    """e**x to float32's precision. Below 1e-30 it is zero, because denormal products are slow."""
+    x = where_less(88.0, x, 88.0, x)
+    rounded = fma(x, 1 / math.log(2), _ROUNDER)
+    twos = rounded - _ROUNDER
+    rest = fma(twos, 0.693359375 - math.log(2), fma(twos, -0.693359375, x))  # ln 2 in two parts, the first exact
+    series = fma(fma(fma(fma(rest, 1 / 5040, 1 / 720), rest, 1 / 120), rest, 1 / 24), rest, 1 / 6)
+    series = fma(fma(fma(series, rest, 0.5), rest, 1.0), rest, 1.0)
+    return where_less(x, -69.0, 0.0, series * _power_of_two(rounded))
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(address, BYTES), I32(0), I32(2), I32(1))
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    """Start to fetch a cache line. The address need not be valid."""
+    return types.void(pointer), lambda _, builder, __, args: emit_prefetch(builder, args[0])
+
+
+@njit(forceinline=True)
+def share(count: int, part: int, parts: int) -> tuple[int, int]:
+    """The start and end of one part's even share of `count` items."""
+    return count * part // parts, count * (part + 1) // parts

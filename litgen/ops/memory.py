@@ -1,0 +1,54 @@
+"""Allocate tensors and move them between devices."""
+
+import contextlib
+import math
+import mmap
+import resource
+import sys
+from collections.abc import Iterable
+
+import psutil
+import torch
+from torch import Tensor
+
+_SMALLEST_MAPPING = 64 * 1024
+
+
+def compute_dtype(device: torch.device, weights: torch.dtype) -> torch.dtype:
+    """The dtype of activations and caches beside such weights. CPUs widen 16-bit weights as they read them."""
+    return torch.promote_types(weights, torch.float32) if device.type == "cpu" else weights
+
+
+def move(x: Tensor, device: torch.device, weights: torch.dtype) -> Tensor:
+    """Carry activations across a cut, to a device that holds weights of this dtype."""
+    return x.to(device, compute_dtype(device, weights))
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *, dense: bool = False) -> Tensor:
+    """Zeros that, on the CPU, take memory only where they are written and give it back when dropped.
+
+    `dense` says that all of it will be written, so huge pages waste nothing; they make reading weights faster.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    with torch.inference_mode(False):  # an inference tensor could never be differentiated or updated again
+        if device.type != "cpu" or size < _SMALLEST_MAPPING:
+            return torch.zeros(shape, dtype=dtype, device=device)
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            with contextlib.suppress(OSError):  # a kernel built without huge pages
+                memory.madvise(mmap.MADV_HUGEPAGE if dense else mmap.MADV_NOHUGEPAGE)
+        return torch.frombuffer(memory, dtype=dtype).view(shape).detach()
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that can still be allocated. Devices other than CUDA's draw on the host's memory."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def peak_memory(devices: Iterable[torch.device]) -> dict[str, int]:
+    """The most bytes held so far on each GPU among these, and by the process on the host."""
+    peaks = {str(device): torch.cuda.max_memory_allocated(device) for device in devices if device.type == "cuda"}
+    unit = 1 if sys.platform == "darwin" else 1024
+    return peaks | {"cpu": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}

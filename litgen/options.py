@@ -1,0 +1,182 @@
+"""Every option, once. A field here is a Python argument, a `--flag` and a key in run files."""
+
+import math
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+from litgen.errors import LitgenError
+
+PRECISIONS = {"32-true": "float32", "bf16-true": "bfloat16", "16-true": "float16"}
+MAX_SAMPLES = 10_000
+
+Options = TypeVar("Options")
+
+
+def check_names(given: Sequence[Any], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            close = get_close_matches(str(name), known, 1)
+            advice = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(known)}."
+            raise LitgenError(f"There is no option {name!r} here. {advice}")
+
+
+def names_of(options: Any) -> list[str]:
+    return [field.name for field in fields(options)]
+
+
+def build(kind: type[Options], values: Mapping[str, Any]) -> Options:
+    check_names(list(values), names_of(kind))
+    return kind(**values)
+
+
+def check_number(owner: Any, name: str, kind: type, low: float, high: float = math.inf, *, above: bool = False) -> None:
+    """Check a number, which may be unset if its type allows, and make it a plain `int` or `float`."""
+    value = getattr(owner, name)
+    if value is None and owner.__dataclass_fields__[name].type is not kind:
+        return
+    is_number = isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool)
+    if not (is_number and low <= value <= high and abs(value) < 1e30 and not (above and value == low)):
+        wanted = "a whole number" if kind is int else "a number"
+        if low > -math.inf:
+            wanted += f" {'above' if above else 'of at least'} {low}" + (f" and at most {high}" * (high < math.inf))
+        raise LitgenError(f"{name} must be {wanted}, not {value!r}.")
+    object.__setattr__(owner, name, kind(value))
+
+
+def check_switches(owner: Any, *names: str) -> None:
+    for name in names:
+        if not isinstance(getattr(owner, name), bool):
+            raise LitgenError(f"{name} must be true or false, not {getattr(owner, name)!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to generate.
+
+    An unset option takes its value from the checkpoint's generation config, else a neutral one.
+
+    Args:
+        max_new_tokens: The most tokens to generate. Without it, generation runs to a stop or the end of the context.
+        num_samples: Completions for each prompt.
+        temperature: Divides the logits. 0 always takes the likeliest token.
+        top_k: Keep only this many of the likeliest tokens. 0 keeps all.
+        top_p: Keep the fewest likeliest tokens whose probabilities add up to this.
+        min_p: Drop tokens less likely than this share of the likeliest.
+        repetition_penalty: Above 1, discourages tokens that are in the prompt or the output.
+        presence_penalty: Subtracted from the logit of each token that is in the output.
+        frequency_penalty: Subtracted from a token's logit for each time that it is in the output.
+        stop: Strings that end a completion. They are left out of its text.
+        ignore_eos: Go on past the model's end tokens.
+        seed: Makes sampling repeatable.
+        logprobs: Report each new token's log-probability, and those of this many of the likeliest.
+        prompt_logprobs: The same for the prompt's tokens.
+    """
+
+    max_new_tokens: int | None = None
+    num_samples: int = 1
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    seed: int | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("max_new_tokens", "top_k", "logprobs", "prompt_logprobs"):
+            check_number(self, name, int, 0)
+        check_number(self, "num_samples", int, 1, MAX_SAMPLES)
+        check_number(self, "seed", int, -math.inf)
+        check_number(self, "temperature", float, 0)
+        check_number(self, "top_p", float, 0, 1)
+        check_number(self, "min_p", float, 0, 1)
+        check_number(self, "repetition_penalty", float, 0, above=True)
+        check_number(self, "presence_penalty", float, -math.inf)
+        check_number(self, "frequency_penalty", float, -math.inf)
+        check_switches(self, "ignore_eos")
+        stop = (self.stop,) if isinstance(self.stop, str) else () if self.stop is None else self.stop
+        if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
+            raise LitgenError(f"stop must be a string or a list of strings, none of them empty, not {self.stop!r}.")
+        object.__setattr__(self, "stop", tuple(stop))
+
+    def over(self, defaults: "SamplingParams") -> "SamplingParams":
+        """These options, with each unset one taken from `defaults`."""
+        return replace(self, **{name: getattr(defaults, name) for name, value in vars(self).items() if value is None})
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """How weights are loaded and placed.
+
+    Args:
+        devices: auto (every GPU, else the CPU), a count, a name, or several such as cuda:0,cuda:1,cpu or 0,1.
+            The first also holds the embedding and the head.
+        split: How many blocks each device gets, such as 10,20. By default as even as possible.
+        precision: 32-true, bf16-true or 16-true. By default the checkpoint's own.
+        revision: A branch, tag or commit of a model on the Hub.
+    """
+
+    devices: int | str | Sequence[int | str] = "auto"
+    split: Sequence[int] | None = None
+    precision: str | None = None
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, *PRECISIONS):
+            raise LitgenError(f"precision must be one of {', '.join(PRECISIONS)}, not {self.precision!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOptions:
+    """How text becomes tokens.
+
+    Args:
+        tokenizer: A Hub id or folder to take the tokenizer from, in place of the checkpoint.
+        chat_template: A Jinja chat template, or a file that holds one, in place of the checkpoint's.
+    """
+
+    tokenizer: str | os.PathLike[str] | None = None
+    chat_template: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """How requests are run.
+
+    Args:
+        max_seq_length: The most tokens in a prompt and its completion. By default the longest context that fits.
+        max_batch_size: The most sequences that run at once. The rest wait.
+        prefix_cache: Reuse the work done on earlier prompts that begin the same way.
+        speculate: Guess tokens from repeats in the text and check several in one step. The output is the same.
+    """
+
+    max_seq_length: int | None = None
+    max_batch_size: int = 64
+    prefix_cache: bool = True
+    speculate: bool = True
+
+    def __post_init__(self) -> None:
+        check_number(self, "max_seq_length", int, 1)
+        check_number(self, "max_batch_size", int, 1, 4096)
+        check_switches(self, "prefix_cache", "speculate")
+
+
+LLM_OPTIONS = (LoadOptions, TextOptions, EngineOptions)
+
+
+def pick(kind: type[Options], values: Mapping[str, Any]) -> Options:
+    """Build one group of options from a mapping that holds several."""
+    return kind(**{name: values[name] for name in names_of(kind) if name in values})
+
+
+def llm_options(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: values[name] for group in LLM_OPTIONS for name in names_of(group) if name in values}

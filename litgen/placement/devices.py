@@ -1,0 +1,81 @@
+"""From the ways that users name devices to real ones, and the dtype that each device can run."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from litgen.errors import LitgenError
+from litgen.options import PRECISIONS
+
+
+def gpu_count() -> int:
+    if not torch.cuda.is_available():  # spares a machine with no GPU the second that Fabric takes to import
+        return 0
+    from lightning.fabric.accelerators import CUDAAccelerator
+
+    return CUDAAccelerator.auto_device_count()
+
+
+def resolve_device(name: Any) -> torch.device:
+    """One device, spelt as its tensors will spell it. A bare number is a GPU's."""
+    if type(name) is int or (isinstance(name, str) and name.isdecimal()):
+        name = f"cuda:{name}"
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        raise LitgenError(f"{name!r} is not a device. Use names such as cpu and cuda:0.") from None
+    if device.type == "cuda" and (device.index or 0) >= gpu_count():
+        raise LitgenError(f"There is no {device}: PyTorch sees {gpu_count()} CUDA devices on this machine.")
+    if device.type == "meta":
+        raise LitgenError("The meta device holds no values, so nothing can run on it.")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError):
+        raise LitgenError(f"This machine's PyTorch cannot use the device {device}.") from None
+
+
+def _counted(count: int, root: torch.device) -> list[torch.device]:
+    if count < 1:
+        raise LitgenError(f"devices must be at least 1, not {count}. For the GPU of that number, say cuda:{abs(count)}.")
+    if root.type == "cpu":
+        return [root] * count
+    if root.type == "cuda" and count > gpu_count():
+        raise LitgenError(f"devices is {count}, but there are {gpu_count()} GPUs. To use others, list them: cuda:0,cpu.")
+    others = [index for index in range(count) if index != root.index][: count - 1]
+    return [root, *(resolve_device(torch.device(root.type, index)) for index in others)]
+
+
+def resolve_devices(devices: Any, root: torch.device | None, most: int, stages: int | None = None) -> list[torch.device]:
+    """A device for each stage. "auto" gives `stages` of them if that is known, and never more than `most`."""
+    if devices == "auto":
+        first = root if root is not None and (root.type == "cuda" or not gpu_count()) else None
+        return resolve_devices(stages or min(max(gpu_count(), 1), most), first, most)
+    if isinstance(devices, str):
+        names = [name.strip(" '\"") for name in devices.strip("[] ").split(",")]
+        devices = int(devices) if devices.lstrip("-").isdecimal() else [name for name in names if name]
+    if type(devices) is int:
+        if devices > most:
+            raise LitgenError(f"The model's {most} blocks cannot be split over {devices} devices.")
+        return _counted(devices, root or resolve_device("cuda:0" if gpu_count() else "cpu"))
+    if isinstance(devices, torch.device):
+        devices = [devices]
+    if not isinstance(devices, Sequence) or not devices:
+        raise LitgenError(f"devices must be auto, a count, a device or a list of devices, not {devices!r}.")
+    return [resolve_device(name) for name in devices]
+
+
+def _runs_bfloat16(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def weight_dtype(precision: str | None, own: torch.dtype, usual: torch.dtype, device: torch.device) -> torch.dtype:
+    """The dtype for a weight stored as `own`, in a model that is mostly `usual`."""
+    if precision is not None:
+        dtype = getattr(torch, PRECISIONS[precision])
+        if dtype == torch.bfloat16 and not _runs_bfloat16(device):
+            raise LitgenError(f"{device} cannot run bf16-true. Use precision 16-true or 32-true.")
+        return dtype
+    if device.type == "cpu":
+        return own
+    return torch.float16 if usual == torch.bfloat16 and not _runs_bfloat16(device) else usual

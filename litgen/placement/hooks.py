@@ -1,0 +1,46 @@
+"""The hooks that carry a plain `model(x)` across the cuts."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from litgen.model import GPT, Batch
+from litgen.ops.memory import move
+from litgen.placement.plan import Plan
+
+
+def _carry(value: Any, device: torch.device, weights: torch.dtype | None) -> Any:
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return move(value, device, weights or value.dtype)
+    return value.to(device) if isinstance(value, Tensor | Batch) else value
+
+
+def move_block_input(device: torch.device, module: nn.Module, ins: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A forward pre-hook that brings a block's inputs to its device."""
+    weights = next((weight.dtype for weight in module.parameters()), None)
+    return tuple(_carry(value, device, weights) for value in ins)
+
+
+def move_block_output(device: torch.device, module: nn.Module, ins: tuple[Any, ...], outs: Tensor) -> Tensor:
+    """A forward hook that brings the last block's output back to the root."""
+    return _carry(outs, device, None)
+
+
+def is_ours(hook: Any) -> bool:
+    return isinstance(hook, partial) and hook.func in (move_block_input, move_block_output)
+
+
+def join_blocks(model: GPT, plan: Plan) -> None:
+    """Replace our hooks with those that the plan needs. Users' hooks stay, and see tensors on their block's device."""
+    previous = plan.root
+    for block, device in zip(model.blocks, plan.block_devices, strict=True):
+        for hooks in (block._forward_pre_hooks, block._forward_hooks):
+            for key in [key for key, hook in hooks.items() if is_ours(hook)]:
+                del hooks[key]
+        if device != plan.root or previous != plan.root:
+            block.register_forward_pre_hook(partial(move_block_input, device), prepend=True)
+        previous = device
+    if previous != plan.root:
+        model.blocks[-1].register_forward_hook(partial(move_block_output, plan.root))

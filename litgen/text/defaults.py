@@ -1,0 +1,26 @@
+"""What a checkpoint says about generating: its end tokens and its sampling defaults."""
+
+from litgen.errors import LitgenError
+from litgen.options import SamplingParams
+from litgen.source import Source
+
+_FOLLOWED = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+def end_ids(source: Source, tokenizer_end: int | None) -> frozenset[int]:
+    found = [source.settings(file).get("eos_token_id") for file in ("generation_config.json", "config.json")]
+    listed = (token for ids in (*found, tokenizer_end) for token in (ids if isinstance(ids, list) else [ids]))
+    return frozenset(token for token in listed if token is not None)
+
+
+def sampling_defaults(source: Source) -> SamplingParams:
+    settings = source.settings("generation_config.json")
+    values = {name: settings[name] for name in _FOLLOWED if name in settings}
+    if settings.get("do_sample") is False:
+        values["temperature"] = 0
+    if values.get("top_k") == -1:  # vLLM's spelling of "all"
+        values["top_k"] = 0
+    try:
+        return SamplingParams(**values)
+    except LitgenError as error:
+        raise LitgenError(f"In generation_config.json of {source.name}: {error}") from None
