@@ -18,8 +18,8 @@ from litgen.generate.bench import DECODE_PROMPT_TOKENS, random_prompts
 VOCABULARY = 49152
 PASSAGE = (
     "The harbour town woke late on the day of the fair. Fishing boats that had come in before dawn lay quiet along the "
-    "quay, and gulls fought over what the crews had left behind. By nine o'clock the first carts were rolling down from "
-    "the hill farms with cheese, wool and early apples, and the innkeeper had carried his benches into the square. "
+    "quay, and gulls fought over what the crews had left behind. By nine o'clock the first carts were rolling down "
+    "from the hill farms with cheese, wool and early apples, and the innkeeper had carried his benches into the square. "
     "Nobody noticed the stranger who stepped off the ferry with a wooden case under one arm, asked the way to the "
     "lighthouse, and set off along the cliff path without waiting for the answer."
 )
@@ -38,18 +38,26 @@ class Table:
     def peers(self, size: str, *names: str, **llama_cpp: Any) -> dict[str, list[Worker]]:
         """Each peer in all the settings that might be its best."""
         settings = {
-            "llama.cpp": lambda: [Worker("llama_cpp", models.gguf(size), flash=on, **llama_cpp) for on in (False, True)],
-            "transformers": lambda: [Worker("transformers", models.hugging_face(size), dtype=d) for d in ("float32", "bfloat16")],
+            "llama.cpp": lambda: [
+                Worker("llama_cpp", models.gguf(size), flash=on, **llama_cpp) for on in (False, True)
+            ],
+            "transformers": lambda: [
+                Worker("transformers", models.hugging_face(size), dtype=d) for d in ("float32", "bfloat16")
+            ],
             "LitGPT": lambda: [Worker("litgpt", models.litgpt_small(), precision=p) for p in ("32-true", "bf16-true")],
         }
         return {name: [self.workers.enter_context(worker) for worker in settings[name]()] for name in names}
 
-    def compare(self, title: str, unit: str, run: Callable[[Any], float], ours: Any, others: dict[str, list[Any]]) -> float:
+    def compare(
+        self, title: str, unit: str, run: Callable[[Any], float], ours: Any, others: dict[str, list[Any]]
+    ) -> float:
         """Print the median of our figure, and of its ratio to each other's within a round."""
         better = min if unit == "s" else max
         for contender in (ours, *(setting for settings in others.values() for setting in settings)):
             run(contender)
-        best = {name: better(settings, key=run) if len(settings) > 1 else settings[0] for name, settings in others.items()}
+        best = {
+            name: better(settings, key=run) if len(settings) > 1 else settings[0] for name, settings in others.items()
+        }
         rounds = [(run(ours), {name: run(other) for name, other in best.items()}) for _ in range(self.rounds)]
         median = statistics.median(mine for mine, _ in rounds)
         for name in others:
@@ -60,7 +68,9 @@ class Table:
         return median
 
     def decode(self, title: str, prompts: list[list[int]], tokens: int, ours: Worker, others: Any) -> float:
-        return self.compare(title, "tokens/s", lambda w: w.call("decode", prompts=prompts, new_tokens=tokens), ours, others)
+        return self.compare(
+            title, "tokens/s", lambda w: w.call("decode", prompts=prompts, new_tokens=tokens), ours, others
+        )
 
     def note(self, title: str, ours: str, name: str, theirs: str, ratio: float) -> None:
         print(f"| {title} | {ours} | {name} | {theirs} | {ratio:.2f} |", flush=True)
@@ -70,12 +80,22 @@ def one_stream(table: Table, size: str, new_tokens: int, *names: str) -> None:
     ours, peers = table.litgen(size), table.peers(size, *names)
     rate = table.decode(f"{size} decode", random_prompts(1, DECODE_PROMPT_TOKENS, VOCABULARY), new_tokens, ours, peers)
     prompts = random_prompts(1, 256, VOCABULARY)
-    table.compare(f"{size} prefill of 256", "tokens/s", lambda w: 256 / w.call("complete", prompts=prompts, new_tokens=1), ours, peers)
+    table.compare(
+        f"{size} prefill of 256",
+        "tokens/s",
+        lambda w: 256 / w.call("complete", prompts=prompts, new_tokens=1),
+        ours,
+        peers,
+    )
     memory, bandwidth = ours.call("memory", tokens=256), ours.call("read_bandwidth")
     read, needed = rate * memory["read"], memory["weights"] + memory["cache"]
-    table.note(f"{size} weights read", f"{read / 1e9:.1f} GB/s", "BLAS read", f"{bandwidth / 1e9:.1f} GB/s", read / bandwidth)
+    table.note(
+        f"{size} weights read", f"{read / 1e9:.1f} GB/s", "BLAS read", f"{bandwidth / 1e9:.1f} GB/s", read / bandwidth
+    )
     peak = memory["peak"]
-    table.note(f"{size} peak memory", f"{peak / 1e9:.2f} GB", "weights and cache", f"{needed / 1e9:.2f} GB", peak / needed)
+    table.note(
+        f"{size} peak memory", f"{peak / 1e9:.2f} GB", "weights and cache", f"{needed / 1e9:.2f} GB", peak / needed
+    )
 
 
 def overheads(table: Table) -> None:
@@ -107,16 +127,23 @@ def many_prompts(table: Table) -> None:
     draw = random.Random(0)
     prompts = [[draw.randrange(VOCABULARY) for _ in range(draw.randint(8, 96))] for _ in range(200)]
     folder = models.hugging_face("135M")
-    sizes = [table.workers.enter_context(Worker("transformers", folder, dtype="float32", batch_size=n)) for n in (32, 67)]
+    sizes = [
+        table.workers.enter_context(Worker("transformers", folder, dtype="float32", batch_size=n)) for n in (32, 67)
+    ]
     table.compare(
-        "135M, 200 prompts, 32 new each", "tokens/s", lambda w: 6400 / w.call("complete", prompts=prompts, new_tokens=32),
-        table.litgen("135M", speculate=True, prefix_cache=True), {"transformers": sizes},
-    )  # fmt: skip
+        "135M, 200 prompts, 32 new each",
+        "tokens/s",
+        lambda worker: 6400 / worker.call("complete", prompts=prompts, new_tokens=32),
+        table.litgen("135M", speculate=True, prefix_cache=True),
+        {"transformers": sizes},
+    )
 
 
 def speculation(table: Table) -> None:
     on, off = table.litgen("135M", speculate=True), table.litgen("135M")
-    peers = table.peers("135M", "llama.cpp") | {"llama.cpp with lookup": table.peers("135M", "llama.cpp", lookup=7)["llama.cpp"]}
+    peers = table.peers("135M", "llama.cpp") | {
+        "llama.cpp with lookup": table.peers("135M", "llama.cpp", lookup=7)["llama.cpp"]
+    }
     for title, text, others in (("quoting its prompt", QUOTING, peers), ("free-form", FREE_FORM, {})):
         prompt, answer = off.call("answer", text=text, most=128)
         assert on.call("answer", text=text, most=128)[1] == answer
@@ -131,7 +158,9 @@ def long_context(table: Table) -> None:
 
     warm, cold = table.litgen("135M", prefix_cache=True), table.litgen("135M")
     table.compare("135M first token, 2,000 shared", "per s", first_token, warm, {"cold": [cold]})
-    table.decode("135M decode at 4,000 tokens", random_prompts(1, 4000, VOCABULARY), 64, cold, table.peers("135M", "llama.cpp"))
+    table.decode(
+        "135M decode at 4,000 tokens", random_prompts(1, 4000, VOCABULARY), 64, cold, table.peers("135M", "llama.cpp")
+    )
 
 
 def simulation(table: Table) -> None:

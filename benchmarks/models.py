@@ -59,6 +59,8 @@ def gguf(size: str) -> Path:
 def litgpt_small() -> Path:
     def convert(folder: Path) -> None:
         shutil.copytree(hugging_face("135M"), folder)
-        subprocess.run([python_of("litgpt"), "-m", "litgpt", "convert_to_litgpt", folder], check=True, capture_output=True)
+        subprocess.run(
+            [python_of("litgpt"), "-m", "litgpt", "convert_to_litgpt", folder], check=True, capture_output=True
+        )
 
     return _once("SmolLM2-135M-Instruct", convert)

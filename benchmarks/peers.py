@@ -38,7 +38,9 @@ class Worker:
         loading = json.dumps({"model": str(model), "threads": THREADS, **settings})
         with self._log.open("a") as log:
             command = [python_of(peer), WORKERS / f"{peer}_worker.py", loading]
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True)
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
+            )
 
     def call(self, name: str, **arguments: Any) -> Any:
         assert self._process.stdin and self._process.stdout

@@ -40,7 +40,9 @@ def read_text(path: Path, max_characters: int = 1 << 28) -> str:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(max_characters + 1)
     except UnicodeDecodeError as error:
-        raise LitgenError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start}). Save it as UTF-8.") from None
+        raise LitgenError(
+            f"{path} is not UTF-8 text ({error.reason} at byte {error.start}). Save it as UTF-8."
+        ) from None
     except OSError as error:
         raise LitgenError(f"Cannot read {path}: {error.strerror}.") from None
     if len(text) > max_characters:
@@ -174,7 +176,9 @@ class Source:
         except errors.GatedRepoError as error:
             page = f"https://huggingface.co/{self.name}"
             if error.response.status_code == 403:
-                raise LitgenError(f"{self.name} is gated, and your account has not accepted its licence: {page}") from None
+                raise LitgenError(
+                    f"{self.name} is gated, and your account has not accepted its licence: {page}"
+                ) from None
             problem = "the Hub rejected your token" if get_token() else "no Hugging Face token is set"
             raise LitgenError(f"{self.name} is gated, and {problem}. Run `hf auth login` or set HF_TOKEN.") from None
         except errors.RevisionNotFoundError:

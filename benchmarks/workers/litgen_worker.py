@@ -24,7 +24,9 @@ class Litgen:
         return bench.generation_seconds(self.llm, prompts, new_tokens)
 
     def answer(self, text: str, most: int) -> tuple[list[int], list[int]]:
-        completion = self.llm.chat([{"role": "user", "content": text}], SamplingParams(temperature=0, max_new_tokens=most))
+        completion = self.llm.chat(
+            [{"role": "user", "content": text}], SamplingParams(temperature=0, max_new_tokens=most)
+        )
         return completion[0].prompt_token_ids, completion[0].token_ids
 
     def memory(self, tokens: int) -> dict[str, int]:

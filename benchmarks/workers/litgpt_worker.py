@@ -19,7 +19,9 @@ class LitGPT:
         self.model.max_seq_length = total = len(prompt) + new_tokens
         self.model.set_kv_cache(1, total, dtype=self.model.lm_head.weight.dtype)
         start = time.perf_counter()
-        tokens = generate_fn(self.model, torch.tensor(prompt), total, temperature=0, include_prompt=False, include_eos=True)
+        tokens = generate_fn(
+            self.model, torch.tensor(prompt), total, temperature=0, include_prompt=False, include_eos=True
+        )
         return [start, *(time.perf_counter() for _ in tokens)]
 
     def decode(self, prompts: list[list[int]], new_tokens: int) -> float:

@@ -9,7 +9,9 @@ BATCH = 512
 
 
 class LlamaCpp:
-    def __init__(self, model: str, threads: int, flash: bool, streams: int = 1, context: int = 4352, lookup: int = 0) -> None:
+    def __init__(
+        self, model: str, threads: int, flash: bool, streams: int = 1, context: int = 4352, lookup: int = 0
+    ) -> None:
         llama.llama_backend_init()
         loaded = llama.llama_model_load_from_file(model.encode(), llama.llama_model_default_params())
         params = llama.llama_context_default_params()

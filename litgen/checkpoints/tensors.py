@@ -20,7 +20,7 @@ _SAFETENSORS_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.
 
 
 class _File:
-    """A memory-mapped file. Pages that were read stay resident while it is open, so it is reopened as reading goes on."""
+    """A memory-mapped file. Pages stay resident while it is open, so it is reopened as reading goes on."""
 
     def __init__(self, path: Path, bytes_per_opening: float) -> None:
         self.path, self._bytes_per_opening = path, bytes_per_opening

@@ -46,12 +46,17 @@ def _options_of(groups: Sequence[type], defaults: Mapping[str, Any]) -> dict[str
 
 def _build_parser(command: str, options: Mapping[str, _Option]) -> ArgumentParser:
     usage = f"litgen {command} CHECKPOINT [options]"
-    parser = _Parser(usage=usage, add_help=False, formatter_class=argparse.HelpFormatter)  # type: ignore[arg-type]
+    parser = _Parser(usage=usage, add_help=False, formatter_class=argparse.HelpFormatter)
     parser.add_argument("checkpoint", type=str, nargs="?", help="A Hub id, a folder, or a weights file in one.")
     parser.add_argument("-h", "--help", action="store_true", help="Show this help.")
-    parser.add_argument("--config", type=str, action="append", metavar="FILE", help="A YAML file of these options. Flags beat it.")
+    parser.add_argument(
+        "--config", type=str, action="append", metavar="FILE", help="A YAML file of these options. Flags beat it."
+    )
     parser.add_argument("--print_config", action="store_true", help="Print all options as such a file, and stop.")
-    groups = {title: parser.add_argument_group(title.rstrip(".")) for title in dict.fromkeys(o.group for o in options.values())}
+    groups = {
+        title: parser.add_argument_group(title.rstrip("."))
+        for title in dict.fromkeys(o.group for o in options.values())
+    }
     for name, option in options.items():
         text = option.help + ("" if option.default in (None, ()) else f" (default: {option.default})")
         if option.kind == _TEXTS:
@@ -116,7 +121,7 @@ def parse(
     options = _options_of(groups, defaults)
     parser = _build_parser(command, options)
     if arguments[:1] in (["-h"], ["--help"]):
-        flags = {"help": True}
+        flags: dict[str, Any] = {"help": True}
     else:
         flags = parser.parse_args(list(_spelt_out(arguments, options)), defaults=False).as_dict()
     if flags.pop("help", False):
@@ -124,12 +129,12 @@ def parse(
         return None
 
     values = {"checkpoint": None} | {name: option.default for name, option in options.items()}
-    for path in flags.pop("config", None) or ():  # type: ignore[attr-defined]
+    for path in flags.pop("config", None) or ():
         values |= _from_file(Path(path).expanduser(), parser, options)
     only_print = flags.pop("print_config", False)
     values |= {name: value for name, value in flags.items() if name != "checkpoint" or value is not None}
     for group in groups:
-        checked = pick(group, values)  # before anything slow is imported or fetched
+        checked: Any = pick(group, values)  # before anything slow is imported or fetched
         values |= {name: getattr(checked, name) for name in names_of(group)}
     if only_print:
         print(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), end="")

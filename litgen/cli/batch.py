@@ -104,8 +104,16 @@ def run(values: dict[str, Any]) -> int:
                     advance()
                 seconds = time.perf_counter() - start
     earlier = f" ({resumed} done earlier)" if resumed else ""
-    say(f"{output.rows} rows in {output.path}{earlier}, {output.errors} with errors; {tokens} tokens in {seconds:.1f} s")
+    say(
+        f"{output.rows} rows in {output.path}{earlier}, {output.errors} with errors; {tokens} tokens in {seconds:.1f} s"
+    )
     if values["json"]:
-        summary = {"rows": output.rows, "errors": output.errors, "resumed": resumed, "tokens": tokens, "seconds": seconds}
+        summary = {
+            "rows": output.rows,
+            "errors": output.errors,
+            "resumed": resumed,
+            "tokens": tokens,
+            "seconds": seconds,
+        }
         print(json.dumps(summary))
     return 1 if output.errors else 0

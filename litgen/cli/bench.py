@@ -54,7 +54,9 @@ def run(values: dict[str, Any]) -> None:
         return
     bandwidth = speed.decode_bytes_per_second / 1e9
     print(f"{'Decode':28}{speed.decode_tokens_per_second:10.1f} tokens/s, reading weights at {bandwidth:.1f} GB/s")
-    print(f"Prefill of {values['prompt_tokens']} tokens".ljust(28) + f"{speed.prefill_tokens_per_second:10.1f} tokens/s")
+    print(
+        f"Prefill of {values['prompt_tokens']} tokens".ljust(28) + f"{speed.prefill_tokens_per_second:10.1f} tokens/s"
+    )
     print(f"Decode of {values['streams']} streams".ljust(28) + f"{speed.streams_tokens_per_second:10.1f} tokens/s")
     for stage in speed.stages:
         print(f"  {stage['name']} on {stage['device']}".ljust(28) + f"{stage['busy']:10.0%} busy")

@@ -21,7 +21,7 @@ def _value(loader: YamlLoader, node: yaml.Node, name: str, literal: bool, *, nes
 
 
 def read_run_file(path: Path, literal: Collection[str]) -> dict[str, Any]:
-    """The values by name. Those named in `literal` stay text, even where YAML would read `42` or `no` as something else."""
+    """The values by name. Those named in `literal` stay text, even `42` and `no`."""
     text, values = read_text(path, _MAX_CHARACTERS), {}
     try:
         loader = YamlLoader(text)

@@ -13,7 +13,7 @@ def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
 
 class Pages:
     def __init__(self, count: int, idle_limit: int) -> None:
-        """Past `idle_limit` pages that are kept only for reuse, the oldest is overwritten before a new one is touched."""
+        """Past `idle_limit` pages kept only for reuse, the oldest is overwritten before a new one is touched."""
         self.count, self.idle_limit = count, idle_limit
         self.touched = 0  # pages from here on have never been written, so on the CPU they take no memory
         self._free: list[int] = []

@@ -83,6 +83,8 @@ class Scheduler:
         generating = [request for request in self.running if request.pending <= 1]
         share = min(-(-len(generating) // self.limits.micro_batches), self.limits.step_tokens)
         ready = [request for request in generating if request.pending]
+        if ready and ready[-1] is self.running[-1] and self._lacks_a_page(ready[-1]) and not self.pages.available:
+            ready.pop()  # it has nobody to preempt, and must not use up the turn of one who could finish
         if len(ready) > share:
             longest_waiting = set(sorted(ready, key=lambda request: request.last_step)[:share])
             ready = [request for request in ready if request in longest_waiting]
@@ -94,8 +96,12 @@ class Scheduler:
                 chunks.append(self._chunk(request, 1, draft))
         return chunks
 
+    @staticmethod
+    def _lacks_a_page(request: Request) -> bool:
+        return len(request.pages) < pages_for(len(request.tokens))
+
     def _make_room(self, request: Request) -> bool:
-        while len(request.pages) < pages_for(len(request.tokens)):
+        while self._lacks_a_page(request):
             if self.pages.available:
                 request.pages.append(self.pages.take())
             elif self.running[-1] is request:

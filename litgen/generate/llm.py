@@ -16,7 +16,17 @@ from litgen.generate.prompts import Conversation, Prompt, RequestMaker, is_conve
 from litgen.generate.sequentially import unwrap
 from litgen.model import GPT, Config
 from litgen.model.gpt import check_length
-from litgen.options import LLM_OPTIONS, EngineOptions, LoadOptions, SamplingParams, TextOptions, build, check_names, names_of, pick
+from litgen.options import (
+    LLM_OPTIONS,
+    EngineOptions,
+    LoadOptions,
+    SamplingParams,
+    TextOptions,
+    build,
+    check_names,
+    names_of,
+    pick,
+)
 from litgen.placement.build import is_on_meta, place
 from litgen.placement.plan import Plan
 from litgen.source import Source, as_source
@@ -97,7 +107,11 @@ class LLM:
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
         """Continue one prompt or several, with no template. The result has `num_samples` for each, in order."""
         prompts = plain(prompts)
-        inputs = [prompts] if not isinstance(prompts, Sequence) or isinstance(prompts, str) or is_token_list(prompts) else prompts
+        inputs = (
+            [prompts]
+            if not isinstance(prompts, Sequence) or isinstance(prompts, str) or is_token_list(prompts)
+            else prompts
+        )
         if is_conversation(inputs) or any(map(is_conversation, inputs)):
             raise LitgenError("generate() takes strings or token ids. For messages, use chat().")
         return self._complete(inputs, params)

@@ -65,7 +65,8 @@ class RequestMaker:
         elif is_conversation(prompt):
             tokens = self._tokenizer.encode_chat(prompt, max_characters=most_characters)
         elif isinstance(prompt, list | tuple | range) and all(
-            type(token) is int or (isinstance(token, numbers.Integral) and not isinstance(token, bool)) for token in prompt
+            type(token) is int or (isinstance(token, numbers.Integral) and not isinstance(token, bool))
+            for token in prompt
         ):
             tokens = list(map(int, prompt))
         else:

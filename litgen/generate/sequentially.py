@@ -67,7 +67,9 @@ def layer_to_device(module: nn.Module, chunk_on: type[nn.Module], chunk_sizes: S
     """The index of a device for each submodule of type `chunk_on`, by name."""
     names = [name for name, child in module.named_modules() if isinstance(child, chunk_on)]
     if len(names) != sum(chunk_sizes):
-        raise LitgenError(f"The module has {len(names)} of {chunk_on.__name__}, but the chunks are {list(chunk_sizes)}.")
+        raise LitgenError(
+            f"The module has {len(names)} of {chunk_on.__name__}, but the chunks are {list(chunk_sizes)}."
+        )
     indices = (index for index, size in enumerate(chunk_sizes) for _ in range(size))
     return dict(zip(names, indices, strict=True))
 

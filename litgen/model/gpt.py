@@ -22,18 +22,19 @@ _BORROWERS: "weakref.WeakKeyDictionary[GPT, weakref.ref[Any]]" = weakref.WeakKey
 class GPT(nn.Module):
     cos: Tensor  # (max_seq_length, rotary pairs)
     sin: Tensor
+    transformer: Any  # its parts are attributes, which a type checker cannot see
 
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
         self.lm_head = Linear(config.n_embd, config.padded_vocab_size, bias=config.lm_head_bias)
-        self.transformer: Any = nn.ModuleDict({"wte": Embedding(config.padded_vocab_size, config.n_embd)})
+        self.transformer = nn.ModuleDict({"wte": Embedding(config.padded_vocab_size, config.n_embd)})
         if config.learned_positions:
             self.transformer.wpe = Embedding(config.block_size, config.n_embd)
         self.transformer.h = nn.ModuleList(Block(config, index) for index in range(config.n_layer))
         self.transformer.ln_f = Norm(config)
         if config.tie_embeddings:
-            self.lm_head.weight = self.transformer.wte.weight
+            self.tie_head()
         self._rows: Rows | None = None
         self.max_seq_length = config.block_size
 
@@ -92,6 +93,9 @@ class GPT(nn.Module):
     def head(self, x: Tensor) -> Tensor:
         return self.lm_head(self.transformer.ln_f(x))
 
+    def tie_head(self) -> None:
+        self.lm_head.weight = self.transformer.wte.weight
+
     def set_kv_cache(self, batch_size: int) -> None:
         """Build an empty cache beside each block. A call with `input_pos` does this by itself where it has to."""
         self.clear_kv_cache()
@@ -139,7 +143,7 @@ class GPT(nn.Module):
         tied = self.lm_head.weight is self.transformer.wte.weight
         super()._apply(fn, recurse)
         if tied:
-            self.lm_head.weight = self.transformer.wte.weight
+            self.tie_head()
         self._build_rotary_tables(self.max_seq_length)
         return self
 
@@ -152,7 +156,9 @@ class GPT(nn.Module):
         if self.root.type == "meta":
             raise LitgenError("The model is on the meta device. Give it weights with sequential(..., checkpoint=...).")
         if token_ids.shape[1] > self.max_seq_length:
-            raise LitgenError(f"The input has {token_ids.shape[1]} tokens, but max_seq_length is {self.max_seq_length}.")
+            raise LitgenError(
+                f"The input has {token_ids.shape[1]} tokens, but max_seq_length is {self.max_seq_length}."
+            )
         token_ids, vocabulary = token_ids.long(), len(self.transformer.wte.weight)
         for extreme in map(int, token_ids.aminmax()):
             if not 0 <= extreme < vocabulary:

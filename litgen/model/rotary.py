@@ -52,7 +52,7 @@ def _yarn_gain(scaling: dict[str, Any]) -> float:
 
 
 def rotary_tables(length: int, size: int, base: float, scaling: dict[str, Any] | None) -> tuple[Tensor, Tensor]:
-    """Cosines and sines, each `(length, size / 2)`. They are always float32: 16-bit angles drift within a page of text."""
+    """Cosines and sines, each `(length, size / 2)`. Always float32: 16-bit angles drift within a page of text."""
     speeds = 1.0 / base ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)
     gain = 1.0
     if scaling is not None:

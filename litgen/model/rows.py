@@ -41,7 +41,9 @@ class Rows:
             slots, end = after.slots[row], start + count
             if (slots[:start] == _EMPTY).any():
                 held = np.count_nonzero(slots)
-                raise LitgenError(f"input_pos starts at {start}, but the cache holds only {held} positions of row {row}.")
+                raise LitgenError(
+                    f"input_pos starts at {start}, but the cache holds only {held} positions of row {row}."
+                )
             if kinds is None or kinds.shape[1] == count:
                 slots[start:end] = _TOKEN if kinds is None else kinds[row]
             elif (kinds[row, :start] == slots[:start]).all():

@@ -1,4 +1,4 @@
-"""The few operations that a model is made of. Each call goes to a tuned kernel if one applies, else to the reference."""
+"""The few operations that a model is made of. Each goes to a tuned kernel if one applies, else to the reference."""
 
 import importlib
 from collections.abc import Sequence

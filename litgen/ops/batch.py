@@ -17,7 +17,9 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
-def page_pool(pages: int, heads: int, head_size: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+def page_pool(
+    pages: int, heads: int, head_size: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
     """Keys and values. A page of keys is stored transposed, which is how attention multiplies by it."""
     return (
         zeros((pages, heads, head_size, PAGE_SIZE), dtype, device),

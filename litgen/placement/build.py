@@ -40,7 +40,9 @@ def place(model: GPT, plan: Plan, max_seq_length: int, precision: str | None, so
         if source is not None:
             load_weights(model, plan, precision, source)
         elif is_on_meta(model):
-            warnings.warn("The model is on the meta device and has no checkpoint, so it gets random weights.", stacklevel=3)
+            warnings.warn(
+                "The model is on the meta device and has no checkpoint, so it gets random weights.", stacklevel=3
+            )
             randomise_weights(model, plan, precision)
         else:
             move_weights(model, plan, precision)

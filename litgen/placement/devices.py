@@ -37,16 +37,22 @@ def resolve_device(name: Any) -> torch.device:
 
 def _counted(count: int, root: torch.device) -> list[torch.device]:
     if count < 1:
-        raise LitgenError(f"devices must be at least 1, not {count}. For the GPU of that number, say cuda:{abs(count)}.")
+        raise LitgenError(
+            f"devices must be at least 1, not {count}. For the GPU of that number, say cuda:{abs(count)}."
+        )
     if root.type == "cpu":
         return [root] * count
     if root.type == "cuda" and count > gpu_count():
-        raise LitgenError(f"devices is {count}, but there are {gpu_count()} GPUs. To use others, list them: cuda:0,cpu.")
+        raise LitgenError(
+            f"devices is {count}, but there are {gpu_count()} GPUs. To use others, list them: cuda:0,cpu."
+        )
     others = [index for index in range(count) if index != root.index][: count - 1]
     return [root, *(resolve_device(torch.device(root.type, index)) for index in others)]
 
 
-def resolve_devices(devices: Any, root: torch.device | None, most: int, stages: int | None = None) -> list[torch.device]:
+def resolve_devices(
+    devices: Any, root: torch.device | None, most: int, stages: int | None = None
+) -> list[torch.device]:
     """A device for each stage. "auto" gives `stages` of them if that is known, and never more than `most`."""
     if devices == "auto":
         first = root if root is not None and (root.type == "cuda" or not gpu_count()) else None

@@ -67,7 +67,9 @@ def _check(match: Match, shape: tuple[int, ...], config: Config) -> None:
     shape = shape[::-1] if match.how.transposed else shape
     for part, rows in zip(match.parts, shape[:1] if len(match.parts) == 1 else _qkv_rows(config), strict=True):
         if not isinstance(part.dtype, torch.dtype):
-            raise LitgenError(f"{part.name} in {part.file.path} is {part.dtype}; weights must be floats of 16 bits or more.")
+            raise LitgenError(
+                f"{part.name} in {part.file.path} is {part.dtype}; weights must be floats of 16 bits or more."
+            )
         if part.shape != (rows, *shape[1:]):
             raise LitgenError(
                 f"{part.name} in {part.file.path} has shape {part.shape}, but the config needs {(rows, *shape[1:])}."
@@ -86,7 +88,9 @@ def match_tensors(model: GPT, tensors: dict[str, StoredTensor], family: Family, 
     unused: dict[str, StoredTensor] = {}
     for name, tensor in tensors.items():
         if not name.endswith(family.not_weights) and unused.setdefault(prefix.sub("", name), tensor) is not tensor:
-            raise LitgenError(f"{where} holds one weight under two names: {name} and {unused[prefix.sub('', name)].name}.")
+            raise LitgenError(
+                f"{where} holds one weight under two names: {name} and {unused[prefix.sub('', name)].name}."
+            )
 
     matches, missing = {}, {}
     for name, parameter in model.named_parameters(remove_duplicate=False):

@@ -35,7 +35,9 @@ class Plan:
         if split is not None and not (
             isinstance(split, Sequence) and all(type(size) is int and size >= 0 for size in split) and all(split[1:])
         ):
-            raise LitgenError(f"split must list a count of blocks for each device; only the first may be 0. Got {split!r}.")
+            raise LitgenError(
+                f"split must list a count of blocks for each device; only the first may be 0. Got {split!r}."
+            )
         if split is not None and sum(split) != n_layer:
             raise LitgenError(f"split {list(split)} adds up to {sum(split)} blocks, but the model has {n_layer}.")
         devices = resolve_devices(options.devices, root, n_layer, len(split or ()))

@@ -13,7 +13,7 @@ from litgen.model import GPT
 from litgen.model.families import family_of
 from litgen.ops.memory import zeros
 from litgen.placement.devices import weight_dtype
-from litgen.placement.matching import EMBEDDING, HEAD, match_tensors
+from litgen.placement.matching import HEAD, match_tensors
 from litgen.placement.plan import Plan
 from litgen.source import Source
 
@@ -46,7 +46,7 @@ def _own_dtypes(model: GPT) -> dict[str, torch.dtype]:
 
 def _tie(model: GPT, homes: Homes) -> None:
     if HEAD not in homes:
-        model.lm_head.weight = model.get_parameter(EMBEDDING)
+        model.tie_head()
 
 
 @contextmanager

@@ -34,6 +34,7 @@ class TextStream:
 
     def _restart_window(self) -> None:
         # Prefer a window that starts on a character and has some text, or a byte-fallback decoder garbles what follows.
+        self._taken = ""
         for length in range(1, len(self._window) + 1):
             self._taken = self._decode(self._window[-length:])
             if self._taken.strip() and _INCOMPLETE not in self._taken:
@@ -47,7 +48,7 @@ class TextStream:
         assert self._taken is not None
         if self._taken.startswith(text):
             return False
-        self._held += text[len(commonprefix([self._taken, text])) :]
+        self._held += text[len(commonprefix([self._taken, text])) :]  # noqa: RUF071  # text, not paths
         self._taken = text
         if matches := [(start + len(stop), start) for stop in self._stop if (start := self._held.find(stop)) >= 0]:
             self._held = self._held[: min(matches)[1]]  # the first to be completed, however the text was tokenised

@@ -50,7 +50,9 @@ def _compile(text: str) -> Any:
         trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, Generation]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
+    environment.globals.update(
+        raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form)
+    )
     return environment.from_string(text)
 
 
@@ -69,8 +71,9 @@ class ChatTemplate:
             self.text = read_text(source.path("chat_template.jinja"))
         else:
             stored = source.settings("tokenizer_config.json").get("chat_template")
-            named = isinstance(stored, list)
-            self.text = {entry["name"]: entry["template"] for entry in stored}.get("default") if named else stored
+            if isinstance(stored, list):
+                stored = {entry["name"]: entry["template"] for entry in stored}.get("default")
+            self.text = stored
 
     def __bool__(self) -> bool:
         """Whether the checkpoint wants its prompts styled, even in a style that we do not know."""
@@ -116,7 +119,9 @@ def clean_messages(messages: Any) -> list[dict[str, Any]]:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise LitgenError(f"Message {number} must have a role and content.")
         content = message.get("content")
-        if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
+        if isinstance(content, list) and all(
+            isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
+        ):
             content = "".join(part["text"] for part in content)
         if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
             raise LitgenError(f"The content of message {number} must be text.")

@@ -56,7 +56,9 @@ class Tokenizer:
             name: value for name, value in source.settings("tokenizer_config.json").items() if value is not None
         }
         named = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
-        self._named = {name: value for name, value in named.items() if name.endswith("_token") and isinstance(value, str)}
+        self._named = {
+            name: value for name, value in named.items() if name.endswith("_token") and isinstance(value, str)
+        }
         self.bos_id, self.eos_id = (self.token_to_id(self._named.get(name, "")) for name in ("bos_token", "eos_token"))
         self._added: dict[int, Any] = self._tokenizer.get_added_tokens_decoder()
         self.vocab_size: int = max(self._tokenizer.get_vocab_size(False), max(self._added, default=0) + 1)
@@ -104,7 +106,7 @@ class Tokenizer:
     @cached_property
     def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int, int]]:
         """A copy that reads special tokens as text, a random alias for each, and the id that each alias stands for."""
-        copy = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+        copy: Any = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
         copy.encode_special_tokens = True
         aliases = {token.content: secrets.token_hex(16) for token in self._special.values()}
         copy.add_tokens([

@@ -29,7 +29,9 @@ class OutputFile:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self._file.close()
-            raise LitgenError(f"Another process is writing {path}. For a job array, give each --shard its own output.") from None
+            raise LitgenError(
+                f"Another process is writing {path}. For a job array, give each --shard its own output."
+            ) from None
 
     def __enter__(self) -> "OutputFile":
         return self
@@ -97,4 +99,6 @@ class OutputFile:
         return values
 
     def _edited(self) -> LitgenError:
-        return LitgenError(f"{self.path} does not follow the input after row {self.rows}. Was it edited? It is left as it is.")
+        return LitgenError(
+            f"{self.path} does not follow the input after row {self.rows}. Was it edited? It is left as it is."
+        )

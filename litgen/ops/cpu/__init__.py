@@ -8,8 +8,7 @@ from torch import Tensor
 
 from litgen.ops.batch import PAGE_SIZE, Batch, page_pool
 from litgen.ops.cpu import attention as attention_kernels
-from litgen.ops.cpu import rowwise
-from litgen.ops.cpu.matmul import matmul
+from litgen.ops.cpu import matmul, rowwise
 from litgen.ops.cpu.program import Program, empty, launch
 from litgen.ops.cpu.sampling import sample
 
@@ -40,7 +39,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     _expect((outputs,), bias)
     out = empty(*x.shape[:-1], outputs)
     parts = max(1, weight.nbytes // _BYTES_PER_PART // torch.get_num_threads())
-    launch(matmul, _rows(x), out, x, weight, outputs, inputs, parts_per_thread=parts)
+    launch(matmul.matmul, _rows(x), out, x, weight, outputs, inputs, parts_per_thread=parts)
     if bias is not None:
         launch(rowwise.add, _rows(x), out, out, bias, outputs, 0)
     return out

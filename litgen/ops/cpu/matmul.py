@@ -11,7 +11,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from litgen.ops.cpu.simd import (
+    BFLOAT16,
     F32,
+    HAS_AVX2,
     HAS_AVX512,
     I32,
     I64,
@@ -28,8 +30,8 @@ from litgen.ops.cpu.simd import (
 )
 
 # The tile fills the registers: one for each sum, one for each matrix row and one for the input.
-LANES, TILE_OUTPUTS, TILE_ROWS = (16, 4, 6) if HAS_AVX512 else (8, 3, 4) if IS_X86 else (4, 4, 6)
-SPAN = 1024  # inputs summed in registers at a time; a tile's rows then fit the L1 cache
+LANES, TILE_OUTPUTS, TILE_ROWS = (16, 4, 5) if HAS_AVX512 else (8, 3, 4) if IS_X86 else (4, 4, 6)
+SPAN = 2048  # inputs summed in registers at a time, so that the rows of a tile stay in cache
 PANEL = 16  # tiles of the matrix that stay in the L2 cache while many rows pass
 
 
@@ -42,6 +44,24 @@ def _lane_totals(builder: Any, sums: list[Any]) -> list[Any]:
         pairs = zip(sums[::2], [*sums[1::2], sums[-1]], strict=False)
         sums, group = [builder.fadd(shuffle(builder, *p, low), shuffle(builder, *p, high)) for p in pairs], half
     return [builder.extract_element(sums[i // LANES], I32(i % LANES)) for i in range(count)]
+
+
+def _widen_all(builder: Any, stored: list[Any], dtype: Any, turn: Any) -> list[Any]:
+    """To float32. Widening bfloat16 by extending and shifting takes two instructions, and here one shuffle does."""
+    floats = ir.VectorType(F32, LANES)
+    if dtype == BFLOAT16 and HAS_AVX512:
+        order = [lane for i in range(LANES) for lane in (0, LANES + i)]
+        return [builder.bitcast(shuffle(builder, v.type(None), v, order), floats) for v in stored]
+    if dtype == BFLOAT16 and HAS_AVX2:
+        octets = ir.VectorType(ir.IntType(8), 32)
+        # LLVM would keep a constant order in a register and spill a sum, so copies of it in memory take turns.
+        order = octets([byte for i in range(0, 16, 2) for byte in (-1, -1, i, i + 1)])
+        copies = ir.ArrayType(octets, 8)([order] * 8)
+        home = builder.module.globals.get("orders") or cgutils.global_constant(builder, "orders", copies)
+        mask = builder.load(builder.gep(home, [I64(0), turn]))
+        doubled = (builder.bitcast(shuffle(builder, v, v, [*range(LANES)] * 2), octets) for v in stored)
+        return [builder.bitcast(call(builder, "llvm.x86.avx2.pshuf.b", octets, v, mask), floats) for v in doubled]
+    return [widen(builder, v, dtype) for v in stored]
 
 
 def _emit_tile(builder: Any, dtype: Any, rows: int, arguments: list[Any]) -> None:
@@ -62,7 +82,10 @@ def _emit_tile(builder: Any, dtype: Any, rows: int, arguments: list[Any]) -> Non
             emit_prefetch(builder, address(ahead, weight_gap, j, builder.mul(loop.index, pace)))
         for lane in range(0, WIDTH, LANES):
             k = builder.add(builder.mul(loop.index, I64(WIDTH)), I64(lane))
-            weights = [widen(builder, read(address(weight, weight_gap, j, k), stored), dtype) for j in columns]
+            turn = builder.add(builder.and_(loop.index, I64(1)), I64(lane // LANES))
+            weights = _widen_all(
+                builder, [read(address(weight, weight_gap, j, k), stored) for j in columns], dtype, turn
+            )
             for i in range(rows):
                 values = read(address(x, inputs, i, k), floats)
                 for j in columns:

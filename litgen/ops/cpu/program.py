@@ -173,7 +173,7 @@ class Program:
         # A buffer is used again once no tensor refers to it, so all blocks work in the same few, which stay in cache.
         size = torch.Size(shape).numel()
         spare = self._spare.setdefault(size, [])
-        buffer = spare.pop() if spare else zeros((size,), torch.float32, torch.device("cpu"))
+        buffer = spare.pop() if spare else zeros((size,), torch.float32, torch.device("cpu"), dense=True)
         self._buffers[buffer.data_ptr()] = buffer
         loan = buffer.numpy().reshape(shape)
         weakref.finalize(loan, spare.append, buffer)

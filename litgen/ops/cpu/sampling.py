@@ -23,7 +23,7 @@ def _top_p_floor(weights: np.ndarray, top_p: float) -> float:
     mass = float(weights.sum(dtype=np.float64))
     # All the weights below this bound cannot add up to the mass that is cut off.
     ranked = np.sort(weights[weights >= (1 - top_p) * mass / len(weights) / 2])[::-1]
-    return ranked[min(ranked.cumsum(dtype=np.float64).searchsorted(top_p * mass), len(ranked) - 1)]
+    return ranked[min(int(ranked.cumsum(dtype=np.float64).searchsorted(top_p * mass)), len(ranked) - 1)]
 
 
 def _sample_row(row: np.ndarray, draw: Draw) -> int:

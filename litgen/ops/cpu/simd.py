@@ -17,11 +17,11 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 # Numba has no 16-bit floats, so two integer types stand for them in pointers.
 BFLOAT16, FLOAT16 = types.uint16, types.int16
 
-_FEATURES = (
-    binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
-).split(",")
+_FEATURES = (binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(
+    ","
+)
 IS_X86 = binding.get_process_triple().startswith("x86")
-HAS_AVX512 = "+avx512f" in _FEATURES
+HAS_AVX2, HAS_AVX512 = "+avx2" in _FEATURES, "+avx512bw" in _FEATURES
 _CONVERTS_FLOAT16 = not IS_X86 or "+f16c" in _FEATURES
 
 WIDTH = 32  # floats in a `Vector`; LLVM spreads them over as many registers as the CPU needs

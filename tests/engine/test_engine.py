@@ -1,0 +1,110 @@
+"""Whatever the engine does to go faster, each request gets the answer that it would get alone."""
+
+from dataclasses import replace
+
+import pytest
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from litgen import LLM, SamplingParams
+from litgen.engine import engine
+from litgen.engine.scheduler import Scheduler
+from litgen.ops import cpu
+from tests.support.tiny import MODELS, load, random_ids
+
+SHARED = random_ids(100).tolist()
+PROMPTS = [[*SHARED, 1, 2], SHARED[:70], [9], [3, 4, 5] * 30, SHARED * 2 + SHARED[:70], [*SHARED, 7]]
+BASE = SamplingParams(max_new_tokens=100, ignore_eos=True, logprobs=2)
+PARAMS = [
+    replace(BASE, temperature=0),
+    replace(BASE, temperature=0.3, seed=1, num_samples=2),
+    replace(BASE, temperature=0.2, seed=2, top_p=0.9, frequency_penalty=-0.5),
+    replace(BASE, temperature=0, prompt_logprobs=1),
+    replace(BASE, temperature=1.0, seed=3, top_k=20, repetition_penalty=1.3),
+    replace(BASE, temperature=0, max_new_tokens=1),
+]
+
+
+@pytest.fixture(scope="module")
+def alone(checkpoint):
+    with LLM(checkpoint(), devices="cpu", speculate=False, prefix_cache=False, max_batch_size=1) as llm:
+        return [
+            result for prompt, params in zip(PROMPTS, PARAMS, strict=True) for result in llm.generate(prompt, params)
+        ]
+
+
+@pytest.fixture
+def chunks(monkeypatch):
+    """Every chunk that is scheduled."""
+    seen, schedule = [], Scheduler.schedule
+
+    def watched(self):
+        step = schedule(self)
+        seen.extend(step)
+        return step
+
+    monkeypatch.setattr(Scheduler, "schedule", watched)
+    return seen
+
+
+@pytest.mark.parametrize("micro_batches", [1, 3])
+@pytest.mark.parametrize("limits", [{}, {"step_tokens": 17}, {"pages": 12}, {"pages": 13, "prefix_cache": False}])
+def test_the_same_bits_however_requests_are_run(checkpoint, alone, chunks, monkeypatch, limits, micro_batches):
+    usual = engine.limits_for
+    monkeypatch.setattr(engine, "limits_for", lambda *a: replace(usual(*a), micro_batches=micro_batches, **limits))
+    with LLM(checkpoint(), devices="cpu,cpu,cpu") as llm:
+        assert llm.generate(PROMPTS, PARAMS) == alone
+        assert llm.generate(PROMPTS, PARAMS) == alone
+    assert any(chunk.drafted for chunk in chunks)
+    assert any(chunk.preemptions for chunk in chunks) == ("pages" in limits)
+
+
+def test_a_prefix_is_read_once_across_samples_and_turns(checkpoint, chunks):
+    with LLM(checkpoint(), devices="cpu", speculate=False) as llm:
+        first = llm.generate(SHARED, replace(BASE, max_new_tokens=40, num_samples=3))[0]
+        assert sum(len(chunk.tokens) for chunk in chunks) == 100 + 2 * 4 + 3 * 39
+        chunks.clear()
+        llm.generate(SHARED + first.token_ids + [1], PARAMS[-1])
+    assert [(chunk.start, len(chunk.tokens)) for chunk in chunks] == [(128, 13)]
+
+
+def test_speculation_takes_fewer_steps_on_text_that_repeats(checkpoint, chunks):
+    with LLM(checkpoint(), devices="cpu") as llm:
+        llm.generate([9], replace(BASE, temperature=0, frequency_penalty=-9))
+    assert len(chunks) < 25
+
+
+def test_a_long_prompt_does_not_stall_a_stream(checkpoint):
+    with LLM(checkpoint(), devices="cpu", speculate=False) as llm:
+        (running,) = llm.start([1], BASE)
+        running.wait_for_tokens(1)
+        llm.generate(SHARED * 5, PARAMS[-1])
+        assert running.token_count == 3
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_recorded_step_holds_nothing_but_kernels(checkpoint, monkeypatch, name):
+    """Any other tensor operation would run once, while recording, and be lost in replay."""
+    recording, stray = [], set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if recording and not op.is_view and op.overloadpacket.__name__ not in ("zeros", "empty"):
+                stray.add(op)
+            return op(*args, **kwargs or {})
+
+    enter, leave, programs = cpu.Program.__enter__, cpu.Program.__exit__, []
+    monkeypatch.setattr(cpu.Program, "__enter__", lambda self: recording.append(self) or enter(self))
+    monkeypatch.setattr(cpu.Program, "__exit__", lambda self, *_: programs.append(recording.pop()) or leave(self))
+    with LLM.from_model(load(checkpoint(name)), checkpoint(name)) as llm, Watch():
+        llm.generate(SHARED, PARAMS[-1])
+    assert len(programs) == 2 and not stray
+
+
+def test_cache_memory_is_taken_as_it_is_used(checkpoint):
+    import psutil
+
+    before = psutil.Process().memory_info().rss
+    with LLM(checkpoint(max_position_embeddings=1 << 16), devices="cpu") as llm:
+        llm.generate(SHARED, PARAMS[0])
+        pools = sum(buffer.nbytes for buffer in llm.model.buffers())
+        assert psutil.Process().memory_info().rss - before < pools / 4

@@ -1,0 +1,100 @@
+"""The scheduler and allocator under random traffic, with a cache that records the text behind each slot."""
+
+import random
+from collections import Counter, deque
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from litgen.engine.request import Request
+from litgen.engine.scheduler import Limits, Scheduler
+from litgen.errors import LitgenError
+from litgen.ops.batch import PAGE_SIZE
+
+LONGEST = 5 * PAGE_SIZE
+limits = st.builds(
+    Limits,
+    pages=st.integers(5, 20),
+    sequences=st.integers(1, 8),
+    step_tokens=st.sampled_from([3, 40, 256]),
+    draft_tokens=st.sampled_from([0, 12]),
+    micro_batches=st.integers(1, 4),
+    prefix_cache=st.booleans(),
+    preallocated=st.booleans(),
+)
+
+
+def next_token(text):
+    return text[-3] if len(text) > 3 and len(text) % 11 else len(text) % 5
+
+
+class Simulation:
+    def __init__(self, limits):
+        self.scheduler, self.in_flight, self.slots = Scheduler(limits), deque(), {}
+
+    def step(self):
+        limits = self.scheduler.limits
+        while len(self.in_flight) < limits.micro_batches and (chunks := self.scheduler.schedule()):
+            assert sum(len(chunk.tokens) for chunk in chunks) <= limits.step_tokens and len(chunks) <= limits.sequences
+            self._compute(chunks)
+            self.in_flight.append(chunks)
+        for chunk in self.in_flight.popleft() if self.in_flight else ():
+            if chunk.scored and not chunk.is_stale:
+                self._accept(chunk)
+        self.scheduler.retire()
+        held = Counter(page for request in self.scheduler.running for page in request.pages)
+        assert held == self.scheduler.pages._holders
+
+    def _compute(self, chunks):
+        texts = [tuple(chunk.request.tokens[: chunk.start] + chunk.tokens) for chunk in chunks]
+        for chunk, text in zip(chunks, texts, strict=True):
+            for position in range(chunk.start, len(text)):
+                self.slots[chunk.pages[position // PAGE_SIZE], position % PAGE_SIZE] = text[: position + 1]
+        for chunk, text in zip(chunks, texts, strict=True):
+            for position in range(len(text)):
+                assert self.slots[chunk.pages[position // PAGE_SIZE], position % PAGE_SIZE] == text[: position + 1]
+
+    @staticmethod
+    def _accept(chunk):
+        request = chunk.request
+        for guess in (*chunk.tokens[len(chunk.tokens) - chunk.drafted :], None):
+            request.scheduled = len(request.tokens)
+            request.append(next_token(request.tokens))
+            if request.done or request.tokens[-1] != guess:
+                break
+
+
+@settings(max_examples=60)
+@given(limits, st.integers(0, 1000))
+def test_no_page_is_leaked_or_wrongly_shared_and_no_request_starves(limits, seed):
+    draw, simulation, requests = random.Random(seed), Simulation(limits), []
+    openings = [[draw.randrange(5) for _ in range(LONGEST)] for _ in range(2)]
+    for _ in range(40):
+        if draw.random() < 0.4:
+            prompt = [*draw.choice(openings)[: draw.randrange(100)], draw.randrange(5)]
+            requests.append(Request(prompt, min(LONGEST, len(prompt) + draw.randint(1, 70))))
+            simulation.scheduler.waiting.append(requests[-1])
+        if requests and draw.random() < 0.05:
+            draw.choice(requests).fail(LitgenError("cancelled"))
+        simulation.step()
+    for _ in range(2 * LONGEST * len(requests)):
+        if all(request.done for request in requests):
+            break
+        simulation.step()
+    for request in requests:
+        assert request.error or len(request.tokens) == request.max_length
+        for position in range(request.prompt_length, len(request.tokens)):
+            assert request.tokens[position] == next_token(request.tokens[:position])
+    assert simulation.scheduler.pages.available == limits.pages
+
+
+def test_micro_batches_share_out_streams_and_a_long_prompt():
+    scheduler = Scheduler(Limits(pages=200, sequences=32, step_tokens=2048, micro_batches=4))
+    scheduler.waiting.append(Request(list(range(1024)), 1025))
+    assert all(scheduler.schedule() for _ in range(4))
+
+    simulation = Simulation(Limits(pages=200, sequences=32, step_tokens=2048, micro_batches=4))
+    simulation.scheduler.waiting.extend(Request([stream] * 8, 100) for stream in range(32))
+    for _ in range(20):
+        simulation.step()
+    assert [len(chunks) for chunks in simulation.in_flight] == [8, 8, 8]

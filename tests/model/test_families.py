@@ -1,0 +1,89 @@
+"""Every family against transformers, on tiny random models."""
+
+import json
+import shutil
+from itertools import pairwise
+
+import pytest
+import torch
+
+from litgen import LLM, Config, LitgenError, SamplingParams
+from tests.support.tiny import MODELS, assert_close, edit_json, load, random_ids, their_greedy, their_logits
+
+every_model = pytest.mark.parametrize("name", MODELS)
+
+
+@every_model
+@pytest.mark.parametrize("gradients", [False, True], ids=["kernels", "reference"])
+def test_logits_whole_and_from_the_cache(checkpoint, name, gradients):
+    model, ids = load(checkpoint(name), 2), random_ids(2, 80)
+    expected = their_logits(checkpoint(name), ids)
+    with torch.set_grad_enabled(gradients):
+        assert_close(model(ids), expected)
+        cuts = [0, 7, 8, 9, 20, 64, 70, *range(71, 81)]
+        pieces = [model(ids[:, a:b], torch.arange(a, b)) for a, b in pairwise(cuts)]
+    assert_close(torch.cat(pieces, 1), expected)
+
+
+@every_model
+def test_a_split_on_simulated_devices(checkpoint, name):
+    from tests.support.simulated import Simulation
+
+    ids = random_ids(1, 20)
+    with Simulation():
+        logits = load(checkpoint(name), 3, "sim:0", 32)(ids).cpu()
+    assert_close(logits, their_logits(checkpoint(name), ids))
+
+
+@every_model
+def test_batched_greedy_tokens(checkpoint, name):
+    prompts = [random_ids(length, seed=length).tolist() for length in (1, 33, 70)]
+    with LLM(checkpoint(name), devices="cpu,cpu") as llm:
+        results = llm.generate(prompts, SamplingParams(temperature=0, max_new_tokens=12, ignore_eos=True))
+    assert [result.token_ids for result in results] == [their_greedy(checkpoint(name), p, 12) for p in prompts]
+
+
+def _as_version_4(settings):
+    rope = settings.pop("rope_parameters", None)
+    settings["torch_dtype"] = settings.pop("dtype")
+    if rope:
+        base, share = ("rotary_emb_base", "rotary_pct") if settings["model_type"] == "gpt_neox" else _USUAL
+        settings |= {base: rope.pop("rope_theta"), share: rope.pop("partial_rotary_factor", 1.0)}
+        kind = rope.pop("rope_type")
+        settings["rope_scaling"] = None if kind == "default" else {"type": kind, **rope}
+    return settings
+
+
+_USUAL = ("rope_theta", "partial_rotary_factor")
+
+
+@every_model
+def test_the_version_4_spelling_of_the_config(checkpoint, name, tmp_path):
+    old, ids = shutil.copytree(checkpoint(name), tmp_path / "old"), random_ids(1, 80)
+    (old / "config.json").write_text(json.dumps(_as_version_4(json.loads((old / "config.json").read_text()))))
+    assert_close(load(old)(ids), their_logits(checkpoint(name), ids))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_weights_stay_so_and_do_not_drift(checkpoint, dtype):
+    folder, ids = checkpoint("llama-llama3", dtype=dtype, max_position_embeddings=2048), random_ids(1, 2000)
+    model = load(folder)
+    assert {weight.dtype for weight in model.parameters()} == {dtype}
+    assert_close(model(ids), their_logits(folder, ids), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"rope_parameters": {"rope_type": "invented", "factor": 2}}, "invented"),
+        ({"hidden_act": "mish"}, "mish"),
+        ({"model_type": "unheard_of"}, "unheard_of"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
+        ({"num_key_value_heads": 3}, "n_query_groups"),
+        ({"num_hidden_layers": "3"}, "n_layer"),
+    ],
+)
+def test_unsupported_settings_are_named(folder, change, named):
+    edit_json(folder / "config.json", **change)
+    with pytest.raises(LitgenError, match=named):
+        Config.from_checkpoint(folder)

@@ -1,0 +1,83 @@
+import copy
+
+import pytest
+import torch
+
+from litgen import GPT, Config, LitgenError
+from litgen.model.presets import PRESETS
+from tests.support.tiny import assert_close, load, random_ids, their_logits, theirs
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_padding_on_either_side_changes_no_logits(checkpoint, name):
+    model, ids = load(checkpoint(name), 2), random_ids(3, 12)
+    mask = torch.tensor([[1] * 12, [0] * 5 + [1] * 7, [1] * 4 + [0] * 8])
+    whole, cached = model(ids, attention_mask=mask), model(ids, torch.arange(12), attention_mask=mask)
+    following = random_ids(3, 1, seed=1)
+    step = model(following, torch.tensor([12]))
+    for row, real in enumerate(mask.bool()):
+        expected = their_logits(checkpoint(name), torch.cat([ids[row, real], following[row]])[None])[0]
+        assert_close(whole[row, real], expected[:-1])
+        assert_close(cached[row, real], expected[:-1])
+        assert_close(step[row, 0], expected[-1])
+
+
+def test_a_call_without_input_pos_leaves_the_cache_alone(checkpoint):
+    model, ids = load(checkpoint()), random_ids(1, 9)
+    model(ids[:, :8], torch.arange(8))
+    model(random_ids(1, 30, seed=1))
+    assert_close(model(ids[:, 8:], torch.tensor([8]))[0, 0], their_logits(checkpoint(), ids)[0, 8])
+
+
+def test_gradients_cross_the_cuts(checkpoint):
+    model, other, ids = load(checkpoint(), 3), copy.deepcopy(theirs(str(checkpoint()))), random_ids(2, 9)
+    with torch.enable_grad():
+        model(ids).square().mean().backward()
+        other(ids).logits.square().mean().backward()
+    assert_close(model.transformer.wte.weight.grad, other.model.embed_tokens.weight.grad, 1e-5)
+
+
+def test_a_hook_may_keep_or_replace_a_blocks_output(checkpoint):
+    model, ids, kept = load(checkpoint(), 2), random_ids(1, 9), []
+    model.transformer.h[0].register_forward_hook(lambda _, __, out: kept.append(out))
+    model(ids)
+    assert_close(kept[0], theirs(str(checkpoint()))(ids, output_hidden_states=True).hidden_states[1])
+    model.transformer.h[2].register_forward_hook(lambda _, __, out: out * 0)
+    assert not model(ids).any()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((torch.tensor([[272]]),), "outside the model's vocabulary"),
+        ((torch.tensor([[-1]]),), "outside the model's vocabulary"),
+        ((torch.tensor([1]),), "shape"),
+        ((torch.ones(1, 2),), "integers"),
+        ((random_ids(1, 17),), "17 tokens, but max_seq_length is 16"),
+        ((random_ids(1, 1), torch.tensor([5])), "holds only 0"),
+        ((random_ids(1, 2), torch.tensor([0, 2])), "count up"),
+    ],
+)
+def test_bad_input(checkpoint, arguments, message):
+    with pytest.raises(LitgenError, match=message):
+        load(checkpoint(), length=16)(*arguments)
+
+
+def test_presets_have_the_published_sizes():
+    with torch.device("meta"):
+        sizes = {name: sum(weight.numel() for weight in GPT.from_name(name).parameters()) for name in PRESETS}
+    assert sizes == {
+        "pythia-14m": 14_067_712,
+        "gpt2": 124_439_808,
+        "SmolLM2-135M": 134_515_008,
+        "Llama-3.2-1B": 1_235_814_400,
+        "Llama-3.1-8B": 8_030_261_248,
+    }
+    with pytest.raises(LitgenError, match="no field n_layers"):
+        Config.from_name("gpt2", n_layers=2)
+
+
+def test_casting_leaves_the_rotary_tables_in_float32(checkpoint):
+    model = load(checkpoint())
+    tables = model.cos.clone()
+    assert torch.equal(model.bfloat16().cos, tables)
