@@ -19,9 +19,9 @@ VOCABULARY = 49152
 PASSAGE = (
     "The harbour town woke late on the day of the fair. Fishing boats that had come in before dawn lay quiet along the "
     "quay, and gulls fought over what the crews had left behind. By nine o'clock the first carts were rolling down "
-    "from the hill farms with cheese, wool and early apples, and the innkeeper had carried his benches into the square. "
-    "Nobody noticed the stranger who stepped off the ferry with a wooden case under one arm, asked the way to the "
-    "lighthouse, and set off along the cliff path without waiting for the answer."
+    "from the hill farms with cheese, wool and early apples, and the innkeeper had carried his benches into the "
+    "square. Nobody noticed the stranger who stepped off the ferry with a wooden case under one arm, asked the way "
+    "to the lighthouse, and set off along the cliff path without waiting for the answer."
 )
 QUOTING = f"Repeat the following text exactly, changing only 'apples' to 'pears'.\n\n{PASSAGE}"
 FREE_FORM = "Explain how a sailing boat can travel against the wind."
@@ -64,7 +64,7 @@ class Table:
             theirs = statistics.median(figures[name] for _, figures in rounds)
             ratios = sorted(mine / figures[name] for mine, figures in rounds)
             ratio = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-            print(f"| {title} | {median:.3g} {unit} | {name} | {theirs:.3g} {unit} | {ratio} |", flush=True)
+            print(f"| {title} | {median:.4g} {unit} | {name} | {theirs:.4g} {unit} | {ratio} |", flush=True)
         return median
 
     def decode(self, title: str, prompts: list[list[int]], tokens: int, ours: Worker, others: Any) -> float:

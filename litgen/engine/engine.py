@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from litgen.engine.pipeline import OverlappedPipeline, Pipeline, micro_batches_for
+from litgen.engine.pipeline import Pipeline, micro_batches_for
 from litgen.engine.request import Request
 from litgen.engine.sampler import Sampler
 from litgen.engine.scheduler import Limits, Scheduler
@@ -16,8 +16,9 @@ from litgen.engine.turns import Turns
 from litgen.engine.watch import hooks_registered, state_of
 from litgen.errors import LitgenError
 from litgen.model import GPT
+from litgen.ops.memory import memory_errors
+from litgen.ops.streams import RUNTIMES
 from litgen.options import EngineOptions
-from litgen.placement.build import memory_errors
 from litgen.placement.capacity import cache_capacity
 from litgen.placement.plan import Plan
 
@@ -37,16 +38,19 @@ def limits_for(plan: Plan, options: EngineOptions, pages: int) -> Limits:
         draft_tokens=draft_tokens if options.speculate else 0,
         micro_batches=micro_batches_for(devices),
         prefix_cache=options.prefix_cache,
+        run_ahead=all(device.type in RUNTIMES for device in (plan.root, *devices)),
         preallocated=not on_cpu,
     )
 
 
 def run_step(scheduler: Scheduler, pipeline: Pipeline, sampler: Sampler) -> None:
-    while len(pipeline.in_flight) < scheduler.limits.micro_batches and (chunks := scheduler.schedule()):
+    flights, limits = pipeline.in_flight, scheduler.limits
+    while len(flights) < limits.micro_batches and (chunks := scheduler.schedule()):
         pipeline.submit(Step(chunks))
-    if pipeline.in_flight:
-        step, logits = pipeline.collect()
-        sampler.apply(step.chunks, logits)
+    if flights:
+        if limits.run_ahead and (chunks := scheduler.schedule_after(flights[0].step.chunks)):
+            pipeline.submit(Step(chunks), after=flights[0])
+        sampler.apply(pipeline.collect())
     scheduler.retire()
 
 
@@ -119,8 +123,10 @@ class Engine:
         self.pipeline.close()
         limits = self.limits
         if state.customised:
-            limits = replace(limits, sequences=1, draft_tokens=0, micro_batches=1, prefix_cache=False)
-        stages = [ModuleStage(self._model)] if state.customised else build_stages(self._model, self._plan, limits)
-        self.pipeline = (Pipeline if limits.micro_batches == 1 else OverlappedPipeline)(stages)
+            limits = replace(limits, sequences=1, draft_tokens=0, micro_batches=1, prefix_cache=False, run_ahead=False)
+            self.pipeline = Pipeline([ModuleStage(self._model, self._sampler)], own_streams=False)
+        else:
+            stages = build_stages(self._model, self._plan, limits, self._sampler)
+            self.pipeline = Pipeline(stages, threads=limits.micro_batches > 1 and not limits.run_ahead)
         self.scheduler.restart(limits)
         self._state = state

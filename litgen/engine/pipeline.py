@@ -1,79 +1,107 @@
-"""Carry steps through the stages: in the caller's thread, or several at once with a thread for each stage."""
+"""Carry steps through the stages, each of which works through them in order on a lane of its own.
 
-import time
+On GPUs the caller's thread only queues the work, and marks order the hand-offs. A CPU stage keeps its thread busy, so
+beside other hardware every stage gets a thread.
+"""
+
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from litgen.engine.stages import Stage
 from litgen.engine.step import Step
+from litgen.ops.streams import RUNTIMES, Lane, Mark
+from litgen.ops.transfer import transfer
 
 
 def micro_batches_for(devices: Sequence[torch.device]) -> int:
     """How many steps can usefully be under way: one for each piece of hardware."""
-    return len(set(devices)) if all(device.type in ("cpu", "cuda") for device in devices) else 1
+    return len(set(devices)) if all(device.type in ("cpu", *RUNTIMES) for device in devices) else 1
+
+
+class Handoff(NamedTuple):
+    tensor: Any = None
+    ready: Mark | None = None
+
+
+@dataclass
+class Flight:
+    """A step under way. It holds each tensor that passes between lanes, so that none is reused before it is read."""
+
+    step: Step
+    result: "Handoff | Future[Handoff]" = field(default_factory=Handoff)
+    held: list[Handoff] = field(default_factory=list)
+    timings: list[tuple[Mark, Mark]] = field(default_factory=list)
+
+
+def _resolved(result: "Handoff | Future[Handoff]") -> Handoff:
+    return result.result() if isinstance(result, Future) else result
+
+
+class Link:
+    """Copies between two devices. It has its own lanes, since a copy holds up a lane at both ends."""
+
+    def __init__(self, source: torch.device, target: torch.device) -> None:
+        self._target, self.lanes = target, (Lane(source), Lane(target))
+
+    def carry(self, given: Handoff) -> Handoff:
+        with self.lanes[0].after(given.ready), self.lanes[1].after(None):
+            return Handoff(transfer(given.tensor, self._target), self.lanes[1].mark())
 
 
 class Pipeline:
-    """One step at a time, for stages that share their hardware."""
-
-    def __init__(self, stages: Sequence[Stage]) -> None:
+    def __init__(self, stages: Sequence[Stage], *, threads: bool = False, own_streams: bool = True) -> None:
         self.stages = stages
         self.busy_seconds = [0.0] * len(stages)
-        self.in_flight: deque[tuple[Step, Any]] = deque()
+        self.in_flight: deque[Flight] = deque()
+        devices = [stage.device for stage in stages]
+        self._lanes = [Lane(device, own_stream=own_streams) for device in devices]
+        self._links = {
+            i: Link(devices[i - 1], devices[i]) for i in range(1, len(stages)) if devices[i - 1] != devices[i]
+        }
+        self._workers = [ThreadPoolExecutor(1, f"litgen-stage-{index}") for index in range(len(stages)) if threads]
+        self._overlaps = threads or any(device.type in RUNTIMES for device in devices)
 
-    def submit(self, step: Step) -> None:
-        x = None
-        for index, stage in enumerate(self.stages):
-            start = time.perf_counter()
-            x = stage.run(step, x)
-            self.busy_seconds[index] += time.perf_counter() - start
-        self.in_flight.append((step, x))
+    def submit(self, step: Step, *, after: Flight | None = None) -> None:
+        """Start a step. If it continues from tokens that are unread, `after` is the one that draws them."""
+        flight = Flight(step, Handoff() if after is None else after.result)
+        self.in_flight.append(flight)
+        for index in range(len(self.stages)):
+            work = (index, flight, flight.result)
+            flight.result = self._workers[index].submit(self._run, *work) if self._workers else self._run(*work)
 
-    def collect(self) -> tuple[Step, Tensor]:
-        """The oldest step, with its logits."""
-        return self.in_flight.popleft()
-
-    def close(self) -> None:
-        self.in_flight.clear()
-
-
-class OverlappedPipeline(Pipeline):
-    """Each stage works through the steps in order, on its own thread and, on a GPU, its own stream."""
-
-    def __init__(self, stages: Sequence[Stage]) -> None:
-        super().__init__(stages)
-        self._workers = [ThreadPoolExecutor(1, f"litgen-stage-{index}") for index in range(len(stages))]
-        self._streams = [torch.cuda.Stream(stage.device) if stage.device.type == "cuda" else None for stage in stages]
-        for stream in filter(None, self._streams):
-            torch.cuda.synchronize(stream.device)  # weights and pools were written on the default stream
-
-    def submit(self, step: Step) -> None:
-        result: Future[Tensor] | None = None
-        for index, worker in enumerate(self._workers):
-            result = worker.submit(self._run, index, step, result)
-        self.in_flight.append((step, result))
-
-    def collect(self) -> tuple[Step, Tensor]:
-        step, result = self.in_flight.popleft()
-        return step, result.result()
+    def collect(self) -> Step:
+        """Wait for the oldest step."""
+        _resolved(self.in_flight[0].result)
+        self.in_flight[0].timings[-1][1].wait()
+        flight = self.in_flight.popleft()
+        for index, (start, end) in enumerate(flight.timings):
+            self.busy_seconds[index] += end.seconds_since(start)
+        return flight.step
 
     def close(self) -> None:
-        wait([result for _, result in self.in_flight])
-        super().close()
+        wait([flight.result for flight in self.in_flight if isinstance(flight.result, Future)])
         for worker in self._workers:
             worker.shutdown()
+        for lane in (*self._lanes, *(lane for link in self._links.values() for lane in link.lanes)):
+            lane.mark().wait()
+        self.in_flight.clear()
 
-    def _run(self, index: int, step: Step, before: "Future[Tensor] | None") -> Tensor:
-        x = None if before is None else before.result()
-        start, stream = time.perf_counter(), self._streams[index]
-        with torch.no_grad(), torch.cuda.stream(stream):
-            x = self.stages[index].run(step, x).clone()  # the stage goes on to its next step at once
-            if stream is not None:
-                stream.synchronize()  # so whatever is handed on is complete, and no stream waits for another
-        self.busy_seconds[index] += time.perf_counter() - start
-        return x
+    def _run(self, index: int, flight: Flight, before: "Handoff | Future[Handoff]") -> Handoff:
+        given, lane = _resolved(before), self._lanes[index]
+        flight.held.append(given)
+        with torch.no_grad():
+            if index in self._links:
+                given = self._links[index].carry(given)
+                flight.held.append(given)
+            with lane.after(given.ready):
+                start = lane.mark()
+                out = self.stages[index].run(flight.step, given.tensor)
+                out = out.clone() if self._overlaps else out  # the stage goes on to its next step at once
+                end = lane.mark()
+        flight.timings.append((start, end))
+        return Handoff(out, end)

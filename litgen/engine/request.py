@@ -38,7 +38,7 @@ class Request:
 
     @property
     def pending(self) -> int:
-        """Tokens that no step has taken yet. With none, the request is waiting for its next token."""
+        """Tokens that no step has taken yet. With none it awaits its next token, and at -1 a step already has that."""
         return len(self.tokens) - self.scheduled
 
     @property
@@ -47,6 +47,11 @@ class Request:
         if self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length:
             return len(self.prompt_logprobs) - 1
         return len(self.tokens) - 1
+
+    @property
+    def is_penalised(self) -> bool:
+        params = self.params
+        return bool(params.repetition_penalty not in (None, 1) or params.presence_penalty or params.frequency_penalty)
 
     def append(self, token: int) -> None:
         self.tokens.append(token)

@@ -2,15 +2,20 @@
 
 import hashlib
 from collections import Counter
+from itertools import islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from litgen import ops
 from litgen.engine.request import Logprobs, Request
 from litgen.engine.scheduler import Chunk
+from litgen.engine.step import Step
 from litgen.errors import RequestError
 from litgen.ops.reference import Draw
+from litgen.ops.streams import RUNTIMES
+from litgen.ops.transfer import upload
 
 _GREEDY = Draw(0.0, 0, 1.0, 0.0, 0.0)
 
@@ -25,19 +30,14 @@ def _draw(request: Request, position: int) -> Draw:
     return Draw(params.temperature or 1.0, params.top_k or 0, params.top_p or 1.0, params.min_p or 0.0, uniform)
 
 
-def _is_penalised(request: Request) -> bool:
+def _penalise(row: Tensor, request: Request, history: list[int]) -> None:
     params = request.params
-    return bool(params.repetition_penalty not in (None, 1) or params.presence_penalty or params.frequency_penalty)
-
-
-def _penalise(row: Tensor, request: Request, draft: list[int]) -> None:
-    params, history = request.params, request.tokens + draft
     if params.repetition_penalty not in (None, 1):
-        ids = torch.tensor([token for token in set(history) if token < len(row)], dtype=torch.int64, device=row.device)
+        ids = upload(np.array([token for token in set(history) if token < len(row)], np.int64), row.device)
         seen = row[ids]
         row[ids] = torch.where(seen < 0, seen * params.repetition_penalty, seen / params.repetition_penalty)
     if (params.presence_penalty or params.frequency_penalty) and (counts := Counter(history[request.prompt_length :])):
-        ids, times = torch.tensor([list(counts), list(counts.values())], device=row.device)
+        ids, times = upload(np.array([list(counts), list(counts.values())]), row.device)
         row[ids] -= (params.presence_penalty or 0.0) + (params.frequency_penalty or 0.0) * times.float()
 
 
@@ -59,56 +59,61 @@ class Sampler:
         """Heads may have more rows than the tokenizer has tokens. Only the first `vocabulary` are ever picked."""
         self._vocabulary, self._precision = vocabulary, precision
 
-    def apply(self, chunks: list[Chunk], logits: Tensor) -> None:
-        """Hand each request its results. `logits` has a row for each scored token, in order."""
-        drawing, row = [], 0
-        for chunk in chunks:
-            request, end = chunk.request, chunk.start + len(chunk.tokens)
-            if chunk.scored and not chunk.is_stale:
-                first = end - chunk.scored
-                given = min(end, len(request.tokens) - 1) - first  # rows whose next token is the prompt's
-                if given > 0:
-                    self._score_prompt(request, logits[row : row + given], first)
-                if given < chunk.scored and not request.done:
-                    drawing.append((chunk, row + given))
-            row += chunk.scored
-        if drawing:
-            tokens = iter(self._pick(drawing, logits))
-            for chunk, row in drawing:
-                self._accept(chunk, [next(tokens) for _ in range(chunk.drafted + 1)], logits, row)
-
-    def _score_prompt(self, request: Request, logits: Tensor, first: int) -> None:
-        if not logits.amax().isfinite():
-            request.fail(_not_numbers(self._precision))
-        following = request.tokens[first + 1 : first + 1 + len(logits)]
-        request.prompt_logprobs += _logprobs(logits, following, request.params.prompt_logprobs or 0)
-
-    def _pick(self, drawing: list[tuple[Chunk, int]], logits: Tensor) -> list[int]:
-        rows = [(chunk, row + ahead, ahead) for chunk, row in drawing for ahead in range(chunk.drafted + 1)]
+    def pick(self, step: Step, logits: Tensor) -> Tensor:
+        """Draw tokens from a row of logits for each scored token, on their device and without waiting for it."""
+        if any(c.request.params.logprobs is not None or c.scored > c.draws for c in step.chunks):
+            step.logits = logits.clone()
+        rows: list[int] = []
+        drawn: list[tuple[Chunk, int]] = []  # each with the position of the token to draw
+        row = 0
+        for chunk in step.chunks:
+            row, end = row + chunk.scored, chunk.start + len(chunk.tokens) + 1
+            rows += range(row - chunk.draws, row)
+            drawn += [(chunk, position) for position in range(end - chunk.draws, end)]
         if len(rows) < len(logits):
-            logits = logits[torch.tensor([row for _, row, _ in rows], device=logits.device)]
+            logits = logits[upload(np.array(rows, np.int64), logits.device)]
         if self._vocabulary < logits.shape[1]:
             logits = logits[:, : self._vocabulary]
-        if any(_is_penalised(chunk.request) for chunk, _ in drawing):
-            logits = logits.to(torch.float32, copy=True)  # log-probabilities are of the raw logits
-            for index, (chunk, _, ahead) in enumerate(rows):
-                if _is_penalised(chunk.request):
-                    _penalise(logits[index], chunk.request, chunk.tokens[1 : 1 + ahead])
-        return ops.sample(logits, [_draw(chunk.request, len(chunk.request.tokens) + ahead) for chunk, _, ahead in rows])
+        if any(chunk.request.is_penalised for chunk in step.chunks):
+            logits = logits.to(torch.float32, copy=True)
+            for index, (chunk, position) in enumerate(drawn):
+                if chunk.request.is_penalised:
+                    history = chunk.request.tokens[: chunk.start] + chunk.tokens[: position - chunk.start]
+                    _penalise(logits[index], chunk.request, history)
+        tokens = ops.sample(logits, [_draw(chunk.request, position) for chunk, position in drawn])
+        step.picked = tokens.to("cpu", non_blocking=tokens.device.type in RUNTIMES)
+        return tokens
 
-    def _accept(self, chunk: Chunk, tokens: list[int], logits: Tensor, row: int) -> None:
+    def apply(self, step: Step) -> None:
+        """Hand each request its results, once the step has finished."""
+        picked, row = iter(step.picked.tolist() if len(step.layout.kept) else ()), 0
+        for chunk in step.chunks:
+            tokens, given = list(islice(picked, chunk.draws)), chunk.scored - chunk.draws
+            if given and not chunk.is_stale:  # rows whose next token is the prompt's
+                self._score_prompt(chunk.request, step.logits[row : row + given])
+            if tokens and not chunk.is_stale:
+                self._accept(chunk, tokens, step, row + given)
+            row += chunk.scored
+
+    def _score_prompt(self, request: Request, logits: Tensor) -> None:
+        if not logits.amax().isfinite():
+            request.fail(_not_numbers(self._precision))
+        following = request.tokens[len(request.prompt_logprobs) :][: len(logits)]
+        request.prompt_logprobs += _logprobs(logits, following, request.params.prompt_logprobs or 0)
+
+    def _accept(self, chunk: Chunk, tokens: list[int], step: Step, row: int) -> None:
         """Keep tokens for as long as the draft foretold them: each was drawn just as it would have been without it."""
         request = chunk.request
         if len(request.tokens) >= request.max_length:  # only the prompt's scores were wanted
             request.finish("length")
-        for ahead, token in enumerate(tokens):
+        for ahead, (token, guess) in enumerate(zip(tokens, [*chunk.draft, None], strict=True)):
             if token < 0:
                 request.fail(_not_numbers(self._precision))
             if request.done:
                 break
             if request.params.logprobs is not None:
-                request.logprobs += _logprobs(logits[row + ahead][None], [token], request.params.logprobs)
-            request.scheduled = len(request.tokens)
+                request.logprobs += _logprobs(step.logits[row + ahead][None], [token], request.params.logprobs)
             request.append(token)
-            if ahead < chunk.drafted and token != chunk.tokens[1 + ahead]:
+            if token != guess:
                 break
+            request.scheduled += 1

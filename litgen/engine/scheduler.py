@@ -13,6 +13,7 @@ from litgen.engine.request import Request
 from litgen.ops.batch import PAGE_SIZE, pages_for
 
 _SMALLEST_SHARE = 64  # prompts are not spread over micro-batches in smaller pieces than this
+SCORED_PROMPT_TOKENS = 256  # in a step, since each takes a row of logits
 _IDLE_TOKENS, _IDLE_SEQUENCES = 4096, 4  # what a cache that grows with use keeps for reuse: the larger of these
 
 
@@ -24,6 +25,7 @@ class Limits:
     draft_tokens: int = 0  # steps with fewer tokens than this are filled up with drafts
     micro_batches: int = 1
     prefix_cache: bool = True
+    run_ahead: bool = False  # a step may be scheduled before the tokens that it continues from are read
     preallocated: bool = True  # if not, pages cost memory once they are used
 
 
@@ -33,11 +35,15 @@ class Chunk:
 
     request: Request
     start: int
-    tokens: list[int]
-    drafted: int  # how many of the last tokens are guesses
+    tokens: list[int]  # a negative one is unread: -1 stands for the first that the step before draws, and so on
     scored: int  # how many of the last tokens need logits
+    draws: int  # after how many of those a token is drawn; all of them but the first are guesses
     pages: list[int]
     preemptions: int
+
+    @property
+    def draft(self) -> list[int]:
+        return self.tokens[len(self.tokens) + 1 - self.draws :]
 
     @property
     def is_stale(self) -> bool:
@@ -62,12 +68,37 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         self.retire()
         self._steps += 1
-        chunks = self._decodes()
+        return self._with_prompts(self._decodes())
+
+    def schedule_after(self, unread: list[Chunk]) -> list[Chunk]:
+        """The step that continues one whose tokens are still on the device, if none of its requests needs them."""
+        self.retire()
+        drawing = [chunk for chunk in unread if chunk.draws]
+        going = {
+            chunk.request: -1 - index
+            for index, chunk in enumerate(drawing)
+            if not chunk.is_stale and chunk.start + len(chunk.tokens) + 1 < chunk.request.max_length
+        }
+        spare = self._draft_rows(len(going))
+        if not going or len(going) > self._share() or any(chunk.draft for chunk in drawing):
+            return []
+        if any(request.is_penalised or (spare > 0 and request.drafter.propose(request.tokens, 1)) for request in going):
+            return []
+        growing = [request for request in going if len(request.pages) * PAGE_SIZE <= request.scheduled]
+        if len(growing) > self.pages.available or any(request.pending == 1 for request in self.running):
+            return []
+        self._steps += 1
+        for request in growing:
+            request.pages.append(self.pages.take())
+        return self._with_prompts([self._chunk(request, 1, [token]) for request, token in going.items()])
+
+    def _with_prompts(self, chunks: list[Chunk]) -> list[Chunk]:
         budget = self._prompt_budget(self.limits.step_tokens - sum(len(chunk.tokens) for chunk in chunks))
-        reading = deque(request for request in self.running if request.pending > 1)
-        while budget > 0 and (request := reading.popleft() if reading else self._admit()):
-            chunks.append(self._chunk(request, min(request.pending, budget), []))
-            budget -= len(chunks[-1].tokens)
+        reading, scorable = deque(request for request in self.running if request.pending > 1), SCORED_PROMPT_TOKENS
+        while min(budget, scorable) > 0 and (request := reading.popleft() if reading else self._admit()):
+            unscored = max(0, request.first_scored - request.scheduled)
+            chunks.append(self._chunk(request, min(request.pending, budget, unscored + scorable), []))
+            budget, scorable = budget - len(chunks[-1].tokens), scorable - chunks[-1].scored
         return chunks
 
     def retire(self) -> None:
@@ -80,21 +111,26 @@ class Scheduler:
 
     def _decodes(self) -> list[Chunk]:
         """One token each, and drafts, for this micro-batch's share of the requests that are generating."""
-        generating = [request for request in self.running if request.pending <= 1]
-        share = min(-(-len(generating) // self.limits.micro_batches), self.limits.step_tokens)
-        ready = [request for request in generating if request.pending]
+        share, ready = self._share(), [request for request in self.running if request.pending == 1]
         if ready and ready[-1] is self.running[-1] and self._lacks_a_page(ready[-1]) and not self.pages.available:
             ready.pop()  # it has nobody to preempt, and must not use up the turn of one who could finish
         if len(ready) > share:
             longest_waiting = set(sorted(ready, key=lambda request: request.last_step)[:share])
             ready = [request for request in ready if request in longest_waiting]
         chunks = []
-        spare = min(self.limits.draft_tokens, self.limits.step_tokens) - len(ready)
         for request in ready:
             if request.pages and self._make_room(request):
-                draft = self._draft(request, spare // len(ready))
+                draft = self._draft(request, self._draft_rows(len(ready)))
                 chunks.append(self._chunk(request, 1, draft))
         return chunks
+
+    def _share(self) -> int:
+        generating = sum(request.pending <= 1 for request in self.running)
+        return min(-(-generating // self.limits.micro_batches), self.limits.step_tokens)
+
+    def _draft_rows(self, requests: int) -> int:
+        """For each of so many requests in a step."""
+        return min(self.limits.draft_tokens, self.limits.step_tokens) // max(requests, 1) - 1
 
     @staticmethod
     def _lacks_a_page(request: Request) -> bool:
@@ -125,7 +161,7 @@ class Scheduler:
         if self.limits.micro_batches == 1:
             return room
         admissible = islice(self.waiting, self.limits.sequences - len(self.running))
-        backlog = sum(request.pending for request in (*self.running, *admissible))
+        backlog = sum(max(request.pending, 0) for request in (*self.running, *admissible))
         return min(room, max(_SMALLEST_SHARE, -(-backlog // self.limits.micro_batches)))
 
     def _admit(self) -> Request | None:
@@ -153,16 +189,19 @@ class Scheduler:
             found.append(page)
         return found
 
-    def _chunk(self, request: Request, count: int, draft: list[int]) -> Chunk:
+    def _chunk(self, request: Request, count: int, unknown: list[int]) -> Chunk:
+        """The next `count` tokens, followed by a draft; or one token that is unread."""
         start, end = request.scheduled, request.scheduled + count
         request.scheduled, request.last_step = end, self._steps
         self._publish(request)
-        scored = max(0, end - max(start, request.first_scored)) + len(draft)
-        tokens = request.tokens[start:end] + draft
-        return Chunk(request, start, tokens, len(draft), scored, list(request.pages), request.preemptions)
+        tokens = request.tokens[start:end] + unknown
+        scored = max(0, start + len(tokens) - max(start, request.first_scored))
+        draws = len(tokens) - count + 1 if end >= len(request.tokens) else 0
+        return Chunk(request, start, tokens, scored, draws, list(request.pages), request.preemptions)
 
     def _publish(self, request: Request) -> None:
-        while self.limits.prefix_cache and request.published < request.scheduled // PAGE_SIZE:
+        full = min(request.scheduled, len(request.tokens)) // PAGE_SIZE
+        while self.limits.prefix_cache and request.published < full:
             self.pages.publish(request.pages[request.published], self._key(request, request.published))
             request.published += 1
 

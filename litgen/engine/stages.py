@@ -1,19 +1,21 @@
-"""The stages of the ring: runs of blocks on one device each, then the head back on the root."""
+"""The stages of the ring: runs of blocks on one device each, then the head and the sampler back on the root."""
 
-from collections.abc import Callable, Iterable
-from functools import cached_property
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from litgen import ops
+from litgen.engine.sampler import Sampler
 from litgen.engine.scheduler import Limits
 from litgen.engine.step import Step
 from litgen.model import GPT, Batch
-from litgen.ops.batch import Layout, pages_for
-from litgen.ops.memory import move, zeros
+from litgen.ops.batch import Bounds, Forward, Layout, pages_for
+from litgen.ops.memory import compute_dtype
+from litgen.ops.transfer import transfer, upload
 from litgen.placement.plan import Plan
 
 
@@ -22,96 +24,73 @@ class Stage(Protocol):
     device: torch.device
 
     def run(self, step: Step, x: Any) -> Tensor:
-        """Take the stage before's output, `None` for the first. The result may be overwritten by the next run."""
+        """Take the stage before's output. The first gets the tokens that its step continues from, if they are unread.
+
+        The result may be overwritten by the next run.
+        """
 
 
-def _scored(step: Step, x: Tensor) -> Tensor:
-    if len(step.scored_rows) == len(x):
-        return x
-    return x[torch.tensor(step.scored_rows, dtype=torch.int64, device=x.device)]
+class _RecordedStage:
+    def __init__(self, forward: Forward, modules: Sequence[nn.Module], bounds: Bounds) -> None:
+        weights = [weight for module in modules for weight in module.parameters()]
+        self.device = weights[0].device
+        self._dtype = compute_dtype(self.device, weights[0].dtype)
+        self._record = partial(ops.backend((), weights).Replay, forward, bounds=bounds)
+        self._replay: Any = None
+
+    def _forward(self, x: Tensor, layout: Layout[np.ndarray]) -> Tensor:
+        x = x.to(self._dtype) if x.is_floating_point() else x
+        if self._replay is None:  # here, so that it happens on the stage's own thread and stream
+            self._replay = self._record(x[:1])
+        return self._replay(x, layout)
 
 
-def _recorder(weights: Iterable[Tensor]) -> Callable[[], Any] | None:
-    return getattr(ops.backend((), list(weights)), "Program", None)
+def _run_blocks(model: GPT, blocks: range, first: bool, cos: Tensor, sin: Tensor, x: Tensor, batch: Batch) -> Tensor:
+    batch = ops.with_rotary(batch, cos, sin)
+    if first:
+        x = model.embed(x, batch.indices.positions)
+    for index in blocks:  # `forward` goes past the hooks, which serve a plain `model(x)`
+        x = model.transformer.h[index].forward(x, batch, last=index == len(model.transformer.h) - 1)
+    return x
 
 
-class BlockStage:
+def _token_ids(step: Step, unread: Tensor | None, device: torch.device) -> Tensor:
+    if unread is None:
+        return upload(step.token_ids, device)
+    count = len(step.token_ids)
+    sources = np.where(step.token_ids < 0, count - 1 - step.token_ids, np.arange(count, dtype=np.int32))
+    known, where = upload(np.stack([step.token_ids, sources]), device)
+    return torch.cat([known, unread]).index_select(0, where)
+
+
+class BlockStage(_RecordedStage):
     """Blocks on one device. The first stage also embeds, and the last passes on only the rows that need logits."""
 
-    def __init__(self, model: GPT, device: torch.device, blocks: range, limits: Limits, first: bool) -> None:
-        self.device, self._model, self._limits = device, model, limits
+    def __init__(self, model: GPT, device: torch.device, blocks: range, bounds: Bounds, first: bool) -> None:
         self.name = f"blocks {blocks[0]}-{blocks[-1]}" if blocks else "embedding"
-        self._blocks = [model.blocks[index] for index in blocks]
         self._first, self._last = first, blocks.stop == len(model.blocks)
-        weights = [weight for block in self._blocks for weight in block.parameters()]
-        if first:
-            weights += [weight for name, weight in model.transformer.named_parameters() if not name.startswith("h.")]
-        self._dtype, self._recorder = weights[0].dtype, _recorder(weights)
-        self._cos, self._sin = model.cos.to(device), model.sin.to(device)
+        embeddings = [module for name, module in model.transformer.items() if first and name != "h"]
+        forward = partial(_run_blocks, model, blocks, first, transfer(model.cos, device), transfer(model.sin, device))
+        super().__init__(forward, [*model.blocks[blocks.start : blocks.stop], *embeddings], bounds)
 
-    def run(self, step: Step, x: Tensor | None) -> Tensor:
-        x = torch.from_numpy(step.token_ids).to(self.device) if x is None else move(x, self.device, self._dtype)
-        x = self._replay(x, step.layout) if self._recorder else self._forward(x, step.layout)
-        return _scored(step, x) if self._last else x
-
-    def _forward(self, x: Tensor, layout: Layout) -> Tensor:
-        positions = torch.from_numpy(layout.positions).to(self.device)
-        batch = Batch(layout, ops.lookup(self._cos, positions), ops.lookup(self._sin, positions))
-        if self._first:
-            x = self._model.embed(x, positions)
-        for block in self._blocks:
-            x = block.forward(x, batch)  # past the hooks, which serve a plain `model(x)`
-        return x
-
-    @cached_property
-    def _recording(self) -> tuple[Any, Tensor, Layout, Tensor]:
-        """A step of the largest size, with the buffers that it reads and writes. It serves every smaller step too."""
-        assert self._recorder is not None
-        rows, columns = self._limits.step_tokens, pages_for(self._model.max_seq_length)
-        shape, dtype = ((rows,), torch.int32) if self._first else ((rows, self._model.config.n_embd), torch.float32)
-        x = zeros(shape, dtype, self.device)
-        layout = Layout(*(np.zeros(shape, np.int32) for shape in (rows, rows, (self._limits.sequences, columns))))
-        with self._recorder() as program:
-            out = self._forward(x, layout)
-        return program, x, layout, out
-
-    def _replay(self, x: Tensor, layout: Layout) -> Tensor:
-        program, inputs, buffers, out = self._recording
-        rows, (sequences, columns) = len(layout.positions), layout.page_table.shape
-        inputs[:rows] = x
-        buffers.positions[:rows], buffers.sequences[:rows] = layout.positions, layout.sequences
-        buffers.page_table[:sequences, :columns] = layout.page_table
-        program.run(rows)
-        return out[:rows]
+    def run(self, step: Step, x: Any) -> Tensor:
+        out = self._forward(_token_ids(step, x, self.device) if self._first else x, step.layout)
+        return out[: len(step.layout.kept if self._last else step.token_ids)]
 
 
-class HeadStage:
+class HeadStage(_RecordedStage):
     name = "head"
 
-    def __init__(self, model: GPT, limits: Limits) -> None:
-        self.device, self._model, self._limits = model.root, model, limits
-        self._dtype = model.lm_head.weight.dtype
-        self._recorder = _recorder([*model.transformer.ln_f.parameters(), *model.lm_head.parameters()])
+    def __init__(self, model: GPT, sampler: Sampler, bounds: Bounds) -> None:
+        super().__init__(lambda x, _: model.head(x), [model.transformer.ln_f, model.lm_head], bounds)
+        self._sampler = sampler
 
     def run(self, step: Step, x: Tensor) -> Tensor:
-        rows = len(step.scored_rows)
-        if not rows:
+        if not len(x):
             return x
-        x = move(x, self.device, self._dtype)
-        if not self._recorder:
-            return self._model.head(x)
-        program, inputs, out = self._recording
-        inputs[:rows] = x
-        program.run(rows)
-        return out[:rows]
-
-    @cached_property
-    def _recording(self) -> tuple[Any, Tensor, Tensor]:
-        assert self._recorder is not None
-        x = zeros((self._limits.step_tokens, self._model.config.n_embd), torch.float32, self.device)
-        with self._recorder() as program:
-            out = self._model.head(x)
-        return program, x, out
+        rows = np.arange(len(x), dtype=np.int32)  # each stands alone now
+        layout = step.layout._replace(positions=rows, tables=rows, kept=rows, pages=step.layout.pages[:0])
+        return self._sampler.pick(step, self._forward(x, layout)[: len(x)])
 
 
 class ModuleStage:
@@ -119,19 +98,20 @@ class ModuleStage:
 
     name = "module"
 
-    def __init__(self, model: GPT) -> None:
-        self.device, self._model = model.root, model
+    def __init__(self, model: GPT, sampler: Sampler) -> None:
+        self.device, self._model, self._sampler = model.root, model, sampler
 
     def run(self, step: Step, x: None) -> Tensor:
-        model, positions = self._model, torch.from_numpy(step.layout.positions).to(self.device)
-        batch = Batch(step.layout, ops.lookup(model.cos, positions), ops.lookup(model.sin, positions))
-        return _scored(step, model(torch.from_numpy(step.token_ids).long()[None], batch=batch)[0])
+        batch = ops.with_rotary(Batch.on(self.device, step.layout), self._model.cos, self._model.sin)
+        logits = self._model(torch.from_numpy(step.token_ids).long()[None], batch=batch)[0]
+        return self._sampler.pick(step, logits[len(logits) - len(step.layout.kept) :])
 
 
-def build_stages(model: GPT, plan: Plan, limits: Limits) -> list[Stage]:
+def build_stages(model: GPT, plan: Plan, limits: Limits, sampler: Sampler) -> list[Stage]:
     runs = list(plan.stages)
     if runs[0][0] != plan.root:
         runs.insert(0, (plan.root, range(0)))
     runs = [run for index, run in enumerate(runs) if run[1] or not index]
-    blocks = [BlockStage(model, *run, limits, first=not index) for index, run in enumerate(runs)]
-    return [*blocks, HeadStage(model, limits)]
+    bounds = Bounds(limits.step_tokens, limits.sequences * pages_for(model.max_seq_length))
+    blocks = [BlockStage(model, *run, bounds, first=not index) for index, run in enumerate(runs)]
+    return [*blocks, HeadStage(model, sampler, bounds._replace(entries=0))]

@@ -3,22 +3,27 @@
 from itertools import chain
 
 import numpy as np
+from torch import Tensor
 
 from litgen.engine.scheduler import Chunk
 from litgen.ops.batch import Layout
 
 
 class Step:
+    picked: Tensor  # the drawn tokens, on the host; set by the last stage, and readable once that has finished
+    logits: Tensor  # a row for each scored token, if a request wants log-probabilities
+
     def __init__(self, chunks: list[Chunk]) -> None:
         self.chunks = chunks
         positions: list[int] = []
-        sequences: list[int] = []
-        self.scored_rows: list[int] = []
-        table = np.zeros((len(chunks), max(len(chunk.pages) for chunk in chunks)), np.int32)
-        for index, chunk in enumerate(chunks):
+        tables: list[int] = []
+        kept: list[int] = []
+        pages: list[int] = []
+        for chunk in chunks:
             positions += range(chunk.start, chunk.start + len(chunk.tokens))
-            sequences += [index] * len(chunk.tokens)
-            self.scored_rows += range(len(positions) - chunk.scored, len(positions))
-            table[index, : len(chunk.pages)] = chunk.pages
+            tables += [len(pages)] * len(chunk.tokens)
+            kept += range(len(positions) - chunk.scored, len(positions))
+            pages += chunk.pages
         self.token_ids = np.fromiter(chain.from_iterable(chunk.tokens for chunk in chunks), np.int32)
-        self.layout = Layout(np.array(positions, np.int32), np.array(sequences, np.int32), table)
+        arrays = [np.array(values, np.int32) for values in (positions, tables, kept, pages)]
+        self.layout = Layout(*arrays[:3], arrays[3][:, None])

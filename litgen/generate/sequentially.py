@@ -10,8 +10,10 @@ from torch import nn
 
 from litgen.errors import LitgenError
 from litgen.model import GPT
+from litgen.ops.memory import memory_errors
+from litgen.ops.transfer import transfer
 from litgen.options import LoadOptions, build
-from litgen.placement.build import memory_errors, place
+from litgen.placement.build import place
 from litgen.placement.devices import resolve_device
 from litgen.placement.hooks import move_block_input, move_block_output
 from litgen.placement.plan import Plan, chunk_sizes
@@ -85,5 +87,5 @@ def replace_device(module: Module, replace: torch.device, by: torch.device) -> M
         if torch.device(replace) in devices.values():
             moving.append(child)
     for child in reversed(moving):  # children first, as `Module.to` goes
-        child._apply(lambda tensor: tensor.to(by), recurse=False)
+        child._apply(lambda tensor: transfer(tensor, torch.device(by)), recurse=False)
     return module

@@ -14,6 +14,8 @@ from litgen.model.layers import Block, Embedding, Linear, Norm
 from litgen.model.rotary import rotary_tables
 from litgen.model.rows import Rows
 from litgen.ops.batch import Batch
+from litgen.ops.memory import memory_errors
+from litgen.ops.transfer import transfer
 
 # By model, the engine that is using its page pools. Kept outside the models, so that a copy of one is free.
 _BORROWERS: "weakref.WeakKeyDictionary[GPT, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
@@ -77,14 +79,15 @@ class GPT(nn.Module):
         """
         token_ids = self._checked(token_ids)
         rows = None
-        if batch is None:
-            batch, rows = self._lay_out(token_ids, input_pos, attention_mask)
-        x = self.embed(token_ids, batch.tensors[0].clamp(min=0).view(token_ids.shape))
-        for block in self.transformer.h:
-            x = block(x, batch)
-        if input_pos is not None:
-            self._rows = rows
-        return self.head(x)
+        with memory_errors("Pass fewer tokens at a time, or lower max_seq_length."):
+            if batch is None:
+                batch, rows = self._lay_out(token_ids, input_pos, attention_mask)
+            x = self.embed(token_ids, batch.indices.positions.view(token_ids.shape))
+            for block in self.transformer.h:
+                x = block(x, batch)
+            if input_pos is not None:
+                self._rows = rows
+            return self.head(x)
 
     def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
         x = self.transformer.wte(token_ids)
@@ -163,7 +166,7 @@ class GPT(nn.Module):
         for extreme in map(int, token_ids.aminmax()):
             if not 0 <= extreme < vocabulary:
                 raise LitgenError(f"Token id {extreme} is outside the model's vocabulary of {vocabulary}.")
-        return token_ids.to(self.root)
+        return transfer(token_ids, self.root)
 
     def _lay_out(self, token_ids: Tensor, input_pos: Tensor | None, mask: Tensor | None) -> tuple[Batch, Rows]:
         count, length = token_ids.shape
@@ -171,9 +174,7 @@ class GPT(nn.Module):
             self._build_rotary_tables(self.max_seq_length)
         rows = Rows(count, length) if input_pos is None else self._cache_for(count)
         layout, after = rows.place((count, length), input_pos, mask)
-        positions = torch.from_numpy(layout.positions.clip(min=0)).to(self.root)
-        batch = Batch(layout, ops.lookup(self.cos, positions), ops.lookup(self.sin, positions), input_pos is not None)
-        return batch, after
+        return ops.with_rotary(Batch.on(self.root, layout, cached=input_pos is not None), self.cos, self.sin), after
 
     def _cache_for(self, count: int) -> Rows:
         self.check_not_lent()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from litgen import ops
 from litgen.model.config import Config
-from litgen.ops.batch import Batch, page_pool
+from litgen.ops.batch import Batch, Heads, page_pool
 from litgen.ops.memory import compute_dtype
 
 
@@ -64,24 +64,24 @@ class KVCache(nn.Module):
 class Attention(nn.Module):
     def __init__(self, config: Config, block_index: int) -> None:
         super().__init__()
-        self.heads, self.kv_heads, self.head_size = config.n_head, config.n_query_groups, config.head_size
-        self.scale = 1 / math.sqrt(config.attention_scores_scalar or config.head_size)
+        scale = 1 / math.sqrt(config.attention_scores_scalar or config.head_size)
         if config.scale_attention_by_layer:
-            self.scale /= block_index + 1
-        rows = (self.heads + 2 * self.kv_heads) * self.head_size  # all queries, then all keys, then all values
+            scale /= block_index + 1
+        self.heads, self.head_size = Heads(config.n_head, config.n_query_groups, scale), config.head_size
+        rows = (config.n_head + 2 * config.n_query_groups) * self.head_size  # all queries, then keys, then values
         self.qkv = Linear(config.n_embd, rows, bias=config.bias or config.attn_bias)
-        self.proj = Linear(self.heads * self.head_size, config.n_embd, bias=config.bias)
+        self.proj = Linear(config.n_head * self.head_size, config.n_embd, bias=config.bias)
         self.kv_cache: KVCache | None = None
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         cache = self.kv_cache if batch.cached else None
         pool = None if cache is None else (cache.k, cache.v)
-        return self.proj(ops.attention(self.qkv(x), batch, pool, self.heads, self.kv_heads, self.scale))
+        return self.proj(ops.attention(self.qkv(x), batch, pool, self.heads))
 
     def build_kv_cache(self, pages: int) -> KVCache:
         weight = next(self.parameters())
         dtype = compute_dtype(weight.device, weight.dtype)
-        return KVCache(*page_pool(pages, self.kv_heads, self.head_size, dtype, weight.device))
+        return KVCache(*page_pool(pages, self.heads.keys, self.head_size, dtype, weight.device))
 
 
 class MLP(nn.Module):
@@ -116,9 +116,11 @@ class Block(nn.Module):
         self.norm_2 = None if config.shared_attention_norm else Norm(config)
         self.mlp = GatedMLP(config) if config.mlp_class_name == "LLaMAMLP" else MLP(config)
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        normed = self.norm_1(x)  # (B, T, n_embd), as is the result
+    def forward(self, x: Tensor, batch: Batch, *, last: bool = False) -> Tensor:
+        """`(B, T, n_embd)` in and out. An engine's `last` block finishes only the rows that need logits."""
+        normed = self.norm_1(x)
         attended = ops.add(x, self.attn(normed, batch))
-        if self.norm_2 is not None:
-            normed = self.norm_2(x if self.parallel_residual else attended)
-        return ops.add(attended, self.mlp(normed))
+        fed = normed if self.norm_2 is None else x if self.parallel_residual else attended
+        if last:
+            attended, fed = ops.keep(attended, batch), ops.keep(fed, batch)
+        return ops.add(attended, self.mlp(fed if self.norm_2 is None else self.norm_2(fed)))

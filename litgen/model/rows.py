@@ -53,8 +53,9 @@ class Rows:
             slots[end:] = _EMPTY
             real = slots[:end] == _TOKEN
             positions[row] = np.where(real, real.cumsum() - 1, -1)[start:]
-        table = np.arange(self.pages, dtype=np.int32).reshape(len(self.slots), -1)
-        return Layout(positions.ravel(), np.arange(rows, dtype=np.int32).repeat(count), table), after
+        tables = np.arange(rows, dtype=np.int32).repeat(count) * pages_for(self.slots.shape[1])
+        kept, pages = np.arange(rows * count, dtype=np.int32), np.arange(self.pages, dtype=np.int32)
+        return Layout(positions.ravel(), tables, kept, pages[:, None]), after
 
     def _starts(self, shape: tuple[int, int], input_pos: Tensor | None) -> np.ndarray:
         if input_pos is None:

@@ -1,6 +1,7 @@
 """The few operations that a model is made of. Each goes to a tuned kernel if one applies, else to the reference."""
 
 import importlib
+import warnings
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -9,30 +10,41 @@ import torch
 from torch import Tensor, nn
 
 from litgen.ops import reference
-from litgen.ops.batch import Batch
+from litgen.ops.batch import Batch, Heads
 from litgen.ops.reference import Draw
 
-_CPU_WEIGHTS = (torch.float32, torch.bfloat16, torch.float16)
+TUNED = {"cpu": "litgen.ops.cpu", "cuda": "litgen.ops.cuda"}  # by kind of device
+PLAIN_TENSORS = {Tensor, nn.Parameter}  # a subclass may do anything
 
 
 @cache
-def _cpu() -> Any:
-    return importlib.import_module("litgen.ops.cpu")  # Numba takes a while to import
+def _tuned(kind: str) -> Any:
+    try:
+        return importlib.import_module(TUNED[kind])  # on first use, since Numba and Triton take a while
+    except ImportError as error:
+        warnings.warn(f"The {kind} kernels cannot be loaded ({error}), so slower PyTorch ones run.", stacklevel=2)
+        return reference
 
 
 def backend(activations: Sequence[Tensor | None], weights: Sequence[Tensor | None] = ()) -> Any:
     """The module whose operations suit these tensors."""
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return reference
-    for tensors, dtypes in ((activations, (torch.float32,)), (weights, _CPU_WEIGHTS)):
-        for t in tensors:
-            if t is not None and not (type(t) in (Tensor, nn.Parameter) and t.is_cpu and t.dtype in dtypes):
-                return reference
-    return _cpu()
+    activations, weights = [t for t in activations if t is not None], [t for t in weights if t is not None]
+    tensors: list[Any] = [*activations, *weights]
+    device = tensors[0].device
+    if device.type not in TUNED or not all(type(t) in PLAIN_TENSORS and t.device == device for t in tensors):
+        return reference
+    tuned = _tuned(device.type)
+    return tuned if tuned is reference or tuned.takes(activations, weights) else reference
 
 
 def lookup(table: Tensor, ids: Tensor) -> Tensor:
     return backend((), (table,)).lookup(table, ids)
+
+
+def keep(x: Tensor, batch: Batch) -> Tensor:
+    return backend((x,)).keep(x, batch)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -51,11 +63,15 @@ def activate(x: Tensor, kind: str, times: Tensor | None = None) -> Tensor:
     return backend((x, times)).activate(x, kind, times)
 
 
-def attention(
-    qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, heads: int, kv_heads: int, scale: float
-) -> Tensor:
-    return backend((qkv, batch.cos, *(pool or ()))).attention(qkv, batch, pool, heads, kv_heads, scale)
+def attention(qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, heads: Heads) -> Tensor:
+    return backend((qkv, *(pool or ()))).attention(qkv, batch, pool, heads)
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return backend((logits,)).sample(logits, draws)
+
+
+def with_rotary(batch: Batch, cos: Tensor, sin: Tensor) -> Batch:
+    """Give a batch its tokens' rows of the rotary tables."""
+    batch.cos, batch.sin = lookup(cos, batch.indices.positions), lookup(sin, batch.indices.positions)
+    return batch

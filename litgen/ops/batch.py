@@ -1,16 +1,21 @@
 """Where the tokens of one step stand: in their sequences, and in the paged cache."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from litgen.ops.memory import zeros
+from litgen.ops.transfer import transfer, upload
 
 PAGE_SIZE = 32  # tokens
+
+Array = TypeVar("Array", np.ndarray, Tensor)
 
 
 def pages_for(tokens: int) -> int:
@@ -27,58 +32,96 @@ def page_pool(
     )
 
 
-class Layout(NamedTuple):
-    """Flat tokens as int32 arrays on the host. The tokens of a sequence have consecutive positions."""
+class Heads(NamedTuple):
+    """How a block attends."""
 
-    positions: np.ndarray  # (N,) -1 marks padding
-    sequences: np.ndarray  # (N,) rows of the page table
-    page_table: np.ndarray  # (S, pages)
+    queries: int
+    keys: int  # and values
+    scale: float
+    window: int = 0  # a token sees this many keys, its own included; 0 sees all
+    slopes: tuple[float, ...] = ()  # for each query head, what a key's score loses per token of distance
+    group: int = 0  # the block's column of the page tables
+
+
+class Layout(NamedTuple, Generic[Array]):
+    """Flat tokens, as int32 arrays. The tokens of a sequence lie together and have consecutive positions."""
+
+    positions: Array  # (N,) -1 marks padding
+    tables: Array  # (N,) the entry of `pages` at which the token's sequence begins
+    kept: Array  # (K,) the rows that need logits
+    pages: Array  # (entries, cache groups) all the sequences' page tables, end to end
+
+
+def pack(layout: Layout[np.ndarray]) -> np.ndarray:
+    """One array, so that one copy takes it to a device. Each part starts on 16 bytes, as Triton would have it."""
+    starts = _starts(layout)
+    packed = np.empty(starts[-1], np.int32)
+    for array, start in zip(layout, starts, strict=False):
+        packed[start : start + array.size] = array.ravel()
+    return packed
+
+
+def unpack(packed: Tensor, like: Layout[np.ndarray]) -> Layout[Tensor]:
+    views = (packed[start : start + a.size].view(a.shape) for a, start in zip(like, _starts(like), strict=False))
+    return Layout(*views)
+
+
+def _starts(arrays: Sequence[np.ndarray]) -> list[int]:
+    return list(accumulate((-(-array.size // 4) * 4 for array in arrays), initial=0))
 
 
 class Span(NamedTuple):
     """The tokens of one sequence in a step."""
 
-    sequence: int
-    rows: Tensor
+    table: int
+    rows: np.ndarray
     start: int  # the position of the first
+
+
+def spans_of(layout: Layout[np.ndarray]) -> list[Span]:
+    live = np.flatnonzero(layout.positions >= 0)
+    runs = np.split(live, np.flatnonzero(np.diff(layout.tables[live])) + 1) if len(live) else []
+    return [Span(int(layout.tables[rows[0]]), rows, int(layout.positions[rows[0]])) for rows in runs]
 
 
 @dataclass
 class Batch:
     """A layout as one device needs it."""
 
-    layout: Layout
-    cos: Tensor  # (N, rotary pairs)
-    sin: Tensor
+    layout: Layout[np.ndarray]
+    indices: Layout[Tensor]  # the same, on the device
+    cos: Tensor = None  # type: ignore[assignment]  # (N, rotary pairs), set by `ops.with_rotary`
+    sin: Tensor = None  # type: ignore[assignment]
     cached: bool = True  # if not, every sequence starts at 0 and the blocks' caches stay untouched
-    _copies: dict[torch.device, "Batch"] = field(default_factory=dict, repr=False)
+    derived: dict[object, object] = field(default_factory=dict, repr=False)  # what one block works out for all
+
+    @classmethod
+    def on(cls, device: torch.device, layout: Layout[np.ndarray], *, cached: bool = True) -> "Batch":
+        return cls(layout, unpack(upload(pack(layout), device), layout), cached=cached)
 
     def to(self, device: torch.device) -> "Batch":
         if device == self.cos.device:
             return self
-        if device not in self._copies:
-            self._copies[device] = Batch(self.layout, self.cos.to(device), self.sin.to(device), self.cached)
-        return self._copies[device]
-
-    def _upload(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.cos.device)
-
-    @cached_property
-    def tensors(self) -> tuple[Tensor, ...]:
-        """The layout's arrays on this device."""
-        return tuple(map(self._upload, self.layout))
-
-    @cached_property
-    def slots(self) -> tuple[Tensor, ...]:
-        """The rows that are not padding, with the page of each and its place in that page."""
-        positions, sequences, page_table = self.layout
-        rows = np.flatnonzero(positions >= 0)
-        columns, places = np.divmod(positions[rows], PAGE_SIZE)
-        return tuple(map(self._upload, (rows, page_table[sequences[rows], columns], places)))
+        if not isinstance(copy := self.derived.get(device), Batch):
+            copy = self.derived[device] = Batch.on(device, self.layout, cached=self.cached)
+            copy.cos, copy.sin = transfer(self.cos, device), transfer(self.sin, device)
+        return copy
 
     @cached_property
     def spans(self) -> list[Span]:
-        positions, sequences, _ = self.layout
-        owners = np.where(positions >= 0, sequences, -1)
-        found = ((sequence, np.flatnonzero(owners == sequence)) for sequence in sorted(set(owners.tolist()) - {-1}))
-        return [Span(sequence, self._upload(rows), int(positions[rows[0]])) for sequence, rows in found]
+        return spans_of(self.layout)
+
+
+Forward = Callable[[Tensor, Batch], Tensor]  # a stage's step, made of nothing but `ops` calls
+
+
+class Bounds(NamedTuple):
+    """The largest step that a stage will be given."""
+
+    rows: int
+    entries: int  # of page tables
+    groups: int = 1
+
+    def blank(self) -> Layout[np.ndarray]:
+        shapes = (self.rows, self.rows, self.rows, (self.entries, self.groups))
+        return Layout(*(np.zeros(shape, np.int32) for shape in shapes))

@@ -1,15 +1,17 @@
-"""Allocate tensors and move them between devices."""
+"""Allocate tensors, and account for memory."""
 
 import contextlib
 import math
 import mmap
 import resource
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import psutil
 import torch
 from torch import Tensor
+
+from litgen.errors import LitgenError
 
 _SMALLEST_MAPPING = 64 * 1024
 
@@ -17,11 +19,6 @@ _SMALLEST_MAPPING = 64 * 1024
 def compute_dtype(device: torch.device, weights: torch.dtype) -> torch.dtype:
     """The dtype of activations and caches beside such weights. CPUs widen 16-bit weights as they read them."""
     return torch.promote_types(weights, torch.float32) if device.type == "cpu" else weights
-
-
-def move(x: Tensor, device: torch.device, weights: torch.dtype) -> Tensor:
-    """Carry activations across a cut, to a device that holds weights of this dtype."""
-    return x.to(device, compute_dtype(device, weights))
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *, dense: bool = False) -> Tensor:
@@ -52,3 +49,20 @@ def peak_memory(devices: Iterable[torch.device]) -> dict[str, int]:
     peaks = {str(device): torch.cuda.max_memory_allocated(device) for device in devices if device.type == "cuda"}
     unit = 1 if sys.platform == "darwin" else 1024
     return peaks | {"cpu": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's allocator has a class for it. The driver, cuBLAS and Triton have only their words."""
+    words = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)
+
+
+@contextlib.contextmanager
+def memory_errors(cure: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        summary = ". ".join(str(error).partition("\n")[0].split(". ")[:3]).rstrip(".")
+        raise LitgenError(f"{summary}. {cure}") from None

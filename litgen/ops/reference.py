@@ -4,12 +4,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from litgen.ops.batch import Batch, pages_for
+from litgen.ops.batch import PAGE_SIZE, Batch, Bounds, Forward, Heads, Layout, Span, pages_for
 from litgen.ops.memory import compute_dtype
+from litgen.ops.transfer import constant, upload
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -17,6 +20,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "silu": F.silu,
 }
+
+# Not cuDNN's, which plans anew for every shape.
+_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Draw(NamedTuple):
@@ -30,7 +36,13 @@ class Draw(NamedTuple):
 
 
 def lookup(table: Tensor, ids: Tensor) -> Tensor:
-    return F.embedding(ids, table).to(compute_dtype(table.device, table.dtype))
+    """Rows of the table. A negative id is padding, and takes the first."""
+    return F.embedding(ids.clamp(min=0), table).to(compute_dtype(table.device, table.dtype))
+
+
+def keep(x: Tensor, batch: Batch) -> Tensor:
+    """The rows that need logits. The rest of the step works on these alone."""
+    return F.embedding(batch.indices.kept, x)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -62,35 +74,58 @@ def _rotate(x: Tensor, batch: Batch) -> Tensor:
     return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype), rest], -1)
 
 
-def attention(
-    qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, heads: int, kv_heads: int, scale: float
-) -> Tensor:
-    """Rotate queries and keys, write keys and values to the pool, and attend causally. Padding gives zeros."""
-    flat = qkv.reshape(len(batch.cos), heads + 2 * kv_heads, -1)  # (N, all heads, head size)
-    queries, keys = _rotate(flat[:, : heads + kv_heads], batch).split([heads, kv_heads], 1)
-    values = flat[:, heads + kv_heads :]
-    if pool is not None:
-        rows, pages, places = batch.slots
-        pool[0][pages, :, :, places] = keys.detach()[rows].to(pool[0].dtype)
-        pool[1][pages, :, places] = values.detach()[rows].to(pool[1].dtype)
+def _cached(pool: tuple[Tensor, Tensor], pages: np.ndarray, first: int, end: int) -> tuple[Tensor, Tensor]:
+    """A sequence's keys and values from position `first` to `end`, each `(heads, T, head size)`."""
+    held = upload(pages[first // PAGE_SIZE : pages_for(end)].astype(np.int64), pool[0].device)
+    wanted = slice(first % PAGE_SIZE, first % PAGE_SIZE + end - first)
+    keys, values = pool[0][held].permute(1, 0, 3, 2), pool[1][held].transpose(0, 1)
+    return keys.flatten(1, 2)[:, wanted], values.flatten(1, 2)[:, wanted]
 
-    out = torch.zeros_like(queries)
-    for sequence, rows, start in batch.spans:
+
+def _bias(q: Tensor, keys: int, heads: Heads) -> Tensor:
+    """What is added to the scores of the last queries of a sequence."""
+    places = torch.arange(keys, device=q.device)
+    distance = places[-q.shape[1] :, None] - places
+    bias = -constant(heads.slopes or (0.0,), q.device)[:, None, None] * distance
+    return bias.masked_fill((distance < 0) | (distance >= (heads.window or keys)), -torch.inf).to(q.dtype)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
+    is_plain = not heads.slopes and k.shape[1] <= (heads.window or k.shape[1])
+    is_whole = q.shape[1] == k.shape[1]  # `is_causal` aligns the queries with the first key
+    mask = None if is_plain and (is_whole or q.shape[1] == 1) else _bias(q, k.shape[1], heads)[None]
+    k, v = (tensor.repeat_interleave(heads.queries // heads.keys, 0)[None] for tensor in (k, v))
+    with sdpa_kernel(_ATTENTION_BACKENDS):
+        causal = mask is None and is_whole
+        return F.scaled_dot_product_attention(q[None], k, v, mask, is_causal=causal, scale=heads.scale)[0]
+
+
+def _write(pool: tuple[Tensor, Tensor], pages: np.ndarray, span: Span, keys: Tensor, values: Tensor) -> None:
+    columns, places = np.divmod(np.arange(len(span.rows)) + span.start, PAGE_SIZE)
+    page, place = upload(np.stack([pages[columns], places]), keys.device)
+    pool[0][page, :, :, place] = keys.detach().to(pool[0].dtype)
+    pool[1][page, :, place] = values.detach().to(pool[1].dtype)
+
+
+def attention(qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, heads: Heads) -> Tensor:
+    """Rotate queries and keys, write keys and values to the pool, and attend causally. Padding gives zeros."""
+    flat = qkv.reshape(len(batch.cos), heads.queries + 2 * heads.keys, -1)  # (N, all heads, head size)
+    queries, keys = _rotate(flat[:, : -heads.keys], batch).split([heads.queries, heads.keys], 1)
+    values, out = flat[:, -heads.keys :], torch.zeros_like(queries)
+    for span in batch.spans:
+        rows, pages = upload(span.rows, qkv.device), batch.layout.pages[span.table :, heads.group]
         q, k, v = (tensor[rows].transpose(0, 1) for tensor in (queries, keys, values))  # (heads, T, head size)
-        mask = None
-        if pool is not None and start:
-            pages = batch.tensors[2][sequence, : pages_for(start)]
-            k = torch.cat([pool[0][pages].permute(1, 0, 3, 2).flatten(1, 2)[:, :start].to(k.dtype), k], 1)
-            v = torch.cat([pool[1][pages].transpose(0, 1).flatten(1, 2)[:, :start].to(v.dtype), v], 1)
-            if len(rows) > 1:  # `is_causal` would align the queries with the first key
-                mask = q.new_ones((len(rows), k.shape[1]), dtype=torch.bool).tril(start)
-        k, v = (tensor.repeat_interleave(heads // kv_heads, 0)[None] for tensor in (k, v))
-        attended = F.scaled_dot_product_attention(q[None], k, v, mask, is_causal=not start, scale=scale)
-        out[rows] = attended[0].transpose(0, 1).to(out.dtype)
+        if pool is not None:
+            _write(pool, pages, span, keys[rows], values[rows])  # a later span may share these pages
+            first = max(0, span.start - heads.window + 1) if heads.window else 0
+            if first < span.start:
+                old_k, old_v = _cached(pool, pages, first, span.start)
+                k, v = torch.cat([old_k.to(k.dtype), k], 1), torch.cat([old_v.to(v.dtype), v], 1)
+        out[rows] = _attend(q, k, v, heads).transpose(0, 1).to(out.dtype)
     return out.reshape(*qkv.shape[:-1], -1)
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """A token for each row, or -1 where the logits are not numbers.
 
     After the temperature, top-k, top-p and min-p each cut the candidates in turn, keeping ties. The token is where
@@ -99,7 +134,7 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[int]:
     logits = logits.float()
     best, tokens = logits.max(-1)
     if any(draw.temperature for draw in draws):
-        settings = torch.tensor(draws, dtype=torch.float32, device="cpu").to(logits.device)
+        settings = upload(np.array(draws, np.float32), logits.device)
         temperature, top_k, top_p, min_p, uniform = settings.T[:, :, None]
         weights = ((logits - best[:, None]) / temperature.clamp(min=1e-30)).exp()
         ranked = weights.sort(-1, descending=True).values
@@ -113,4 +148,16 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         # A parallel sum need not rise evenly, so only survivors may be picked, and the likeliest if none is reached.
         reached, drawn = ((mass > uniform * mass[:, -1:]) & (weights > 0)).max(-1)
         tokens = torch.where(reached & (temperature[:, 0] > 0), drawn, tokens)
-    return torch.where(best.isfinite(), tokens, -1).tolist()
+    return torch.where(best.isfinite(), tokens, -1).int()
+
+
+class Replay:
+    """Runs a stage's steps. The tuned versions record a step once and replay it; this one just calls it."""
+
+    def __init__(self, forward: Forward, example: Tensor, bounds: Bounds) -> None:
+        """`example` is one row of input, on the stage's device."""
+        self._forward = forward
+
+    def __call__(self, x: Tensor, layout: Layout[np.ndarray]) -> Tensor:
+        """The result may have spare rows at its end, and the next call may overwrite it."""
+        return self._forward(x, Batch.on(x.device, layout))

@@ -1,27 +1,20 @@
 """Turn a model and a plan into a model that runs."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from itertools import pairwise
 
 import torch
 
 from litgen.errors import LitgenError
 from litgen.model import GPT
 from litgen.model.gpt import check_length
+from litgen.ops.memory import memory_errors
+from litgen.ops.transfer import copies_directly
 from litgen.placement.hooks import join_blocks
 from litgen.placement.matching import some
 from litgen.placement.plan import Plan
 from litgen.placement.weights import load_weights, move_weights, randomise_weights
 from litgen.source import Source
-
-
-@contextmanager
-def memory_errors(cure: str) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise LitgenError(f"{'. '.join(str(error).split('. ')[:3])}. {cure}") from None
 
 
 def is_on_meta(model: GPT) -> bool:
@@ -36,6 +29,8 @@ def place(model: GPT, plan: Plan, max_seq_length: int, precision: str | None, so
     """Give the model its weights, rotary tables and hooks. It is left without a cache."""
     check_length(max_seq_length, model.config)
     model.clear_kv_cache()
+    for neighbours in pairwise([plan.root, *plan.block_devices, plan.root]):
+        copies_directly(*neighbours)  # found out before the long load
     with torch.inference_mode(False), torch.no_grad(), memory_errors("Use more devices, or split to spare that one."):
         if source is not None:
             load_weights(model, plan, precision, source)

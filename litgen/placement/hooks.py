@@ -7,14 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from litgen.model import GPT, Batch
-from litgen.ops.memory import move
+from litgen.ops.transfer import move, transfer
 from litgen.placement.plan import Plan
 
 
 def _carry(value: Any, device: torch.device, weights: torch.dtype | None) -> Any:
     if isinstance(value, Tensor) and value.is_floating_point():
         return move(value, device, weights or value.dtype)
-    return value.to(device) if isinstance(value, Tensor | Batch) else value
+    if isinstance(value, Tensor):
+        return transfer(value, device)
+    return value.to(device) if isinstance(value, Batch) else value
 
 
 def move_block_input(device: torch.device, module: nn.Module, ins: tuple[Any, ...]) -> tuple[Any, ...]:

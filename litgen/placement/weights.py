@@ -12,6 +12,7 @@ from litgen.errors import LitgenError
 from litgen.model import GPT
 from litgen.model.families import family_of
 from litgen.ops.memory import zeros
+from litgen.ops.transfer import transfer
 from litgen.placement.devices import weight_dtype
 from litgen.placement.matching import HEAD, match_tensors
 from litgen.placement.plan import Plan
@@ -96,7 +97,7 @@ def move_weights(model: GPT, plan: Plan, precision: str | None) -> None:
     for name, (dtype, device) in homes.items():
         parameter = model.get_parameter(name)
         if (parameter.dtype, parameter.device) != (dtype, device):
-            moved = parameter.detach().to(device, dtype)
+            moved = transfer(parameter.detach(), device).to(dtype)
             _check_range(name, moved, parameter.dtype)
             _assign(model, name, moved)
             _tie(model, homes)

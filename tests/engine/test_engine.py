@@ -7,8 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from litgen import LLM, SamplingParams
 from litgen.engine import engine
+from litgen.engine.pipeline import Pipeline
 from litgen.engine.scheduler import Scheduler
-from litgen.ops import cpu
+from litgen.ops.cpu.replay import Recording
 from tests.support.tiny import MODELS, load, random_ids
 
 SHARED = random_ids(100).tolist()
@@ -47,14 +48,19 @@ def chunks(monkeypatch):
 
 
 @pytest.mark.parametrize("micro_batches", [1, 3])
-@pytest.mark.parametrize("limits", [{}, {"step_tokens": 17}, {"pages": 12}, {"pages": 13, "prefix_cache": False}])
+@pytest.mark.parametrize(
+    "limits", [{}, {"run_ahead": True}, {"step_tokens": 17}, {"pages": 12}, {"pages": 13, "prefix_cache": False}]
+)
 def test_the_same_bits_however_requests_are_run(checkpoint, alone, chunks, monkeypatch, limits, micro_batches):
     usual = engine.limits_for
     monkeypatch.setattr(engine, "limits_for", lambda *a: replace(usual(*a), micro_batches=micro_batches, **limits))
+    monkeypatch.setattr(
+        engine, "Pipeline", lambda stages, **_: Pipeline(stages, threads=limits != {} or micro_batches > 1)
+    )
     with LLM(checkpoint(), devices="cpu,cpu,cpu") as llm:
         assert llm.generate(PROMPTS, PARAMS) == alone
         assert llm.generate(PROMPTS, PARAMS) == alone
-    assert any(chunk.drafted for chunk in chunks)
+    assert any(chunk.draft for chunk in chunks)
     assert any(chunk.preemptions for chunk in chunks) == ("pages" in limits)
 
 
@@ -92,9 +98,9 @@ def test_a_recorded_step_holds_nothing_but_kernels(checkpoint, monkeypatch, name
                 stray.add(op)
             return op(*args, **kwargs or {})
 
-    enter, leave, programs = cpu.Program.__enter__, cpu.Program.__exit__, []
-    monkeypatch.setattr(cpu.Program, "__enter__", lambda self: recording.append(self) or enter(self))
-    monkeypatch.setattr(cpu.Program, "__exit__", lambda self, *_: programs.append(recording.pop()) or leave(self))
+    enter, leave, programs = Recording.__enter__, Recording.__exit__, []
+    monkeypatch.setattr(Recording, "__enter__", lambda self: recording.append(self) or enter(self))
+    monkeypatch.setattr(Recording, "__exit__", lambda self, *_: programs.append(recording.pop()) or leave(self))
     with LLM.from_model(load(checkpoint(name)), checkpoint(name)) as llm, Watch():
         llm.generate(SHARED, PARAMS[-1])
     assert len(programs) == 2 and not stray

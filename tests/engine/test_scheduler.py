@@ -3,11 +3,14 @@
 import random
 from collections import Counter, deque
 
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from litgen.engine.request import Request
+from litgen.engine.sampler import Sampler
 from litgen.engine.scheduler import Limits, Scheduler
+from litgen.engine.step import Step
 from litgen.errors import LitgenError
 from litgen.ops.batch import PAGE_SIZE
 
@@ -20,6 +23,7 @@ limits = st.builds(
     draft_tokens=st.sampled_from([0, 12]),
     micro_batches=st.integers(1, 4),
     prefix_cache=st.booleans(),
+    run_ahead=st.booleans(),
     preallocated=st.booleans(),
 )
 
@@ -35,33 +39,33 @@ class Simulation:
     def step(self):
         limits = self.scheduler.limits
         while len(self.in_flight) < limits.micro_batches and (chunks := self.scheduler.schedule()):
-            assert sum(len(chunk.tokens) for chunk in chunks) <= limits.step_tokens and len(chunks) <= limits.sequences
-            self._compute(chunks)
-            self.in_flight.append(chunks)
-        for chunk in self.in_flight.popleft() if self.in_flight else ():
-            if chunk.scored and not chunk.is_stale:
-                self._accept(chunk)
+            self._start(chunks, [])
+        if self.in_flight:
+            if limits.run_ahead and (chunks := self.scheduler.schedule_after(self.in_flight[0].chunks)):
+                self._start(chunks, self.in_flight[0].picked.tolist())
+            Sampler(5, "").apply(self.in_flight.popleft())
         self.scheduler.retire()
         held = Counter(page for request in self.scheduler.running for page in request.pages)
         assert held == self.scheduler.pages._holders
 
-    def _compute(self, chunks):
-        texts = [tuple(chunk.request.tokens[: chunk.start] + chunk.tokens) for chunk in chunks]
+    def _start(self, chunks, unread):
+        limits, step = self.scheduler.limits, Step(chunks)
+        assert len(step.token_ids) <= limits.step_tokens and len(chunks) <= limits.sequences
+        texts = [
+            (*chunk.request.tokens[: chunk.start], *(unread[~token] if token < 0 else token for token in chunk.tokens))
+            for chunk in chunks
+        ]
         for chunk, text in zip(chunks, texts, strict=True):
             for position in range(chunk.start, len(text)):
                 self.slots[chunk.pages[position // PAGE_SIZE], position % PAGE_SIZE] = text[: position + 1]
         for chunk, text in zip(chunks, texts, strict=True):
             for position in range(len(text)):
                 assert self.slots[chunk.pages[position // PAGE_SIZE], position % PAGE_SIZE] == text[: position + 1]
-
-    @staticmethod
-    def _accept(chunk):
-        request = chunk.request
-        for guess in (*chunk.tokens[len(chunk.tokens) - chunk.drafted :], None):
-            request.scheduled = len(request.tokens)
-            request.append(next_token(request.tokens))
-            if request.done or request.tokens[-1] != guess:
-                break
+        drawn = [
+            text[: len(text) - back] for c, text in zip(chunks, texts, strict=True) for back in range(c.draws)[::-1]
+        ]
+        step.picked = torch.tensor([next_token(text) for text in drawn])
+        self.in_flight.append(step)
 
 
 @settings(max_examples=60)
@@ -97,4 +101,4 @@ def test_micro_batches_share_out_streams_and_a_long_prompt():
     simulation.scheduler.waiting.extend(Request([stream] * 8, 100) for stream in range(32))
     for _ in range(20):
         simulation.step()
-    assert [len(chunks) for chunks in simulation.in_flight] == [8, 8, 8]
+    assert [len(step.chunks) for step in simulation.in_flight] == [8, 8, 8]

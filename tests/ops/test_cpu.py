@@ -51,8 +51,9 @@ def test_activations(kind):
 
 @pytest.mark.parametrize("heads", [(1, 1, 8, 0), (9, 3, 64, 32), (8, 1, 80, 10), (4, 4, 34, 17)])
 @pytest.mark.parametrize("spans", [[(0, 1)], [(0, 70)], [(700, 1), (31, 2), (120, 45), (0, 3)]])
-def test_attention_ignores_unused_slots(heads, spans):
-    case = attention_case(*heads, spans)
+@pytest.mark.parametrize("reach", [(0, False), (8, False), (200, True), (0, True)])
+def test_attention_ignores_unused_slots(heads, spans, reach):
+    case = attention_case(*heads, spans, *reach)
     (ours, our_pool), (expected, pool) = case.run(cpu), case.run(reference)
     assert_close(ours, expected, 1e-5)
     torch.testing.assert_close(our_pool, pool, equal_nan=True)
@@ -85,7 +86,7 @@ def test_sampling_follows_the_distribution_that_transformers_defines(backend, cu
     scores = TopKLogitsWarper(top_k or 1500)(None, logits / 0.7)
     wanted = MinPLogitsWarper(min_p)(None, TopPLogitsWarper(top_p)(None, scores)).softmax(-1)[0]
     tokens = backend.sample(logits.expand(count, -1), [Draw(0.7, *cuts, (i + 0.5) / count) for i in range(count)])
-    shares = torch.bincount(torch.tensor(tokens), minlength=1500) / count
+    shares = torch.bincount(tokens, minlength=1500) / count
     assert_close(shares, wanted, 1.01 / count)
     assert not shares[wanted == 0].any()
 
@@ -93,7 +94,7 @@ def test_sampling_follows_the_distribution_that_transformers_defines(backend, cu
 @pytest.mark.parametrize("backend", [cpu, reference])
 def test_logits_that_are_not_numbers_give_no_token(backend):
     logits = torch.tensor([[0, torch.nan, 1], [0, torch.inf, 1], [0, 2, 1]])
-    assert backend.sample(logits, [Draw(0, 0, 1, 0, 0)] * 3) == [-1, -1, 1]
+    assert backend.sample(logits, [Draw(0, 0, 1, 0, 0)] * 3).tolist() == [-1, -1, 1]
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x86 CPUs")

@@ -3,18 +3,27 @@
 Kernels read bare pointers, so every shape is checked here. Ids and page numbers are the caller's to check.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from litgen.ops.batch import PAGE_SIZE, Batch, page_pool
+from litgen.ops.batch import PAGE_SIZE, Batch, Heads, page_pool
 from litgen.ops.cpu import attention as attention_kernels
 from litgen.ops.cpu import matmul, rowwise
-from litgen.ops.cpu.program import Program, empty, launch
+from litgen.ops.cpu.program import empty, launch
+from litgen.ops.cpu.replay import Replay, narrow
 from litgen.ops.cpu.sampling import sample
+from litgen.ops.transfer import constant
 
-__all__ = ["Program", "activate", "add", "attention", "linear", "lookup", "norm", "sample"]
+__all__ = ["Replay", "activate", "add", "attention", "keep", "linear", "lookup", "norm", "sample", "takes"]
 
+_WEIGHTS = (torch.float32, torch.bfloat16, torch.float16)
 _BYTES_PER_PART = 2 << 20  # large enough to stream at full speed, small enough to even out unequal threads
+
+
+def takes(activations: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
+    return all(t.dtype == torch.float32 for t in activations) and all(t.dtype in _WEIGHTS for t in weights)
 
 
 def _expect(shape: tuple[int, ...], *tensors: Tensor | None) -> None:
@@ -31,6 +40,11 @@ def lookup(table: Tensor, ids: Tensor) -> Tensor:
     out = empty(*ids.shape, table.shape[1])
     launch(rowwise.lookup, ids.numel(), out, table, ids.int(), table.shape[1])
     return out
+
+
+def keep(x: Tensor, batch: Batch) -> Tensor:
+    narrow()
+    return lookup(x, batch.indices.kept)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -66,20 +80,20 @@ def activate(x: Tensor, kind: str, times: Tensor | None) -> Tensor:
     return out
 
 
-def attention(
-    qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, heads: int, kv_heads: int, scale: float
-) -> Tensor:
-    positions, sequences, table = batch.tensors
-    rows, size = len(positions), qkv.shape[-1] // (heads + 2 * kv_heads)
-    keys, values = pool or page_pool(table.numel(), kv_heads, size, torch.float32, qkv.device)
-    _expect((rows, (heads + 2 * kv_heads) * size), qkv.flatten(0, -2))
-    _expect((len(keys), kv_heads, size, PAGE_SIZE), keys)
-    paging = (keys, values, positions, sequences, table, table.shape[1], heads, kv_heads, size)
+def attention(qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, heads: Heads) -> Tensor:
+    positions, tables, pages = batch.indices.positions, batch.indices.tables, batch.indices.pages
+    rows, count, all_heads = len(positions), heads.queries, heads.queries + 2 * heads.keys
+    size = qkv.shape[-1] // all_heads
+    keys, values = pool or page_pool(len(pages), heads.keys, size, torch.float32, qkv.device)
+    _expect((rows, all_heads * size), qkv.flatten(0, -2))
+    _expect((len(keys), heads.keys, size, PAGE_SIZE), keys)
+    paging = (keys, values, positions, tables, pages.view(-1)[heads.group :], pages.shape[1], count, heads.keys, size)
 
-    queries = empty(rows, heads * size)
-    launch(attention_kernels.write, rows, queries, qkv, batch.cos, batch.sin, batch.cos.shape[1], float(scale), *paging)
-    partials = empty(rows, heads, attention_kernels.SPLITS, size + attention_kernels.PARTIAL_EXTRA)
-    launch(attention_kernels.attend, rows, partials, queries, *paging, parts_per_thread=6)
-    out = empty(*qkv.shape[:-1], heads * size)
-    launch(attention_kernels.merge, rows, out, partials, positions, heads, size)
+    queries, rotary = empty(rows, count * size), (batch.cos, batch.sin, batch.cos.shape[1])
+    launch(attention_kernels.write, rows, queries, qkv, *rotary, float(heads.scale), *paging)
+    partials = empty(rows, count, attention_kernels.SPLITS, size + attention_kernels.PARTIAL_EXTRA)
+    reach = (heads.window or 1 << 40, constant(heads.slopes or (0.0,) * count, qkv.device))
+    launch(attention_kernels.attend, rows, partials, queries, *paging, *reach, parts_per_thread=6)
+    out = empty(*qkv.shape[:-1], count * size)
+    launch(attention_kernels.merge, rows, out, partials, positions, count, size)
     return out

@@ -16,7 +16,7 @@ from litgen.ops.cpu.simd import (
     at,
     exp,
     fma,
-    keep,
+    lanes,
     largest,
     load,
     prefetch,
@@ -51,7 +51,7 @@ def _rotate(out: Any, stride: int, x: Any, cos: Any, sin: Any, pairs: int, size:
 
 def write(
     part: int, parts: int, rows: int, queries: Any, qkv: Any, cos: Any, sin: Any, pairs: int, scale: Any,
-    keys: Any, values: Any, positions: Any, sequences: Any, table: Any, columns: int,
+    keys: Any, values: Any, positions: Any, tables: Any, pages: Any, groups: int,
     heads: int, kv_heads: int, size: int,
 ) -> None:  # fmt: skip
     for row in range(*share(rows, part, parts)):
@@ -63,7 +63,7 @@ def write(
         for head in range(heads):
             query = at(queries, (row * heads + head) * size)
             _rotate(query, 1, at(source, head * size), row_cos, row_sin, pairs, size, scale[0])
-        page, place = table[sequences[row] * columns + position // PAGE_SIZE], position % PAGE_SIZE
+        page, place = pages[(tables[row] + position // PAGE_SIZE) * groups], position % PAGE_SIZE
         for head in range(kv_heads):
             base = (page * kv_heads + head) * size * PAGE_SIZE
             key, value = at(source, (heads + head) * size), at(source, (heads + kv_heads + head) * size)
@@ -87,15 +87,17 @@ def _combine(sums: Any, factors: Any, first: int, count: int, matrix: Any, strid
 
 
 @njit(error_model="numpy")
-def _soften(scores: Any, visible: int, length: int, partial: Any, size: int) -> None:
-    """Turn a query's scores into weights, and rescale its partial result to the highest score so far."""
+def _soften(scores: Any, own: int, start: int, end: int, window: int, slope: float, partial: Any, size: int) -> None:
+    """Turn the scores of the query at place `own` into weights, and rescale its partial result to the highest yet."""
     highest = splat(partial[size])
-    for i in range(0, length, WIDTH):
-        seen = keep(load(at(scores, i), 0, WIDTH), visible - i, np.float32(-np.inf))
+    for i in range(start, end, WIDTH):
+        ahead = lanes() + (i - own)
+        seen = where_less(ahead, 1.0, fma(ahead, slope, load(at(scores, i), 0, WIDTH)), -np.inf)
+        seen = where_less(-window, ahead, seen, -np.inf)
         store(at(scores, i), 0, WIDTH, seen)
         highest = where_less(highest, seen, seen, highest)
     top, weights = largest(highest), splat(0.0)
-    for i in range(0, length, WIDTH):
+    for i in range(start, end, WIDTH):
         weight = exp(load(at(scores, i), 0, WIDTH) - top)
         store(at(scores, i), 0, WIDTH, weight)
         weights = weights + weight
@@ -108,25 +110,24 @@ def _soften(scores: Any, visible: int, length: int, partial: Any, size: int) -> 
 
 
 @njit(error_model="numpy")
-def _attend_segment(
-    queries: Any, partials: Any, visible: Any, live: int, keys: Any, values: Any, pages: Any, stride: int, size: int
-) -> None:
+def _attend_segment(queries: Any, partials: Any, own: Any, slopes: Any, live: int, cache: Any, pages: Any) -> None:
     """Fold one segment into the partial results of three queries. Those past `live` repeat the last."""
+    keys, values, groups, stride, size, window = cache
     room, zero = stack_floats(_SCORES), splat(0.0)
     scores = (room, at(room, min(1, live - 1) * SEGMENT), at(room, (live - 1) * SEGMENT))
-    length = min(visible[2], SEGMENT)
-    for first in range(0, length, PAGE_SIZE):
-        page = pages[first // PAGE_SIZE] * stride
+    start, end = max(0, own[0] - window + 1) // PAGE_SIZE * PAGE_SIZE, min(own[2] + 1, SEGMENT)
+    for first in range(start, end, PAGE_SIZE):
+        page = pages[first // PAGE_SIZE * groups] * stride
         sums = _combine((zero, zero, zero), queries, 0, size, at(keys, page), PAGE_SIZE, WIDTH, at(values, page))
         store(at(scores[0], first), 0, WIDTH, sums[0])
         store(at(scores[1], first), 0, WIDTH, sums[1])
         store(at(scores[2], first), 0, WIDTH, sums[2])
     for query in range(live):
-        _soften(scores[query], visible[query], length, partials[query], size)
+        _soften(scores[query], own[query], start, end, window, slopes[query], partials[query], size)
     for i in range(0, size, WIDTH):
         sums = (load(partials[0], i, size), load(partials[1], i, size), load(partials[2], i, size))
-        for first in range(0, length, PAGE_SIZE):
-            count, strip = min(PAGE_SIZE, length - first), at(values, pages[first // PAGE_SIZE] * stride + i)
+        for first in range(start, end, PAGE_SIZE):
+            count, strip = min(PAGE_SIZE, end - first), at(values, pages[first // PAGE_SIZE * groups] * stride + i)
             if size - i >= WIDTH:  # the constant width takes the test for a short row out of the loop
                 sums = _combine(sums, scores, first, count, strip, size, WIDTH, strip)
             else:
@@ -138,42 +139,45 @@ def _attend_segment(
 
 @njit(error_model="numpy")
 def _attend_split(
-    partials: Any, queries: Any, keys: Any, values: Any, pages: Any,
-    position: int, tokens: int, split: int, heads: int, kv_heads: int, size: int,
+    partials: Any, queries: Any, slopes: Any, cache: Any, pages: Any,
+    position: int, tokens: int, split: int, heads: int, group: int,
 ) -> None:  # fmt: skip
     """One split of the context, for the queries of consecutive tokens that share a KV head."""
-    group, pitch = heads // kv_heads, SPLITS * (size + PARTIAL_EXTRA)
-    count = tokens * group
+    _, _, groups, _, size, window = cache
+    count, pitch = tokens * group, SPLITS * (size + PARTIAL_EXTRA)
     for query in range(count):
         partial = at(partials, (query // group * heads + query % group) * pitch)
         for i in range(size + PARTIAL_EXTRA):
             partial[i] = 0
         partial[size] = _LOWEST
     for start in range(split * SEGMENT, position + tokens, SPLITS * SEGMENT):
+        if start + SEGMENT <= position - window:
+            continue
         for first in range(max(0, start - position) * group, count, 3):
             second, third = min(first + 1, count - 1), min(first + 2, count - 1)
             t, u, v = first // group, second // group, third // group  # tokens
             a, b, c = first + t * (heads - group), second + u * (heads - group), third + v * (heads - group)
-            seen = position - start + 1
+            own = position - start
             _attend_segment(
                 (at(queries, a * size), at(queries, b * size), at(queries, c * size)),
                 (at(partials, a * pitch), at(partials, b * pitch), at(partials, c * pitch)),
-                (seen + t, seen + u, seen + v),
-                third - first + 1, keys, values, at(pages, start // PAGE_SIZE), kv_heads * size * PAGE_SIZE, size,
+                (own + t, own + u, own + v),
+                (slopes[first - t * group], slopes[second - u * group], slopes[third - v * group]),
+                third - first + 1, cache, at(pages, start // PAGE_SIZE * groups),
             )  # fmt: skip
 
 
 def attend(
     part: int, parts: int, rows: int, partials: Any, queries: Any,
-    keys: Any, values: Any, positions: Any, sequences: Any, table: Any, columns: int,
-    heads: int, kv_heads: int, size: int,
+    keys: Any, values: Any, positions: Any, tables: Any, pages: Any, groups: int,
+    heads: int, kv_heads: int, size: int, window: int, slopes: Any,
 ) -> None:  # fmt: skip
     group = heads // kv_heads
     row = task = 0
     while row < rows:
         position, tokens = positions[row], 1
         while position >= 0 and row + tokens < rows and tokens * group < _QUERIES_PER_TASK:
-            if sequences[row + tokens] != sequences[row] or positions[row + tokens] < 0:
+            if tables[row + tokens] != tables[row] or positions[row + tokens] < 0:
                 break
             tokens += 1
         for split in range(min(SPLITS, (position + tokens + SEGMENT - 1) // SEGMENT)):
@@ -182,8 +186,9 @@ def attend(
                     query, base = row * heads + head * group, head * size * PAGE_SIZE
                     _attend_split(
                         at(partials, (query * SPLITS + split) * (size + PARTIAL_EXTRA)), at(queries, query * size),
-                        at(keys, base), at(values, base), at(table, sequences[row] * columns),
-                        position, tokens, split, heads, kv_heads, size,
+                        at(slopes, head * group),
+                        (at(keys, base), at(values, base), groups, kv_heads * size * PAGE_SIZE, size, window),
+                        at(pages, tables[row] * groups), position, tokens, split, heads, group,
                     )  # fmt: skip
                 task += 1
         row += tokens

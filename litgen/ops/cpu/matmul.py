@@ -134,6 +134,8 @@ def _tiles(out: Any, x: Any, weight: Any, rows: int, outputs: int, inputs: int, 
 
 
 def matmul(part: int, parts: int, rows: int, out: Any, x: Any, weight: Any, outputs: int, inputs: int) -> None:
+    if not rows:
+        return
     first, last = share((outputs + TILE_OUTPUTS - 1) // TILE_OUTPUTS, part, parts)
     first, last = first * TILE_OUTPUTS, min(last * TILE_OUTPUTS, outputs)
     # A tile takes matrix rows that are far apart, so that memory is read as a few long streams.

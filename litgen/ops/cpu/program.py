@@ -1,14 +1,13 @@
 """Run kernels on all threads, one at a time or as a recorded list.
 
 A kernel is a function `(part, parts, rows, *arguments)` that does one part of its work on the first `rows` rows. An
-instruction is the address of its machine code, its number of parts and its arguments. One native loop runs a whole list
-of instructions, so a replayed step costs one call from Python and one fork of the threads.
+instruction is the address of its machine code, its numbers of parts and rows, and its arguments. One native loop runs a
+whole list of them, so a replayed step costs one call from Python and one fork of the threads.
 """
 
 import hashlib
 import os
 import threading
-import weakref
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -23,8 +22,9 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from litgen.ops.cpu.simd import BFLOAT16, FLOAT16, I32, I64, call
-from litgen.ops.memory import zeros
+from litgen.ops.transfer import constant
 
+ROWS = 2  # where an instruction holds its number of rows
 _ARGUMENTS = 18  # the most that a kernel may take
 _SPINS_BEFORE_YIELDING = 20_000
 _POINTERS = {
@@ -80,26 +80,26 @@ def _yield_thread(_: Any) -> Any:
 
 
 @intrinsic
-def _execute(_: Any, instruction: Any, part: Any, rows: Any) -> Any:
+def _execute(_: Any, instruction: Any, part: Any) -> Any:
     """Call a kernel. All its arguments are 64 bits wide, and C's calling convention lets it ignore the spare ones."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         words = context.make_array(instruction)(context, builder, args[0]).data
-        address, parts, *arguments = (builder.load(builder.gep(words, [I64(i)])) for i in range(2 + _ARGUMENTS))
+        address, *arguments = (builder.load(builder.gep(words, [I64(i)])) for i in range(3 + _ARGUMENTS))
         kind = ir.FunctionType(ir.VoidType(), [I64] * (3 + _ARGUMENTS))
-        builder.call(builder.inttoptr(address, kind.as_pointer()), [args[1], parts, args[2], *arguments])
+        builder.call(builder.inttoptr(address, kind.as_pointer()), [args[1], *arguments])
 
-    return types.void(instruction, types.int64, types.int64), emit
+    return types.void(instruction, types.int64), emit
 
 
 @njit
-def _work(instructions: Any, counters: Any, rows: int) -> None:
+def _work(instructions: Any, counters: Any) -> None:
     # Threads wait for parts, not for each other, so any number of them finishes the list.
     for index in range(len(instructions)):
         parts, claimed, finished = instructions[index, 1], 16 * index, 16 * index + 8  # a cache line each
         part = _count(counters, claimed)
         while part < parts:
-            _execute(instructions[index], part, rows)
+            _execute(instructions[index], part)
             _count(counters, finished)
             part = _count(counters, claimed)
         spins = 0
@@ -109,9 +109,9 @@ def _work(instructions: Any, counters: Any, rows: int) -> None:
                 _yield_thread()
 
 
-def _work_in_parallel(instructions: Any, counters: Any, rows: int, threads: int) -> None:
+def _work_in_parallel(instructions: Any, counters: Any, threads: int) -> None:
     for _ in prange(threads):
-        _work(instructions, counters, rows)
+        _work(instructions, counters)
 
 
 class _Threads:
@@ -128,67 +128,31 @@ class _Threads:
     def _go_serial(self) -> None:
         # OpenMP's threads do not survive a fork.
         self._lock = threading.Lock()
-        self._run = lambda instructions, counters, rows, _: _work(instructions, counters, rows)
+        self._run = lambda instructions, counters, _: _work(instructions, counters)
 
-    def run(self, instructions: np.ndarray, rows: int) -> None:
+    def run(self, instructions: np.ndarray) -> None:
         threads = thread_count()
         with self._lock:
             numba.set_num_threads(threads)
-            self._run(instructions, np.zeros(16 * len(instructions), np.int64), rows, threads)
+            self._run(instructions, np.zeros(16 * len(instructions), np.int64), threads)
 
 
 _threads = cache(_Threads)
-_state = threading.local()
+state = threading.local()  # its `recording`, if set, takes the launches
 
 
 def thread_count() -> int:
     return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
 
 
-class Program:
-    """Inside `with`, kernel launches are noted and not run. `run` then replays them on any number of leading rows."""
-
-    def __init__(self) -> None:
-        self._instructions: list[list[int]] = []
-        self._operands: list[Tensor] = []  # instructions hold bare addresses
-        self._buffers: dict[int, Tensor] = {}
-        self._spare: dict[int, list[Tensor]] = {}
-
-    def __enter__(self) -> "Program":
-        _state.program = self
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _state.program = None
-        self._table = np.array(self._instructions, np.int64)
-
-    def run(self, rows: int) -> None:
-        _threads().run(self._table, rows)
-
-    def _note(self, instruction: list[int], operands: list[Tensor]) -> None:
-        self._instructions.append(instruction)
-        self._operands += [t for t in operands if t.untyped_storage().data_ptr() not in self._buffers]
-
-    def _allocate(self, shape: tuple[int, ...]) -> Tensor:
-        # A buffer is used again once no tensor refers to it, so all blocks work in the same few, which stay in cache.
-        size = torch.Size(shape).numel()
-        spare = self._spare.setdefault(size, [])
-        buffer = spare.pop() if spare else zeros((size,), torch.float32, torch.device("cpu"), dense=True)
-        self._buffers[buffer.data_ptr()] = buffer
-        loan = buffer.numpy().reshape(shape)
-        weakref.finalize(loan, spare.append, buffer)
-        return torch.from_numpy(loan)
+def run(instructions: np.ndarray) -> None:
+    _threads().run(instructions)
 
 
 def empty(*shape: int) -> Tensor:
     """A float32 tensor for a kernel to fill."""
-    program = getattr(_state, "program", None)
-    return torch.empty(shape, dtype=torch.float32, device="cpu") if program is None else program._allocate(shape)
-
-
-@cache
-def _constant(value: float) -> Tensor:
-    return torch.tensor([value], dtype=torch.float32, device="cpu")
+    recording = getattr(state, "recording", None)
+    return torch.empty(shape, dtype=torch.float32, device="cpu") if recording is None else recording.allocate(shape)
 
 
 def launch(
@@ -200,7 +164,7 @@ def launch(
     operands = []
     for argument in arguments:
         if isinstance(argument, float):
-            argument = _constant(argument)
+            argument = constant((argument,), torch.device("cpu"))
         if isinstance(argument, Tensor):
             if not argument.is_cpu or argument.dtype not in _POINTERS:
                 raise RuntimeError(f"A CPU kernel cannot read a {argument.dtype} tensor on {argument.device}.")
@@ -210,9 +174,9 @@ def launch(
         else:
             words.append(argument or 0)
             kinds.append(None if argument is None else int)
-    instruction = [_machine_code(kernel, tuple(kinds)).address, thread_count() * parts_per_thread, *words]
+    instruction = [_machine_code(kernel, tuple(kinds)).address, thread_count() * parts_per_thread, rows, *words]
     instruction += [0] * (_ARGUMENTS - len(words))
-    if (program := getattr(_state, "program", None)) is None:
-        _threads().run(np.array([instruction], np.int64), rows)
+    if (recording := getattr(state, "recording", None)) is None:
+        run(np.array([instruction], np.int64))
     else:
-        program._note(instruction, operands)
+        recording.note(instruction, operands)

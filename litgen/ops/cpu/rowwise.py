@@ -13,7 +13,7 @@ ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu")  # `activate` takes an index
 
 def lookup(part: int, parts: int, rows: int, out: Any, table: Any, ids: Any, width: int) -> None:
     for row in range(*share(rows, part, parts)):
-        source, target = at(table, ids[row] * width), at(out, row * width)
+        source, target = at(table, max(ids[row], 0) * width), at(out, row * width)
         for i in range(0, width, WIDTH):
             store(target, i, width, load(source, i, width))
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from litgen.ops.reference import Draw
@@ -43,5 +44,6 @@ def _sample_row(row: np.ndarray, draw: Draw) -> int:
     return int(index if ids is None else ids[index])
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-    return [_sample_row(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
+def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    tokens = [_sample_row(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
+    return torch.from_numpy(np.array(tokens, np.int32))

@@ -168,6 +168,12 @@ def splat(_: Any, number: Any) -> Any:
 
 
 @intrinsic
+def lanes(_: Any) -> Any:
+    """0, 1, 2 and so on."""
+    return vector(), lambda *_: _FLOATS([float(lane) for lane in range(WIDTH)])
+
+
+@intrinsic
 def keep(_: Any, value: Any, count: Any, filler: Any) -> Any:
     """The first `count` lanes of `value`, and `filler` in the rest."""
 
