@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint $(CURDIR)/constraints.txt
 
-.PHONY: run test lint wheel-check bench
+.PHONY: run test lint wheel-check bench gpu-check
 
 run: .venv/installed
 	$(BIN)/litgen generate_sequentially $(MODEL) --devices $$($(BIN)/python -c \
@@ -28,6 +28,10 @@ wheel-check: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ONLY)
+
+# Installs nothing, so that it works offline. It takes .venv's Python if there is one, else $(PYTHON).
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,9 +1,14 @@
+import os
 import shutil
 from functools import cache
 
 import hypothesis
 import pytest
 import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
 import transformers
 
 from tests.support import tiny

@@ -58,7 +58,7 @@ def main(arguments: Sequence[str]) -> int:
 def run() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    warnings.formatwarning = lambda message, *_, **__: f"litgen: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_, **__: f"litgen: {message}\n"
     gc.set_threshold(100_000)  # importing PyTorch makes many objects and no garbage
     status = main(sys.argv[1:])
     gc.freeze()  # nor is there any point in collecting on the way out

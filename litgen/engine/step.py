@@ -25,5 +25,5 @@ class Step:
             kept += range(len(positions) - chunk.scored, len(positions))
             pages += chunk.pages
         self.token_ids = np.fromiter(chain.from_iterable(chunk.tokens for chunk in chunks), np.int32)
-        arrays = [np.array(values, np.int32) for values in (positions, tables, kept, pages)]
-        self.layout = Layout(*arrays[:3], arrays[3][:, None])
+        arrays = (np.array(values, np.int32) for values in (positions, tables, kept))
+        self.layout = Layout(next(arrays), next(arrays), next(arrays), np.array(pages, np.int32)[:, None])

@@ -27,8 +27,14 @@ PLAIN = {"prefix_cache": False, "speculate": False}
 DECODE_PROMPT_TOKENS = 16
 
 
+def write_number_tokenizer(folder: str | Path, size: int) -> None:
+    """A tokenizer that spells each id as its number."""
+    numbers = tokenizers.models.WordLevel({str(token): token for token in range(size)}, "0")
+    tokenizers.Tokenizer(numbers).save(f"{folder}/tokenizer.json")
+
+
 def random_llm(name: str, **options: Any) -> LLM:
-    """A preset's or a checkpoint's shape with random weights, and a tokenizer that spells each id as its number."""
+    """A preset's or a checkpoint's shape with random weights."""
     loading, running = pick(LoadOptions, options), pick(EngineOptions, options)
     if name in PRESETS and not Path(name).exists():
         config, stored = Config.from_name(name), "bfloat16"
@@ -42,8 +48,7 @@ def random_llm(name: str, **options: Any) -> LLM:
     with warnings.catch_warnings(action="ignore"):
         place(model, plan, running.max_seq_length or config.block_size, loading.precision, None)
     with tempfile.TemporaryDirectory() as folder:
-        numbers = tokenizers.models.WordLevel({str(token): token for token in range(config.vocab_size)}, "0")
-        tokenizers.Tokenizer(numbers).save(f"{folder}/tokenizer.json")
+        write_number_tokenizer(folder, config.vocab_size)
         return LLM._from_plan(model, plan, Tokenizer(folder), running)
 
 

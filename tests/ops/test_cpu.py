@@ -54,7 +54,7 @@ def test_activations(kind):
 @pytest.mark.parametrize("reach", [(0, False), (8, False), (200, True), (0, True)])
 def test_attention_ignores_unused_slots(heads, spans, reach):
     case = attention_case(*heads, spans, *reach)
-    (ours, our_pool), (expected, pool) = case.run(cpu), case.run(reference)
+    (ours, our_pool), (expected, pool) = case.run(cpu.attention), case.run(reference.attention)
     assert_close(ours, expected, 1e-5)
     torch.testing.assert_close(our_pool, pool, equal_nan=True)
 
@@ -65,7 +65,7 @@ def test_bits_do_not_depend_on_threads():
     try:
         for count in (1, 2):
             torch.set_num_threads(count)
-            results.append((case.run(cpu)[0], cpu.linear(x, weight, None)))
+            results.append((case.run(cpu.attention)[0], cpu.linear(x, weight, None)))
     finally:
         torch.set_num_threads(threads)
     torch.testing.assert_close(*results, atol=0, rtol=0)

@@ -16,12 +16,12 @@ class AttentionCase:
     pool: tuple
     heads: Heads
 
-    def run(self, backend, dtype=torch.float32, device="cpu"):
+    def run(self, attention, dtype=torch.float32, device="cpu"):
         """The output, and the pool afterwards."""
         pool = tuple(tensor.to(device, dtype, copy=True) for tensor in self.pool)
         batch = Batch.on(torch.device(device), self.layout)
         batch.cos, batch.sin = self.angles.cos().to(device), self.angles.sin().to(device)
-        out = backend.attention(self.qkv.to(device, dtype), batch, pool, self.heads)
+        out = attention(self.qkv.to(device, dtype), batch, pool, self.heads)
         return out.float().cpu(), [tensor.float().cpu() for tensor in pool]
 
 

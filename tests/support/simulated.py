@@ -23,7 +23,7 @@ class Remote(torch.Tensor):
         return self
 
     def tolist(self):
-        return self.values.tolist()
+        return self.cpu().tolist()
 
     def __repr__(self):
         return f"Remote({self.values}, {self.device})"

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from litgen.ops.batch import PAGE_SIZE, Batch, Heads, page_pool
-from litgen.ops.cpu import attention as attention_kernels
-from litgen.ops.cpu import matmul, rowwise
+from litgen.ops.cpu import matmul, paged, rowwise
 from litgen.ops.cpu.program import empty, launch
 from litgen.ops.cpu.replay import Replay, narrow
 from litgen.ops.cpu.sampling import sample
@@ -90,10 +89,10 @@ def attention(qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, hea
     paging = (keys, values, positions, tables, pages.view(-1)[heads.group :], pages.shape[1], count, heads.keys, size)
 
     queries, rotary = empty(rows, count * size), (batch.cos, batch.sin, batch.cos.shape[1])
-    launch(attention_kernels.write, rows, queries, qkv, *rotary, float(heads.scale), *paging)
-    partials = empty(rows, count, attention_kernels.SPLITS, size + attention_kernels.PARTIAL_EXTRA)
+    launch(paged.write, rows, queries, qkv, *rotary, float(heads.scale), *paging)
+    partials = empty(rows, count, paged.SPLITS, size + paged.PARTIAL_EXTRA)
     reach = (heads.window or 1 << 40, constant(heads.slopes or (0.0,) * count, qkv.device))
-    launch(attention_kernels.attend, rows, partials, queries, *paging, *reach, parts_per_thread=6)
+    launch(paged.attend, rows, partials, queries, *paging, *reach, parts_per_thread=6)
     out = empty(*qkv.shape[:-1], count * size)
-    launch(attention_kernels.merge, rows, out, partials, positions, count, size)
+    launch(paged.merge, rows, out, partials, positions, count, size)
     return out

@@ -1,0 +1,94 @@
+"""Run a stage's decode steps as CUDA graphs, one for each bucket of sizes. Prompts run the same code uncaptured."""
+
+import gc
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from litgen.ops.batch import Batch, Bounds, Forward, Layout, pack, unpack
+from litgen.ops.cuda import trust
+from litgen.ops.cuda.fusion import fusing
+from litgen.ops.cuda.paged import is_decoding
+from litgen.ops.memory import is_out_of_memory
+from litgen.ops.streams import RUNTIMES
+
+_MOST_ROWS = 256  # past this, the launches cost little beside the work
+_uncapturable: set[torch.device] = set()
+
+
+def _bucket(rows: int) -> int:
+    return 1 << (rows - 1).bit_length() if rows <= 32 else -(-rows // 32) * 32
+
+
+def _padded(layout: Layout[np.ndarray], rows: int) -> Layout[np.ndarray]:
+    def extended(array: np.ndarray, filler: int) -> np.ndarray:
+        return np.concatenate([array, np.full(rows - len(array), filler, np.int32)])
+
+    return Layout(extended(layout.positions, -1), extended(layout.tables, 0), extended(layout.kept, 0), layout.pages)
+
+
+@dataclass
+class _Graph:
+    captured: Any
+    out: Tensor
+
+
+class Replay:
+    """A bucket's first step runs uncaptured, which compiles and checks its kernels. Its second is captured."""
+
+    def __init__(self, forward: Forward, example: Tensor, bounds: Bounds) -> None:
+        self._forward, self._device, self._runtime = forward, example.device, RUNTIMES[example.device.type]
+        self._largest = bounds._replace(rows=_bucket(min(bounds.rows, _MOST_ROWS))).blank()
+        self._inputs = example.new_zeros(len(self._largest.positions), *example.shape[1:])
+        self._indices = example.new_zeros(len(pack(self._largest)), dtype=torch.int32)
+        self._graphs: dict[int, _Graph | None] = {}
+        self._pool = self._runtime.graph_pool_handle()  # shared, since each result is read before the next step
+
+    def __call__(self, x: Tensor, layout: Layout[np.ndarray]) -> Tensor:
+        captures = trust.is_trusted(self._device) and self._device not in _uncapturable
+        if not (captures and len(x) <= len(self._inputs) and is_decoding(layout)):
+            return self._run(x, Batch.on(self._device, layout))
+        rows = _bucket(len(x))
+        layout = _padded(layout, rows)
+        packed = torch.from_numpy(pack(layout)).pin_memory()
+        self._indices[: len(packed)].copy_(packed, non_blocking=True)
+        self._inputs[: len(x)].copy_(x)
+        graph = self._graphs.get(rows)
+        if graph is None:
+            batch = Batch(layout, unpack(self._indices, layout._replace(pages=self._largest.pages)))
+            if rows in self._graphs:
+                graph = self._capture(self._inputs[:rows], batch)
+            self._graphs[rows] = graph
+            if graph is None:
+                return self._run(self._inputs[:rows], batch)
+        graph.captured.replay()
+        return graph.out
+
+    def _run(self, x: Tensor, batch: Batch) -> Tensor:
+        with fusing():
+            return self._forward(x, batch)
+
+    def _capture(self, x: Tensor, batch: Batch) -> _Graph | None:
+        captured, collecting = self._runtime.CUDAGraph(), gc.isenabled()
+        gc.disable()  # freeing another graph or pinned memory would break the capture
+        try:
+            with trust.setting_up:
+                captured.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    out = self._run(x, batch)
+                finally:
+                    captured.capture_end()
+            return _Graph(captured, out)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            _uncapturable.add(self._device)
+            warnings.warn(f"Steps on {self._device} run without CUDA graphs ({trust.summary(error)}).", stacklevel=2)
+            return None
+        finally:
+            if collecting:
+                gc.enable()

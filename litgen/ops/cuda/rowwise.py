@@ -1,0 +1,79 @@
+"""Kernels that treat each row on its own."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from litgen.ops.cuda.launch import launch
+
+_BLOCK = 1024
+
+
+@triton.jit
+def _lookup(out: tensor, table: tensor, ids: tensor, WIDTH: constexpr, BLOCK: constexpr) -> None:
+    row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    source = tl.maximum(tl.load(ids + row), 0).to(tl.int64)
+    tl.store(out + row * WIDTH + i, tl.load(table + source * WIDTH + i, i < WIDTH), i < WIDTH)
+
+
+def lookup(table: Tensor, ids: Tensor) -> Tensor:
+    width = table.shape[1]
+    out = table.new_empty(*ids.shape, width)
+    launch(_lookup, (ids.numel(), triton.cdiv(width, _BLOCK)), out, table, ids, WIDTH=width, BLOCK=_BLOCK)
+    return out
+
+
+@triton.jit
+def _add_and_norm(
+    out: tensor, x: tensor, y: tensor, total: tensor, weight: tensor, bias: tensor, eps: tensor,
+    CENTRE: constexpr, WIDTH: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    i = tl.arange(0, BLOCK)
+    inside, at = i < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + i
+    value = tl.load(x + at, inside, other=0.0).to(tl.float32)
+    if y is not None:
+        rounded = (value + tl.load(y + at, inside, other=0.0).to(tl.float32)).to(total.dtype.element_ty)
+        tl.store(total + at, rounded, inside)
+        value = rounded.to(tl.float32)  # so that a cut between the two changes no bit
+    if CENTRE:
+        value = tl.where(inside, value - tl.sum(value) / WIDTH, 0.0)
+    value = value * tl.rsqrt(tl.sum(value * value) / WIDTH + eps) * tl.load(weight + i, inside).to(tl.float32)
+    if bias is not None:
+        value += tl.load(bias + i, inside).to(tl.float32)
+    tl.store(out + at, value, inside)
+
+
+def add_and_norm(
+    x: Tensor, y: Tensor | None, total: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, centre: bool
+) -> Tensor:
+    """The norm of `x + y`, whose sum also goes to `total`; or of `x` alone."""
+    out, block = x.new_empty(x.shape), triton.next_power_of_2(x.shape[-1])
+    shape = {"CENTRE": centre, "WIDTH": x.shape[-1], "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
+    launch(_add_and_norm, (x.shape[:-1].numel(),), out, x, y, total, weight, bias, eps, **shape)
+    return out
+
+
+@triton.jit
+def _activate(out: tensor, x: tensor, times: tensor, KIND: constexpr, WIDTH: constexpr, BLOCK: constexpr) -> None:
+    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, at = i < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + i
+    value = tl.load(x + at, inside).to(tl.float32)
+    if KIND == "silu":
+        value *= tl.sigmoid(value)
+    elif KIND == "gelu_tanh":  # (1 + tanh(u)) / 2 is the sigmoid of 2u
+        value *= tl.sigmoid(1.5957691216057308 * value * (1 + 0.044715 * value * value))
+    elif KIND == "gelu":
+        value *= 0.5 + 0.5 * tl.erf(value * 0.7071067811865476)
+    else:
+        value = tl.where(value < 0, 0.0, value)
+    if times is not None:
+        value *= tl.load(times + at, inside).to(tl.float32)
+    tl.store(out + at, value, inside)
+
+
+def activate(x: Tensor, kind: str, times: Tensor | None) -> Tensor:
+    out, width = x.new_empty(x.shape), x.shape[-1]
+    grid = (x.shape[:-1].numel(), triton.cdiv(width, _BLOCK))
+    launch(_activate, grid, out, x, times, KIND=kind, WIDTH=width, BLOCK=_BLOCK)
+    return out

@@ -1,0 +1,98 @@
+"""The whole GPU path, with its streams, events, graphs and kernels, on the adversarial double."""
+
+import pytest
+import torch
+
+from litgen import LLM, LitgenError, SamplingParams
+from litgen.engine.pipeline import Pipeline
+from litgen.ops import cuda
+from litgen.ops.cuda import paged, rowwise, trust
+from tests.support import queued
+from tests.support.gpu_checks import generate, same_answers, write_model
+from tests.support.tiny import assert_close, load, random_ids
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::RuntimeWarning")
+THREE = ["sim:0", "sim:1", "sim:2"]
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return generate("cpu")
+
+
+@pytest.mark.parametrize(
+    ("seed", "devices", "speculate"),
+    [
+        (0, ["sim:0"], True),
+        (1, ["sim:0", "sim:0"], False),
+        (2, THREE, False),
+        (3, ["sim:0", "sim:1", "sim:0"], True),
+        (4, ["sim:0", "cpu", "sim:1"], True),
+    ],
+)
+def test_the_right_tokens_in_any_order_of_work(fake_cuda, expected, seed, devices, speculate):
+    with fake_cuda(seed) as mode:
+        same_answers(generate(devices, speculate=speculate), expected)
+    assert mode.runtime.replays
+
+
+def test_the_double_catches_a_missing_event(fake_cuda, expected, monkeypatch):
+    monkeypatch.setattr(queued.Stream, "wait_event", lambda *_: None)
+    monkeypatch.setattr(trust, "passes", lambda *_: True)
+    with fake_cuda(), pytest.raises((AssertionError, LitgenError)):
+        same_answers(generate(["sim:0", "sim:0"]), expected)
+
+
+def test_a_step_is_launched_before_the_last_token_is_read_and_capture_is_lazy(fake_cuda, monkeypatch, tmp_path):
+    write_model(tmp_path)
+    depths, collect = [], Pipeline.collect
+    monkeypatch.setattr(Pipeline, "collect", lambda self: depths.append(len(self.in_flight)) or collect(self))
+    with fake_cuda() as mode, LLM(tmp_path, devices="sim:0") as llm:
+        llm.generate([1, 2, 3], SamplingParams(temperature=0, max_new_tokens=4))
+        assert depths == [2, 2, 2, 1] and mode.runtime.replays == 2 + 3  # of the blocks, and of the head
+
+
+def test_copies_that_deliver_zeros_go_through_the_host(fake_cuda, expected, tmp_path):
+    write_model(tmp_path)
+    ids = random_ids(1, 3) % 32
+    with fake_cuda(broken=[("sim:0", "sim:1")]):
+        with pytest.warns(UserWarning, match="from sim:0 to sim:1 arrive wrong") as said:
+            model = load(tmp_path, THREE, "sim:0")
+        logits = model(ids).cpu()
+        same_answers(generate(THREE), expected)
+    assert len(said) == 1
+    assert_close(logits, load(tmp_path)(ids))
+
+
+def _fails(*_, **__):
+    raise RuntimeError("ptxas fatal")
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "replacement", "message"),
+    [
+        (rowwise, "_add_and_norm", None, "add_and_norm kernel does not build"),
+        (paged, "_LOG2_E", paged.tl.constexpr(1.0), "attention kernel does not agree"),
+        (queued.Graph, "capture_begin", _fails, "without CUDA graphs"),
+    ],
+)
+def test_a_failure_is_said_once_and_costs_only_speed(
+    fake_cuda, expected, monkeypatch, module, name, replacement, message
+):
+    monkeypatch.setattr(trust, "_passed", set())
+    monkeypatch.setattr(module, name, replacement)
+    with fake_cuda(), pytest.warns(UserWarning, match=message) as said:
+        same_answers(generate(["sim:0"]), expected)
+    assert len([warning for warning in said if warning.category is UserWarning]) == 1
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA out of memory."), RuntimeError("CUDA error: out of memory")]
+)
+def test_running_out_of_memory_says_what_to_lower(fake_cuda, monkeypatch, error):
+    def exhausted(*_):
+        raise error
+
+    monkeypatch.setattr(cuda, "activate", exhausted)
+    with fake_cuda(), pytest.raises(LitgenError, match=r"out of memory\. Lower max_batch_size"):
+        generate(["sim:0"])

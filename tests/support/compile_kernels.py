@@ -1,0 +1,63 @@
+"""Compile every Triton kernel for the compute capabilities that are given, as launches on real shapes would."""
+
+import importlib
+import pkgutil
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from litgen.ops import cuda, reference
+from litgen.ops.cuda import launch, matmul, paged, rowwise
+from tests.support.paging import attention_case
+
+SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 90: 227 << 10}  # for one block
+
+
+def launch_all(dtype):
+    def blank(*shape):
+        return torch.empty(shape, dtype=dtype)
+
+    x, gain = blank(2, 4096), blank(4096)
+    matmul.product(x, blank(8192, 4096), None)
+    if dtype != torch.float32:
+        matmul.product(blank(2, 300), blank(50, 300), blank(50))
+        rowwise.lookup(x, torch.zeros(2, dtype=torch.int32))
+        rowwise.add_and_norm(x, x, x, gain, gain, 1e-5, True)
+        rowwise.add_and_norm(x, None, None, gain, None, 1e-5, False)
+        for kind in reference.ACTIVATIONS:
+            rowwise.activate(x, kind, x)
+    shapes = {torch.bfloat16: [(32, 8, 128, 64, 0)], torch.float16: [(7, 1, 80, 10, 8), (8, 4, 256, 128, 0)]}
+    for *heads, window in shapes.get(dtype, [(12, 12, 64, 0, 0)]):
+        for splits in (0, 2):
+            case = attention_case(*heads, [(0, 2)], window, sloped=bool(window))
+            case.run(lambda *arguments: paged.attention(*arguments, splits), dtype)  # noqa: B023
+
+
+def compile_for(capability):
+    target, compiled = GPUTarget("cuda", capability, 32), set()
+    backend = make_backend(target)
+
+    def run(kernel, grid, arguments, constants):
+        bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **constants)
+        options, *source = kernel._pack_args(backend, constants, *bound)
+        binary = triton.compile(ASTSource(kernel, *source), target, options.__dict__)
+        assert binary.asm["cubin"] and binary.metadata.shared <= SHARED_MEMORY[capability], (kernel, constants)
+        compiled.add(kernel)
+
+    launch.run, launch.capability = run, lambda _: divmod(capability, 10)
+    for dtype in (torch.float16, torch.float32, *[torch.bfloat16] * (capability >= 80)):
+        launch_all(dtype)
+    modules = [
+        importlib.import_module(f"{cuda.__name__}.{found.name}") for found in pkgutil.iter_modules(cuda.__path__)
+    ]
+    kernels = {value for module in modules for value in vars(module).values() if isinstance(value, JITFunction)}
+    helpers = {kernel for kernel in kernels if any(f"{kernel.__name__}(" in k.src for k in kernels - {kernel})}
+    assert compiled >= kernels - helpers, kernels - helpers - compiled
+
+
+for argument in sys.argv[1:]:
+    compile_for(int(argument))

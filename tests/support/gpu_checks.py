@@ -1,0 +1,99 @@
+"""Checks of the GPU path that need no test libraries. `make gpu-check` runs them on real cards; pytest, on doubles."""
+
+import tempfile
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+import yaml
+
+from litgen import GPT, LLM, Config, SamplingParams
+from litgen.generate.bench import write_number_tokenizer
+from litgen.ops import reference
+from litgen.ops.cuda import matmul, paged, rowwise
+from tests.support.paging import attention_case
+
+# Of the largest value: four roundings of the dtype, and float32's error in sums.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+ATTENTION_CASES = [
+    # heads, KV heads, head size, rotary pairs, (cached, new) for each sequence, window, slopes
+    (1, 1, 8, 0, [(0, 1)], 0, False),
+    (9, 3, 64, 32, [(200, 1), (31, 2), (0, 3)], 0, False),
+    (7, 1, 80, 10, [(40, 23), (64, 1)], 0, True),
+    (4, 4, 34, 17, [(100, 20), (7, 2)], 8, False),
+    (20, 1, 16, 8, [(170, 2)], 70, True),
+    (2, 1, 256, 64, [(33, 3)], 0, False),
+]
+
+
+def close(found, expected, dtype):
+    expected = expected.float().cpu()
+    bound = TOLERANCE[dtype] * expected.nan_to_num().abs().max().item()
+    torch.testing.assert_close(found.float().cpu(), expected, atol=bound, rtol=0, equal_nan=True)
+
+
+def _noise(device, dtype):
+    return lambda *shape: torch.randn(shape).to(device, dtype)
+
+
+def check_rowwise(device, dtype):
+    noise = _noise(device, dtype)
+    table, ids = noise(9, 1100), torch.tensor([[8, -1, 3]], device=device)
+    assert torch.equal(rowwise.lookup(table, ids), table[ids.clamp(min=0)])
+    for width, centre in ((33, True), (1100, False)):
+        x, y, total = (noise(2, 3, width) + 1 for _ in range(3))
+        norming = (noise(width), noise(width) if centre else None, 1e-2, centre)
+        fused = rowwise.add_and_norm(x, y, total, *norming)
+        assert torch.equal(total, x + y) and torch.equal(fused, rowwise.add_and_norm(total, None, None, *norming))
+        close(fused, reference.norm(total.float(), *norming), dtype)
+    for kind in reference.ACTIVATIONS:
+        x = noise(2, 1100) * 4
+        for times in (None, noise(2, 1100)):
+            close(rowwise.activate(x, kind, times), reference.activate(x.float(), kind, times), dtype)
+
+
+def check_product(device, dtype):
+    noise = _noise(device, dtype)
+    for rows, outputs, inputs in ((1, 1, 1), (1, 50, 300), (5, 33, 512), (16, 4100, 40)):
+        x, weight, bias = noise(rows, inputs), noise(outputs, inputs), noise(outputs) if rows > 1 else None
+        close(matmul.product(x, weight, bias), x.double() @ weight.double().T + (0 if bias is None else bias), dtype)
+
+
+def check_attention(device, dtype, cases=ATTENTION_CASES):
+    for shape in cases:
+        case = attention_case(*shape)
+        expected, expected_pool = case.run(reference.attention)
+        for splits in (0, 1, 3):
+            out, pool = case.run(lambda *arguments: paged.attention(*arguments, splits), dtype, device)  # noqa: B023
+            for found, wanted in zip((out, *pool), (expected, *expected_pool), strict=True):
+                close(found, wanted, dtype)
+
+
+def write_model(folder):
+    shape = dict(n_layer=3, n_embd=32, n_head=2, n_query_groups=1, intermediate_size=24, vocab_size=32, block_size=128)
+    config, generator = (
+        Config.from_name("Llama-3.2-1B", **shape, tie_embeddings=False),
+        torch.Generator().manual_seed(0),
+    )
+    state = GPT(config).state_dict()
+    state = {name: torch.randn(t.shape, generator=generator) * 0.25 + (t.dim() == 1) for name, t in state.items()}
+    Path(folder, "model_config.yaml").write_text(yaml.dump(asdict(config)))
+    torch.save(state, Path(folder, "lit_model.pth"))
+    write_number_tokenizer(folder, config.vocab_size)
+
+
+def generate(devices, new_tokens=7, **options):
+    """A prompt that crosses a page, beside short ones that end at other times; then the same again, penalised."""
+    params = SamplingParams(temperature=0, max_new_tokens=new_tokens, logprobs=0)
+    prompts = [[token % 31 for token in range(0, 35 * 7, 7)], [3], [4, 5]]
+    each = [params, replace(params, temperature=1.0, top_k=5, seed=1), replace(params, max_new_tokens=2)]
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(folder)
+        with LLM(folder, devices=devices, **options) as llm:
+            return llm.generate(prompts, each) + llm.generate(prompts[0], replace(each[2], repetition_penalty=1.5))
+
+
+def same_answers(found, expected):
+    assert [result.token_ids for result in found] == [result.token_ids for result in expected]
+    scores = ([entry for result in results for entry in result.logprobs] for results in (found, expected))
+    torch.testing.assert_close(*scores, atol=1e-4, rtol=0)
