@@ -7,14 +7,21 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
+
+import numpy as np
+import torch
 
 from benchmarks import models
 from benchmarks.peers import HOME, THREADS, Worker, python_of
 from benchmarks.simulation import least_busy_share
+from litgen import Tokenizer
 from litgen.generate.bench import DECODE_PROMPT_TOKENS, random_prompts
 
+GGUF_KINDS = {None: "F16", "int8": "Q8_0", "int4": "Q4_0"}
 VOCABULARY = 49152
 PASSAGE = (
     "The harbour town woke late on the day of the fair. Fishing boats that had come in before dawn lay quiet along the "
@@ -35,11 +42,11 @@ class Table:
     def litgen(self, size: str, **options: Any) -> Worker:
         return self.workers.enter_context(Worker("litgen", models.hugging_face(size), **options))
 
-    def peers(self, size: str, *names: str, **llama_cpp: Any) -> dict[str, list[Worker]]:
+    def peers(self, size: str, *names: str, kind: str = "F16", **llama_cpp: Any) -> dict[str, list[Worker]]:
         """Each peer in all the settings that might be its best."""
         settings = {
             "llama.cpp": lambda: [
-                Worker("llama_cpp", models.gguf(size), flash=on, **llama_cpp) for on in (False, True)
+                Worker("llama_cpp", models.gguf(size, kind), flash=on, **llama_cpp) for on in (False, True)
             ],
             "transformers": lambda: [
                 Worker("transformers", models.hugging_face(size), dtype=d) for d in ("float32", "bfloat16")
@@ -75,27 +82,47 @@ class Table:
     def note(self, title: str, ours: str, name: str, theirs: str, ratio: float) -> None:
         print(f"| {title} | {ours} | {name} | {theirs} | {ratio:.2f} |", flush=True)
 
+    def sizes(self, title: str, unit: str, ours: float, name: str, theirs: float) -> None:
+        self.note(title, f"{ours / 1e9:.3g} {unit}", name, f"{theirs / 1e9:.3g} {unit}", ours / theirs)
 
-def one_stream(table: Table, size: str, new_tokens: int, *names: str) -> None:
-    ours, peers = table.litgen(size), table.peers(size, *names)
-    rate = table.decode(f"{size} decode", random_prompts(1, DECODE_PROMPT_TOKENS, VOCABULARY), new_tokens, ours, peers)
+
+def one_stream(table: Table, size: str, *names: str, quantize: str | None = None) -> None:
+    kind, title = GGUF_KINDS[quantize], f"{size} {quantize}" if quantize else size
+    ours, peers = table.litgen(size, quantize=quantize, max_batch_size=1), table.peers(size, *names, kind=kind)
+    prompts = random_prompts(1, DECODE_PROMPT_TOKENS, VOCABULARY)
+    rate = table.decode(f"{title} decode", prompts, 64 if size == "135M" else 24, ours, peers)
     prompts = random_prompts(1, 256, VOCABULARY)
-    table.compare(
-        f"{size} prefill of 256",
-        "tokens/s",
-        lambda w: 256 / w.call("complete", prompts=prompts, new_tokens=1),
-        ours,
-        peers,
-    )
+
+    def prefill(worker: Worker) -> float:
+        return 256 / worker.call("complete", prompts=prompts, new_tokens=1)
+
+    table.compare(f"{title} prefill of 256", "tokens/s", prefill, ours, peers)
     memory, bandwidth = ours.call("memory", tokens=256), ours.call("read_bandwidth")
-    read, needed = rate * memory["read"], memory["weights"] + memory["cache"]
-    table.note(
-        f"{size} weights read", f"{read / 1e9:.1f} GB/s", "BLAS read", f"{bandwidth / 1e9:.1f} GB/s", read / bandwidth
-    )
-    peak = memory["peak"]
-    table.note(
-        f"{size} peak memory", f"{peak / 1e9:.2f} GB", "weights and cache", f"{needed / 1e9:.2f} GB", peak / needed
-    )
+    table.sizes(f"{title} weights read", "GB/s", rate * memory["read"], "BLAS read", bandwidth)
+    table.sizes(f"{title} peak memory", "GB", memory["peak"], "weights and cache", memory["weights"] + memory["cache"])
+    table.sizes(f"{title} peak memory", "GB", memory["peak"], "planned", memory["planned"] + memory["cache"])
+    if quantize:
+        table.sizes(f"{title} weights", "GB", memory["weights"], "llama.cpp", models.gguf(size, kind).stat().st_size)
+
+
+def divergence(table: Table) -> None:
+    """Mean KL divergence from float32, over every position of some prose."""
+    tokenizer = Tokenizer(models.SMALL)
+    essay = " ".join(" ".join(topics[name] for name in ("objects", "execmodel")).split())  # of Python's manual
+    texts = [tokenizer.encode(PASSAGE), *torch.tensor(tokenizer.encode(essay)[:1536]).view(-1, 256).tolist()]
+
+    def scores(worker: Worker) -> torch.Tensor:
+        worker.call("save_logits", texts=texts, path=str(HOME / "logits.npy"))
+        return torch.from_numpy(np.load(HOME / "logits.npy")).log_softmax(-1)
+
+    exact = scores(table.litgen("135M"))
+    for quantize in ("int8", "int4"):
+        workers = (
+            table.litgen("135M", quantize=quantize),
+            table.peers("135M", "llama.cpp", kind=GGUF_KINDS[quantize])["llama.cpp"][0],
+        )
+        ours, theirs = (float((exact.exp() * (exact - scores(worker))).sum(-1).mean()) for worker in workers)
+        table.note(f"135M {quantize} KL divergence", f"{ours:.4f}", "llama.cpp", f"{theirs:.4f}", ours / theirs)
 
 
 def overheads(table: Table) -> None:
@@ -170,9 +197,19 @@ def simulation(table: Table) -> None:
 
 
 GROUPS: dict[str, Callable[[Table], None]] = {
-    "135M": lambda table: one_stream(table, "135M", 64, "llama.cpp", "transformers", "LitGPT"),
-    "1B": lambda table: one_stream(table, "1B", 24, "llama.cpp"),
-    **{f.__name__: f for f in (overheads, start_up, streams, many_prompts, speculation, long_context, simulation)},
+    "135M": lambda table: one_stream(table, "135M", "llama.cpp", "transformers", "LitGPT"),
+    "1B": lambda table: one_stream(table, "1B", "llama.cpp"),
+    **{
+        f"{size}-{kind}": partial(
+            lambda size, kind, table: one_stream(table, size, "llama.cpp", quantize=kind), size, kind
+        )
+        for size in ("135M", "1B")
+        for kind in ("int8", "int4")
+    },
+    **{
+        f.__name__: f
+        for f in (divergence, overheads, start_up, streams, many_prompts, speculation, long_context, simulation)
+    },
 }
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

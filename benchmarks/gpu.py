@@ -94,7 +94,7 @@ def check(table: Table, device: str, dtypes: list[torch.dtype]) -> None:
             table.add(f"{name.removeprefix('check_')} kernels, {dtype}", "", partial(kernels, device, dtype))
 
     def generates(devices: list[str]) -> None:
-        gpu_checks.same_answers(gpu_checks.generate(devices, 60), gpu_checks.generate("cpu", 60))
+        gpu_checks.same_answers(gpu_checks.generate(devices, 60), gpu_checks.generate(["cpu"], 60))
 
     cards = [f"cuda:{index}" for index in range(min(torch.cuda.device_count(), 3))]
     for devices in ([device], [device] * 3, [device, "cpu"], ["cpu", device], *[cards] * (len(cards) > 1)):

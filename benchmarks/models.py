@@ -51,7 +51,12 @@ def hugging_face(size: str) -> Path:
     return Source(SMALL).download() if size == "135M" else _once("1B", _write_1b)
 
 
-def gguf(size: str) -> Path:
+def gguf(size: str, kind: str = "F16") -> Path:
+    if kind != "F16":
+        command = [python_of("llama_cpp"), WORKERS / "quantise_gguf.py", gguf(size), kind]
+        return _once(
+            f"{size}-{kind}.gguf", lambda path: subprocess.run([*command, path], check=True, capture_output=True)
+        )
     command = [python_of("llama_cpp"), WORKERS / "write_gguf.py", hugging_face(size)]
     return _once(f"{size}.gguf", lambda path: subprocess.run([*command, path], check=True))
 

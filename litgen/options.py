@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 from litgen.errors import LitgenError
 
 PRECISIONS = {"32-true": "float32", "bf16-true": "bfloat16", "16-true": "float16"}
+QUANTISATIONS = ("int8", "int4")
 MAX_SAMPLES = 10_000
 
 Options = TypeVar("Options")
@@ -24,8 +26,8 @@ def check_names(given: Sequence[Any], known: Sequence[str]) -> None:
             raise LitgenError(f"There is no option {name!r} here. {advice}")
 
 
-def names_of(options: Any) -> list[str]:
-    return [field.name for field in fields(options)]
+def names_of(*groups: Any) -> list[str]:
+    return [field.name for group in groups for field in fields(group)]
 
 
 def build(kind: type[Options], values: Mapping[str, Any]) -> Options:
@@ -45,6 +47,19 @@ def check_number(owner: Any, name: str, kind: type, low: float, high: float = ma
             wanted += f" {'above' if above else 'of at least'} {low}" + (f" and at most {high}" * (high < math.inf))
         raise LitgenError(f"{name} must be {wanted}, not {value!r}.")
     object.__setattr__(owner, name, kind(value))
+
+
+def parse_size(given: Any) -> int:
+    """Bytes, from a count of them or from text such as 24GiB or 1.5 GB."""
+    found = re.fullmatch(r"(\d{1,20}(?:\.\d+)?(?:e\+?\d\d?)?) *(?:([kmgt])(i?)b|b)?", str(given).strip(" '\"").lower())
+    if not found or not float(found[1]):
+        raise LitgenError(f"max_memory takes sizes such as 24GiB or 500MB, not {given!r}.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+
+
+def spell_size(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size} B"
 
 
 def check_switches(owner: Any, *names: str) -> None:
@@ -120,19 +135,36 @@ class LoadOptions:
     Args:
         devices: auto (every GPU, else the CPU), a count, a name, or several such as cuda:0,cuda:1,cpu or 0,1.
             The first also holds the embedding and the head.
-        split: How many blocks each device gets, such as 10,20. By default as even as possible.
+        split: How many blocks each device gets, such as 10,20. By default what fits and balances their work.
+        max_memory: The most to take on each device, such as 24GiB,12GiB, or one size for all. By default what is free.
+        quantize: int8 or int4 rounds the weights as they load.
         precision: 32-true, bf16-true or 16-true. By default the checkpoint's own.
         revision: A branch, tag or commit of a model on the Hub.
     """
 
     devices: int | str | Sequence[int | str] = "auto"
     split: Sequence[int] | None = None
+    max_memory: int | str | Sequence[int | str] | None = None
+    quantize: str | None = None
     precision: str | None = None
     revision: str | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in (None, *PRECISIONS):
             raise LitgenError(f"precision must be one of {', '.join(PRECISIONS)}, not {self.precision!r}.")
+        if self.quantize not in (None, *QUANTISATIONS):
+            hint = " In place of bitsandbytes, use int4." * str(self.quantize).startswith("bnb.")
+            raise LitgenError(f"quantize must be {' or '.join(QUANTISATIONS)}, not {self.quantize!r}.{hint}")
+        self.memory_limits  # noqa: B018  # for its errors
+
+    @property
+    def memory_limits(self) -> int | list[int] | None:
+        given = self.max_memory
+        if isinstance(given, str) and ("," in given or "[" in given):
+            given = given.strip("[] ").split(",")
+        if isinstance(given, list | tuple):
+            return [parse_size(size) for size in given]
+        return None if given is None else parse_size(given)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,28 +181,39 @@ class TextOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineOptions:
-    """How requests are run.
+class ContextOptions:
+    """How much runs at once.
 
     Args:
         max_seq_length: The most tokens in a prompt and its completion. By default the longest context that fits.
         max_batch_size: The most sequences that run at once. The rest wait.
-        prefix_cache: Reuse the work done on earlier prompts that begin the same way.
-        speculate: Guess tokens from repeats in the text and check several in one step. The output is the same.
     """
 
     max_seq_length: int | None = None
     max_batch_size: int = 64
-    prefix_cache: bool = True
-    speculate: bool = True
 
     def __post_init__(self) -> None:
         check_number(self, "max_seq_length", int, 1)
         check_number(self, "max_batch_size", int, 1, 4096)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """How requests are run.
+
+    Args:
+        prefix_cache: Reuse the work done on earlier prompts that begin the same way.
+        speculate: Guess tokens from repeats in the text and check several in one step. The output is the same.
+    """
+
+    prefix_cache: bool = True
+    speculate: bool = True
+
+    def __post_init__(self) -> None:
         check_switches(self, "prefix_cache", "speculate")
 
 
-LLM_OPTIONS = (LoadOptions, TextOptions, EngineOptions)
+LLM_OPTIONS = (LoadOptions, TextOptions, ContextOptions, EngineOptions)
 
 
 def pick(kind: type[Options], values: Mapping[str, Any]) -> Options:
@@ -179,4 +222,4 @@ def pick(kind: type[Options], values: Mapping[str, Any]) -> Options:
 
 
 def llm_options(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: values[name] for group in LLM_OPTIONS for name in names_of(group) if name in values}
+    return {name: values[name] for name in names_of(*LLM_OPTIONS) if name in values}

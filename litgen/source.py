@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import yaml
 
 from litgen.errors import LitgenError
+from litgen.options import spell_size
 
 LITGPT_CONFIG, LITGPT_WEIGHTS = "model_config.yaml", "lit_model.pth"
 TEXT_FILES = (
@@ -22,6 +24,8 @@ TEXT_FILES = (
     "prompt_style.yaml",
     "generation_config.json",
     "config.json",
+    "quantize_config.json",
+    "quant_config.json",
     LITGPT_CONFIG,
 )
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -70,6 +74,7 @@ class Source:
             raise LitgenError(f"A checkpoint is a Hub id or a path, not {name!r}.")
         self.name = os.fspath(name)
         self.on_hub = False
+        self._sizes: dict[str, int] = {}  # of files on the Hub
         self._chosen_weights: str | None = None
         path = Path(os.path.expanduser(self.name))
         if os.path.exists(path):
@@ -108,12 +113,28 @@ class Source:
         has_weights = LITGPT_WEIGHTS in self or f"{LITGPT_WEIGHTS}.lora" in self
         return has_weights or (LITGPT_CONFIG in self and "config.json" not in self)
 
+    @property
+    def _candidates(self) -> Sequence[str]:
+        return (LITGPT_WEIGHTS, f"{LITGPT_WEIGHTS}.lora") if self.is_litgpt else _WEIGHTS
+
+    def _first_weights(self) -> str | None:
+        return self._chosen_weights or next((file for file in self._candidates if file in self), None)
+
+    def holds_weights(self) -> bool:
+        """Whether all the weights are on this machine."""
+        return bool(self._first_weights()) and all((self._folder / file).exists() for file in self.weight_files())
+
+    def download_bytes(self) -> int:
+        """What is still to be fetched of the weights."""
+        return self._absent_bytes(self.weight_files(), self._folder) if self._first_weights() else 0
+
+    def _absent_bytes(self, files: Sequence[str], folder: Path) -> int:
+        return sum(self._sizes.get(file, 0) for file in files if not (folder / file).exists())
+
     def weight_files(self) -> list[str]:
         """The files that hold the weights, their index first if they have one."""
-        candidates = (LITGPT_WEIGHTS, f"{LITGPT_WEIGHTS}.lora") if self.is_litgpt else _WEIGHTS
-        chosen = self._chosen_weights or next((file for file in candidates if file in self), None)
-        if chosen is None:
-            raise LitgenError(f"{self.name} holds no weights: it has none of {', '.join(candidates)}.")
+        if (chosen := self._first_weights()) is None:
+            raise LitgenError(f"{self.name} holds no weights: it has none of {', '.join(self._candidates)}.")
         if chosen.endswith(".lora"):
             raise LitgenError(f"{chosen} in {self.name} is an unmerged LoRA. Merge it first with `litgpt merge_lora`.")
         if not chosen.endswith(".index.json"):
@@ -159,11 +180,20 @@ class Source:
                 except hub.errors.CachedRepoTreeNotFoundError:  # offline, with files that another library fetched
                     self._files = {entry.name for entry in self._folder.iterdir()}
                     return
-        self._files = {entry.path for entry in listing}
+        self._sizes = {entry.path: getattr(entry, "size", 0) for entry in listing}
+        self._files = set(self._sizes)
 
     def _fetch(self, files: Sequence[str], into: Path | None = None) -> None:
         import huggingface_hub as hub
 
+        folder = (into or self._folder).absolute()
+        needed = self._absent_bytes(files, folder)
+        free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+        if needed > free:
+            raise LitgenError(
+                f"The download of {spell_size(needed)} does not fit on the disk at {folder}: it is "
+                f"{spell_size(needed - free)} short. Free some space, or set HF_HOME to a folder on a larger disk."
+            )
         with self._hub_errors():
             hub.snapshot_download(self.name, revision=self._commit, allow_patterns=list(files), local_dir=into)
 

@@ -1,6 +1,7 @@
 import time
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from protocol import seconds, serve
@@ -9,6 +10,8 @@ import litgen.ops.cpu  # noqa: F401  # so that it counts among the bare imports
 from litgen import LLM, SamplingParams
 from litgen.generate import bench
 from litgen.ops.memory import peak_memory
+from litgen.placement.forms import own_weights
+from litgen.placement.needs import process_bytes
 
 
 class Litgen:
@@ -29,11 +32,16 @@ class Litgen:
         )
         return completion[0].prompt_token_ids, completion[0].token_ids
 
+    @torch.no_grad()
+    def save_logits(self, texts: list[list[int]], path: str) -> None:
+        np.save(path, torch.cat([self.llm.model(torch.tensor([text]))[0] for text in texts]).numpy())
+
     def memory(self, tokens: int) -> dict[str, int]:
         config = self.llm.model.config
         return {
             "peak": peak_memory([])["cpu"] - self.bare,
-            "weights": sum(weight.nbytes for weight in self.llm.model.parameters()),
+            "weights": sum(weight.nbytes for weight in own_weights(self.llm.model).values()),
+            "planned": process_bytes(config) + sum(s.weight_bytes + s.working_bytes for s in self.llm.plan.stages),
             "cache": tokens * config.n_layer * 2 * config.n_query_groups * config.head_size * 4,
             "read": bench.bytes_per_token(self.llm.model),
         }

@@ -60,6 +60,16 @@ class LlamaCpp:
         texts = self._prefill(prompts)
         return len(prompts) * new_tokens / seconds(lambda: self._extend(texts, new_tokens))
 
+    def save_logits(self, texts: list[list[int]], path: str) -> None:
+        found = []
+        for text in texts:
+            llama.llama_memory_clear(self.memory, False)
+            self._run([(token, position, 0, True) for position, token in enumerate(text)])
+            found.append(
+                np.ctypeslib.as_array(llama.llama_get_logits(self.context), (len(text), self.vocabulary)).copy()
+            )
+        np.save(path, np.concatenate(found))
+
     def complete(self, prompts: list[list[int]], new_tokens: int) -> float:
         llama.llama_memory_clear(self.memory, False)
         return seconds(lambda: self._extend(self._prefill(prompts), new_tokens - 1))

@@ -16,7 +16,8 @@ from litgen.errors import LitgenError
 from litgen.source import Source
 
 _SLICE_BYTES = 16 << 20
-_SAFETENSORS_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_SAFETENSORS_DTYPES = _FLOATS | {"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "I32": torch.int32}
 
 
 class _File:
@@ -43,8 +44,8 @@ class _File:
             self._contents, self._bytes_read = self._open(), 0
         return self._contents
 
-    def rows(self, name: str, start: int, end: int) -> Tensor:
-        rows = self.tensor(name)[start:end]
+    def rows(self, name: str, which: Any) -> Tensor:
+        rows = self.tensor(name)[which]
         self._bytes_read += rows.nbytes
         if self._bytes_read >= self._bytes_per_opening:
             self._contents = None
@@ -105,16 +106,23 @@ class _Pickle(_File):
 
     def listing(self) -> Iterator[tuple[str, tuple[int, ...], torch.dtype | str]]:
         for name, tensor in self.contents.items():
-            is_weight = tensor.dtype in _SAFETENSORS_DTYPES.values()
-            yield name, tuple(tensor.shape), tensor.dtype if is_weight else str(tensor.dtype)
+            yield name, tuple(tensor.shape), tensor.dtype
 
 
 @dataclass(frozen=True)
 class StoredTensor:
     name: str
     shape: tuple[int, ...]
-    dtype: torch.dtype | str  # a string names a type that weights cannot have
+    dtype: torch.dtype | str  # a string names a type that nothing here reads
     file: _File
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in _FLOATS.values()
+
+    def read(self) -> Tensor:
+        """All of it, as a view whose pages are read when they are touched."""
+        return self.file.rows(self.name, ...)
 
     def slices(self, start: int = 0, end: int | None = None) -> Iterator[tuple[int, Tensor]]:
         """These rows in bounded pieces, each with its offset from `start`."""
@@ -122,7 +130,7 @@ class StoredTensor:
         end = self.shape[0] if end is None else end
         step = max(1, _SLICE_BYTES // (torch.Size(self.shape[1:]).numel() * self.dtype.itemsize))
         for first in range(start, end, step):
-            yield first - start, self.file.rows(self.name, first, min(first + step, end))
+            yield first - start, self.file.rows(self.name, slice(first, min(first + step, end)))
 
 
 def open_tensors(source: Source) -> dict[str, StoredTensor]:

@@ -59,7 +59,15 @@ def _shard(text: str) -> tuple[int, int]:
 
 def _job(values: dict[str, Any], input_digest: str, source: Source, tokenizer: "Tokenizer") -> dict[str, Any]:
     """All that decides the output. An option that is unset is left out, so that adding one does not orphan old jobs."""
-    options = [*names_of(SamplingParams), "shard", "prompt_style", "sys_prompt", "precision", "max_seq_length"]
+    options = [
+        *names_of(SamplingParams),
+        "shard",
+        "prompt_style",
+        "sys_prompt",
+        "precision",
+        "quantize",
+        "max_seq_length",
+    ]
     text = tokenizer.source
     return {
         "input": input_digest,

@@ -16,6 +16,7 @@ COMMANDS = {
     "generate_sequentially": "Continue a prompt, with the model's layers split across devices.",
     "chat": "Hold a conversation in the terminal.",
     "batch": "Work through a file of prompts. It resumes where it stopped.",
+    "plan": "Show what would go where and whether it fits, without fetching weights.",
     "bench": "Measure speed on this machine.",
     "download": "Fetch a checkpoint for use offline.",
 }

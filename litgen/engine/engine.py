@@ -19,23 +19,22 @@ from litgen.model import GPT
 from litgen.ops.memory import memory_errors
 from litgen.ops.streams import RUNTIMES
 from litgen.options import EngineOptions
-from litgen.placement.capacity import cache_capacity
+from litgen.placement.needs import step_tokens
 from litgen.placement.plan import Plan
 
-# Tokens in a step, and the size below which a step waits on memory rather than arithmetic, so that drafts are cheap.
-_CPU_SIZES, _GPU_SIZES = (256, 12), (2048, 32)
-_MEMORY_CURE = "Lower max_batch_size or max_seq_length, or give that device fewer blocks."
+# Below this many tokens a step waits on memory rather than arithmetic, so that drafts are cheap.
+_CPU_DRAFTS, _GPU_DRAFTS = 12, 32
+_MEMORY_CURE = "Lower max_batch_size, max_seq_length or that device's max_memory."
 
 
-def limits_for(plan: Plan, options: EngineOptions, pages: int) -> Limits:
+def limits_for(plan: Plan, options: EngineOptions, sequences: int) -> Limits:
     devices = plan.block_devices
     on_cpu = any(device.type == "cpu" for device in devices)
-    step_tokens, draft_tokens = _CPU_SIZES if on_cpu else _GPU_SIZES
     return Limits(
-        pages=pages,
-        sequences=options.max_batch_size,
-        step_tokens=max(step_tokens, 2 * options.max_batch_size),
-        draft_tokens=draft_tokens if options.speculate else 0,
+        pages=plan.pages,
+        sequences=sequences,
+        step_tokens=step_tokens(on_cpu, sequences),
+        draft_tokens=(_CPU_DRAFTS if on_cpu else _GPU_DRAFTS) if options.speculate else 0,
         micro_batches=micro_batches_for(devices),
         prefix_cache=options.prefix_cache,
         run_ahead=all(device.type in RUNTIMES for device in (plan.root, *devices)),
@@ -57,15 +56,14 @@ def run_step(scheduler: Scheduler, pipeline: Pipeline, sampler: Sampler) -> None
 class Engine:
     """Runs requests on a placed model, whose cache it borrows until `close`. Any thread may call it."""
 
-    def __init__(self, model: GPT, plan: Plan, options: EngineOptions, vocabulary: int) -> None:
+    def __init__(self, model: GPT, plan: Plan, options: EngineOptions, sequences: int, vocabulary: int) -> None:
         model.check_not_lent()
         self._model, self._plan, self._own_length = model, plan, model.max_seq_length
-        self.max_seq_length, pages = cache_capacity(model, options.max_seq_length, options.max_batch_size)
-        if self.max_seq_length > model.max_seq_length:
-            model.max_seq_length = self.max_seq_length
+        if plan.length > model.max_seq_length:
+            model.max_seq_length = plan.length
         with memory_errors(_MEMORY_CURE):
-            model.lend_kv_cache(self, pages)
-        self.limits = limits_for(plan, options, pages)
+            model.lend_kv_cache(self, plan.pages)
+        self.limits = limits_for(plan, options, sequences)
         self.scheduler, self.pipeline = Scheduler(self.limits), Pipeline([])
         dtypes = sorted({str(weight.dtype).removeprefix("torch.") for weight in model.parameters()})
         self._sampler = Sampler(vocabulary, " and ".join(dtypes))

@@ -11,9 +11,9 @@ from itertools import islice
 from litgen.engine.pages import Pages, page_key
 from litgen.engine.request import Request
 from litgen.ops.batch import PAGE_SIZE, pages_for
+from litgen.placement.needs import SCORED_PROMPT_TOKENS
 
 _SMALLEST_SHARE = 64  # prompts are not spread over micro-batches in smaller pieces than this
-SCORED_PROMPT_TOKENS = 256  # in a step, since each takes a row of logits
 _IDLE_TOKENS, _IDLE_SEQUENCES = 4096, 4  # what a cache that grows with use keeps for reuse: the larger of these
 
 

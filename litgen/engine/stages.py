@@ -108,10 +108,7 @@ class ModuleStage:
 
 
 def build_stages(model: GPT, plan: Plan, limits: Limits, sampler: Sampler) -> list[Stage]:
-    runs = list(plan.stages)
-    if runs[0][0] != plan.root:
-        runs.insert(0, (plan.root, range(0)))
-    runs = [run for index, run in enumerate(runs) if run[1] or not index]
+    runs = [(stage.device, stage.blocks) for index, stage in enumerate(plan.stages) if stage.blocks or not index]
     bounds = Bounds(limits.step_tokens, limits.sequences * pages_for(model.max_seq_length))
     blocks = [BlockStage(model, *run, bounds, first=not index) for index, run in enumerate(runs)]
     return [*blocks, HeadStage(model, sampler, bounds._replace(entries=0))]

@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 import tokenizers
 import torch
 
+from litgen.checkpoints.schemes import scheme_of
 from litgen.errors import LitgenError
 from litgen.generate.llm import LLM
 from litgen.model import GPT, Config
 from litgen.model.presets import PRESETS
-from litgen.options import EngineOptions, LoadOptions, SamplingParams, pick
+from litgen.options import ContextOptions, LoadOptions, SamplingParams, pick
 from litgen.placement.build import place
-from litgen.placement.plan import Plan
+from litgen.placement.forms import named_weights
+from litgen.placement.weights import stored_dtype
 from litgen.source import Source
 from litgen.text.tokenizer import Tokenizer
 
@@ -35,21 +37,24 @@ def write_number_tokenizer(folder: str | Path, size: int) -> None:
 
 def random_llm(name: str, **options: Any) -> LLM:
     """A preset's or a checkpoint's shape with random weights."""
-    loading, running = pick(LoadOptions, options), pick(EngineOptions, options)
+    loading, context = pick(LoadOptions, options), pick(ContextOptions, options)
     if name in PRESETS and not Path(name).exists():
-        config, stored = Config.from_name(name), "bfloat16"
+        config, stored = Config.from_name(name), torch.bfloat16
     else:
         source = Source(name, loading.revision)
-        config, settings = Config.from_checkpoint(source), source.settings("config.json")
-        stored = settings.get("dtype") or settings.get("torch_dtype") or "float32"
+        config, stored = Config.from_checkpoint(source), stored_dtype(source)
+        if scheme_of(source) is not None:
+            raise LitgenError(
+                "Random weights cannot stand for a quantised checkpoint. Use the original and --quantize."
+            )
     with torch.device("meta"):
-        model = GPT(config).to(getattr(torch, stored))
-    plan = Plan.make(config.n_layer, loading)
-    with warnings.catch_warnings(action="ignore"):
-        place(model, plan, running.max_seq_length or config.block_size, loading.precision, None)
+        model = GPT(config).to(stored)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*random weights")
+        plan = place(model, None, loading, context.max_seq_length, context.max_batch_size)
     with tempfile.TemporaryDirectory() as folder:
         write_number_tokenizer(folder, config.vocab_size)
-        return LLM._from_plan(model, plan, Tokenizer(folder), running)
+        return LLM._from_plan(model, plan, Tokenizer(folder), options)
 
 
 def random_prompts(count: int, length: int, vocabulary: int) -> list[list[int]]:
@@ -100,7 +105,7 @@ def _too_short(llm: LLM) -> LitgenError:
 def bytes_per_token(model: GPT) -> int:
     """The weights that a decode step reads: all but the embeddings, of which it needs one row."""
     modules = (*model.blocks, model.transformer.ln_f, model.lm_head)
-    return sum(weight.nbytes for module in modules for weight in module.parameters())
+    return sum(weight.nbytes for module in modules for weight in named_weights(module).values())
 
 
 @dataclass

@@ -15,19 +15,18 @@ from litgen.generate.completion import Completion, Generation
 from litgen.generate.prompts import Conversation, Prompt, RequestMaker, is_conversation, is_token_list, plain
 from litgen.generate.sequentially import unwrap
 from litgen.model import GPT, Config
-from litgen.model.gpt import check_length
 from litgen.options import (
     LLM_OPTIONS,
+    ContextOptions,
     EngineOptions,
     LoadOptions,
     SamplingParams,
     TextOptions,
-    build,
     check_names,
     names_of,
     pick,
 )
-from litgen.placement.build import is_on_meta, place
+from litgen.placement.build import is_on_meta, place, plan_in_place
 from litgen.placement.plan import Plan
 from litgen.source import Source, as_source
 from litgen.text.template import ChatTemplate
@@ -50,22 +49,21 @@ class LLM:
 
     Args:
         checkpoint: A Hub id, a folder, or a weights file in one.
-        options: The fields of `LoadOptions`, `TextOptions` and `EngineOptions` in `litgen.options`: `devices`, `split`,
+        options: The fields of the option groups in `litgen.options`: `devices`, `split`, `max_memory`, `quantize`,
             `precision`, `revision`, `tokenizer`, `chat_template`, `max_seq_length`, `max_batch_size`, `prefix_cache`
             and `speculate`.
     """
 
     def __init__(self, checkpoint: str | os.PathLike[str] | Source, **options: Any) -> None:
-        check_names(list(options), [name for group in LLM_OPTIONS for name in names_of(group)])
-        loading, text, running = pick(LoadOptions, options), pick(TextOptions, options), pick(EngineOptions, options)
+        check_names(list(options), names_of(*LLM_OPTIONS))
+        loading, text, context = pick(LoadOptions, options), pick(TextOptions, options), pick(ContextOptions, options)
+        pick(EngineOptions, options)  # checked before the long load
         source = as_source(checkpoint, loading.revision)
-        config = Config.from_checkpoint(source)
-        plan = Plan.make(config.n_layer, loading)
-        tokenizer = open_tokenizer(text.tokenizer or source, text.chat_template)
         with torch.device("meta"):
-            model = GPT(config)
-        place(model, plan, running.max_seq_length or config.block_size, loading.precision, source)
-        self._open(model.eval(), tokenizer, source, plan, running)
+            model = GPT(Config.from_checkpoint(source))
+        tokenizer = open_tokenizer(text.tokenizer or source, text.chat_template)
+        plan = place(model, source, loading, context.max_seq_length, context.max_batch_size)
+        self._open(model.eval(), tokenizer, source, plan, options)
 
     @classmethod
     def from_model(
@@ -76,27 +74,31 @@ class LLM:
         chat_template: str | None = None,
         **options: Any,
     ) -> "LLM":
-        """Generate with a `GPT` that has its weights, where they are. `options` are those of `EngineOptions`."""
-        gpt, running = unwrap(model), build(EngineOptions, options)
+        """Generate with a `GPT` that has its weights, where they are.
+
+        `options` are `max_seq_length`, `max_batch_size`, `prefix_cache` and `speculate`.
+        """
+        check_names(list(options), names_of(ContextOptions, EngineOptions))
+        gpt, context, tokenizer = unwrap(model), pick(ContextOptions, options), open_tokenizer(tokenizer, chat_template)
         if is_on_meta(gpt):
             raise LitgenError("The model is on the meta device. Give it weights with sequential(..., checkpoint=...).")
-        check_length(running.max_seq_length or gpt.max_seq_length, gpt.config)
-        if gpt.cos.device != gpt.root:
-            gpt.max_seq_length = gpt.max_seq_length
-        return cls._from_plan(gpt, Plan.of_model(gpt), open_tokenizer(tokenizer, chat_template), running)
+        gpt.max_seq_length = gpt.max_seq_length  # drops its cache, and builds tables that assigned weights lack
+        return cls._from_plan(
+            gpt, plan_in_place(gpt, context.max_seq_length, context.max_batch_size), tokenizer, options
+        )
 
     @classmethod
-    def _from_plan(cls, model: GPT, plan: Plan, tokenizer: Tokenizer, options: EngineOptions) -> "LLM":
+    def _from_plan(cls, model: GPT, plan: Plan, tokenizer: Tokenizer, options: dict[str, Any]) -> "LLM":
         llm = cls.__new__(cls)
         llm._open(model, tokenizer, tokenizer.source, plan, options)
         return llm
 
-    def _open(self, model: GPT, tokenizer: Tokenizer, source: Source, plan: Plan, options: EngineOptions) -> None:
-        self.tokenizer, self.plan = tokenizer, plan
+    def _open(self, model: GPT, tokenizer: Tokenizer, source: Source, plan: Plan, options: dict[str, Any]) -> None:
+        self.tokenizer, self.plan, self.max_seq_length = tokenizer, plan, plan.length
         self._model: GPT | None = model
-        self.engine = Engine(model, plan, options, tokenizer.vocab_size)
-        self.max_seq_length = self.engine.max_seq_length
-        self._requests = RequestMaker(tokenizer, source, len(model.transformer.wte.weight), self.max_seq_length)
+        self._requests = RequestMaker(tokenizer, source, len(model.transformer.wte.weight), plan.length)
+        sequences = pick(ContextOptions, options).max_batch_size
+        self.engine = Engine(model, plan, pick(EngineOptions, options), sequences, tokenizer.vocab_size)
 
     @property
     def model(self) -> GPT:

@@ -16,7 +16,7 @@ from litgen.options import LoadOptions, build
 from litgen.placement.build import place
 from litgen.placement.devices import resolve_device
 from litgen.placement.hooks import move_block_input, move_block_output
-from litgen.placement.plan import Plan, chunk_sizes
+from litgen.placement.partition import chunk_sizes
 from litgen.source import Source
 
 __all__ = ["chunk_sizes", "layer_to_device", "move_block_input", "move_block_output", "replace_device", "sequential"]
@@ -49,17 +49,16 @@ def sequential(
     Args:
         model: A `GPT`, on the meta device or loaded, bare or set up by Fabric. It is changed in place and returned.
         root: The device for the embedding, the final norm and the head.
-        max_seq_length: The longest sequence to allow for. `None` takes the model's whole context.
-        devices: A count of devices of the root's kind, "auto", or a list.
+        max_seq_length: The longest sequence to allow for. `None` takes the longest that fits.
+        devices: A count of devices of the root's kind, which get even chunks; or "auto" or a list, planned by memory.
         checkpoint: A Hub id or path whose weights stream straight to their devices.
-        options: `split`, `precision` and `revision`, as for `LLM`.
+        options: `split`, `max_memory`, `quantize`, `precision` and `revision`, as for `LLM`.
     """
     gpt, loading = unwrap(model), build(LoadOptions, {"devices": devices, **options})
     if checkpoint is None and loading.revision is not None:
         raise LitgenError("revision needs a checkpoint.")
-    plan = Plan.make(len(gpt.blocks), loading, resolve_device(root))
-    source = None if checkpoint is None else Source(checkpoint, loading.revision)
-    place(gpt, plan, gpt.config.block_size if max_seq_length is None else max_seq_length, loading.precision, source)
+    root = resolve_device(root)
+    place(gpt, None if checkpoint is None else Source(checkpoint, loading.revision), loading, max_seq_length, 1, root)
     with memory_errors("Lower max_seq_length."):
         gpt.set_kv_cache(1)
     return model

@@ -96,7 +96,13 @@ class GPT(nn.Module):
     def head(self, x: Tensor) -> Tensor:
         return self.lm_head(self.transformer.ln_f(x))
 
+    @property
+    def is_tied(self) -> bool:
+        return self.lm_head.weight is self.transformer.wte.weight
+
     def tie_head(self) -> None:
+        if type(self.lm_head.weight) is not type(self.transformer.wte.weight):  # a parameter and a packed matrix
+            del self.lm_head.weight
         self.lm_head.weight = self.transformer.wte.weight
 
     def set_kv_cache(self, batch_size: int) -> None:
@@ -143,7 +149,7 @@ class GPT(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "GPT":
         # `half()` must not round the rotary tables or the CPU's caches, and `to_empty()` must not leave them unset.
         self.clear_kv_cache()
-        tied = self.lm_head.weight is self.transformer.wte.weight
+        tied = self.is_tied
         super()._apply(fn, recurse)
         if tied:
             self.tie_head()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from litgen.ops import reference
 from litgen.ops.batch import Batch, Heads
+from litgen.ops.packed import Weight, like
 from litgen.ops.reference import Draw
 
 TUNED = {"cpu": "litgen.ops.cpu", "cuda": "litgen.ops.cuda"}  # by kind of device
@@ -39,16 +40,16 @@ def backend(activations: Sequence[Tensor | None], weights: Sequence[Tensor | Non
     return tuned if tuned is reference or tuned.takes(activations, weights) else reference
 
 
-def lookup(table: Tensor, ids: Tensor) -> Tensor:
-    return backend((), (table,)).lookup(table, ids)
+def lookup(table: Weight, ids: Tensor) -> Tensor:
+    return backend((), (like(table),)).lookup(table, ids)
 
 
 def keep(x: Tensor, batch: Batch) -> Tensor:
     return backend((x,)).keep(x, batch)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return backend((x,), (weight, bias)).linear(x, weight, bias)
+def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+    return backend((x,), (like(weight), bias)).linear(x, weight, bias)
 
 
 def add(x: Tensor, y: Tensor) -> Tensor:

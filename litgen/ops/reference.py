@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from litgen.ops.batch import PAGE_SIZE, Batch, Bounds, Forward, Heads, Layout, Span, pages_for
 from litgen.ops.memory import compute_dtype
+from litgen.ops.packed import SLAB, Packed, Weight
 from litgen.ops.transfer import constant, upload
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -35,9 +36,11 @@ class Draw(NamedTuple):
     uniform: float  # in [0, 1)
 
 
-def lookup(table: Tensor, ids: Tensor) -> Tensor:
+def lookup(table: Weight, ids: Tensor) -> Tensor:
     """Rows of the table. A negative id is padding, and takes the first."""
-    return F.embedding(ids.clamp(min=0), table).to(compute_dtype(table.device, table.dtype))
+    ids = ids.clamp(min=0)
+    rows = table.rows(ids.long()) if isinstance(table, Packed) else F.embedding(ids, table)
+    return rows.to(compute_dtype(table.device, table.dtype))
 
 
 def keep(x: Tensor, batch: Batch) -> Tensor:
@@ -45,9 +48,15 @@ def keep(x: Tensor, batch: Batch) -> Tensor:
     return F.embedding(batch.indices.kept, x)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     dtype = compute_dtype(weight.device, weight.dtype)
-    return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+    x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    if not isinstance(weight, Packed):
+        return F.linear(x, weight.to(dtype), bias)
+    x = x if weight.order is None else x.index_select(-1, weight.order)
+    slabs = torch.arange(len(weight), device=x.device).split(max(SLAB // 16 // weight.shape[-1], 1))
+    out = torch.cat([F.linear(x, weight.rows(rows).to(dtype)) for rows in slabs], -1)
+    return out if bias is None else out + bias
 
 
 def add(x: Tensor, y: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
-"""Turn a model and a plan into a model that runs."""
+"""From a model and options to a plan, and from the plan to a model that runs."""
 
 import warnings
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import groupby, pairwise
 
 import torch
 
@@ -10,10 +11,16 @@ from litgen.model import GPT
 from litgen.model.gpt import check_length
 from litgen.ops.memory import memory_errors
 from litgen.ops.transfer import copies_directly
+from litgen.options import LoadOptions, spell_size
+from litgen.placement.devices import is_count, resolve_devices
+from litgen.placement.forms import Forms, block_of, forms_on
 from litgen.placement.hooks import join_blocks
 from litgen.placement.matching import some
+from litgen.placement.partition import chunk_sizes
 from litgen.placement.plan import Plan
-from litgen.placement.weights import load_weights, move_weights, randomise_weights
+from litgen.placement.planner import Planner
+from litgen.placement.rooms import limits_of, rooms_for
+from litgen.placement.weights import Checkpoint, Loaded, Origin, Random
 from litgen.source import Source
 
 
@@ -25,21 +32,101 @@ def is_on_meta(model: GPT) -> bool:
     return bool(absent)
 
 
-def place(model: GPT, plan: Plan, max_seq_length: int, precision: str | None, source: Source | None) -> None:
-    """Give the model its weights, rotary tables and hooks. It is left without a cache."""
-    check_length(max_seq_length, model.config)
+def _check_split(split: Sequence[int], n_layer: int) -> None:
+    if not isinstance(split, Sequence) or not all(type(size) is int and size >= 0 for size in split):
+        raise LitgenError(f"split must list a count of blocks for each device, not {split!r}.")
+    if sum(split) != n_layer:
+        raise LitgenError(f"split {list(split)} adds up to {sum(split)} blocks, but the model has {n_layer}.")
+
+
+def planner_for(
+    model: GPT,
+    forms: Forms,
+    options: LoadOptions,
+    length: int | None,
+    sequences: int,
+    *,
+    root: torch.device | None = None,
+    here: bool = True,
+) -> Planner:
+    """With a `root` and a count of devices, the chunks are even. Unless `here`, `max_memory` describes the machine."""
+    config, sizes = model.config, options.split
+    check_length(config.block_size if length is None else length, config)
+    if sizes is not None:
+        _check_split(sizes, config.n_layer)
+    must_exist = here or options.max_memory is None
+    devices = resolve_devices(options.devices, root, config.n_layer, len(sizes or ()), must_exist=must_exist)
+    if sizes is not None and len(sizes) != len(devices):
+        raise LitgenError(f"split {list(sizes)} has {len(sizes)} entries for {len(devices)} devices.")
+    if sizes is None and root is not None and is_count(options.devices):
+        sizes = chunk_sizes(config.n_layer, len(devices))
+    bare_root = root is not None and root != devices[0]
+    spare_cpu = options.devices == "auto" and sizes is None and devices[0].type != "cpu"
+    stages = [*([root] if root and bare_root else []), *devices, *[torch.device("cpu")] * spare_cpu]
+    rooms = rooms_for(stages, limits_of(options, len(devices), len(stages), spare_cpu), model, here=here)
+    return Planner(config, forms, options, rooms, sequences, length, config.block_size, sizes, bare_root)
+
+
+def _accepted(planner: Planner) -> Plan:
+    if planner.plan.shortfall:
+        raise LitgenError(planner.refusal())
+    return planner.plan
+
+
+def plan_in_place(model: GPT, length: int | None, sequences: int) -> Plan:
+    """The plan for a model that stays where it is."""
+    check_length(length or model.max_seq_length, model.config)
+    runs = [(device, len(list(run))) for device, run in groupby(next(b.parameters()).device for b in model.blocks)]
+    runs = runs if runs[0][0] == model.root else [(model.root, 0), *runs]
+    rooms, sizes = rooms_for([device for device, _ in runs], None, model), [size for _, size in runs]
+    forms = Loaded(model).forms()
+    return _accepted(Planner(model.config, forms, LoadOptions(), rooms, sequences, length, model.max_seq_length, sizes))
+
+
+def spill_notice(planner: Planner, download: int) -> str | None:
+    """What to say if blocks fit on no GPU."""
+    if not planner.plan.spilt or planner.sizes is not None:
+        return None
+    notice = f"{planner.plan.spilt} of {planner.config.n_layer} blocks fit on no GPU, so they run on the CPU, slowly."
+    if download:
+        notice += f" The download is {spell_size(download)}."
+    if remedies := planner.remedies(without_cpu=True):
+        notice += f" All would stay on GPUs with {', or with '.join(remedies)}."
+    return notice
+
+
+def place(
+    model: GPT,
+    source: Source | None,
+    options: LoadOptions,
+    length: int | None,
+    sequences: int,
+    root: torch.device | None = None,
+) -> Plan:
+    """Plan, then give the model its weights, rotary tables and hooks. It is left without a cache."""
+    model.check_not_lent()
+    origin: Origin = Checkpoint(model, source) if source else Random(model) if is_on_meta(model) else Loaded(model)
+    forecast = origin.forms()
     model.clear_kv_cache()
+    planner = planner_for(model, forecast, options, length, sequences, root=root)
+    plan = _accepted(planner)
+    if notice := spill_notice(planner, source.download_bytes() if source else 0):
+        warnings.warn(notice, stacklevel=3)
     for neighbours in pairwise([plan.root, *plan.block_devices, plan.root]):
         copies_directly(*neighbours)  # found out before the long load
-    with torch.inference_mode(False), torch.no_grad(), memory_errors("Use more devices, or split to spare that one."):
-        if source is not None:
-            load_weights(model, plan, precision, source)
-        elif is_on_meta(model):
-            warnings.warn(
-                "The model is on the meta device and has no checkpoint, so it gets random weights.", stacklevel=3
-            )
-            randomise_weights(model, plan, precision)
-        else:
-            move_weights(model, plan, precision)
-        model.max_seq_length = max_seq_length
+    forms = forecast
+    if isinstance(origin, Checkpoint) and (forms := origin.fetch()) != forecast:
+        plan = _accepted(planner_for(model, forms, options, length, sequences, root=root))
+    if type(origin) is Random:
+        warnings.warn("The model is on the meta device and has no checkpoint, so it gets random weights.", stacklevel=3)
+
+    final = {stage.device: forms_on(stage.device, forms, options) for stage in plan.stages}
+    blocks = plan.block_devices
+    devices = {name: plan.root if (index := block_of(name)) is None else blocks[index] for name in forms}
+    with torch.inference_mode(False), torch.no_grad(), memory_errors("Lower max_memory for that device, or quantize."):
+        origin.fill({name: (final[device][name], device) for name, device in devices.items()})
+        for block, device in zip(model.blocks, blocks, strict=True):
+            block.to(device)  # buffers of modules that a user put in
+        model.max_seq_length = plan.length
     join_blocks(model, plan)
+    return plan

@@ -17,7 +17,7 @@ def gpu_count() -> int:
     return CUDAAccelerator.auto_device_count()
 
 
-def resolve_device(name: Any) -> torch.device:
+def resolve_device(name: Any, *, must_exist: bool = True) -> torch.device:
     """One device, spelt as its tensors will spell it. A bare number is a GPU's."""
     if type(name) is int or (isinstance(name, str) and name.isdecimal()):
         name = f"cuda:{name}"
@@ -25,6 +25,8 @@ def resolve_device(name: Any) -> torch.device:
         device = torch.device(name)
     except (RuntimeError, TypeError):
         raise LitgenError(f"{name!r} is not a device. Use names such as cpu and cuda:0.") from None
+    if device.type == "cuda" and not must_exist:
+        return torch.device("cuda", device.index or 0)
     if device.type == "cuda" and (device.index or 0) >= gpu_count():
         raise LitgenError(f"There is no {device}: PyTorch sees {gpu_count()} CUDA devices on this machine.")
     if device.type == "meta":
@@ -50,29 +52,33 @@ def _counted(count: int, root: torch.device) -> list[torch.device]:
     return [root, *(resolve_device(torch.device(root.type, index)) for index in others)]
 
 
+def is_count(devices: Any) -> bool:
+    return type(devices) is int or (isinstance(devices, str) and devices.lstrip("-").isdecimal())
+
+
 def resolve_devices(
-    devices: Any, root: torch.device | None, most: int, stages: int | None = None
+    devices: Any, root: torch.device | None, most: int, stages: int | None = None, *, must_exist: bool = True
 ) -> list[torch.device]:
     """A device for each stage. "auto" gives `stages` of them if that is known, and never more than `most`."""
     if devices == "auto":
         first = root if root is not None and (root.type == "cuda" or not gpu_count()) else None
         return resolve_devices(stages or min(max(gpu_count(), 1), most), first, most)
-    if isinstance(devices, str):
-        names = [name.strip(" '\"") for name in devices.strip("[] ").split(",")]
-        devices = int(devices) if devices.lstrip("-").isdecimal() else [name for name in names if name]
-    if type(devices) is int:
-        if devices > most:
+    if is_count(devices):
+        if int(devices) > most:
             raise LitgenError(f"The model's {most} blocks cannot be split over {devices} devices.")
-        return _counted(devices, root or resolve_device("cuda:0" if gpu_count() else "cpu"))
+        return _counted(int(devices), root or resolve_device("cuda:0" if gpu_count() else "cpu"))
+    if isinstance(devices, str):
+        devices = [name for part in devices.strip("[] ").split(",") if (name := part.strip(" '\""))]
     if isinstance(devices, torch.device):
         devices = [devices]
     if not isinstance(devices, Sequence) or not devices:
         raise LitgenError(f"devices must be auto, a count, a device or a list of devices, not {devices!r}.")
-    return [resolve_device(name) for name in devices]
+    return [resolve_device(name, must_exist=must_exist) for name in devices]
 
 
 def _runs_bfloat16(device: torch.device) -> bool:
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+    is_here = device.type == "cuda" and device.index < gpu_count()
+    return not is_here or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def weight_dtype(precision: str | None, own: torch.dtype, usual: torch.dtype, device: torch.device) -> torch.dtype:

@@ -1,60 +1,51 @@
-"""Which blocks go on which device."""
+"""Which blocks go on which device, and the memory that each stage takes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
 
 import torch
 
-from litgen.errors import LitgenError
-from litgen.model import GPT
-from litgen.options import LoadOptions
-from litgen.placement.devices import resolve_devices
+from litgen.ops.batch import PAGE_SIZE
 
 
-def chunk_sizes(n_layer: int, devices: int) -> list[int]:
-    """Blocks for each device: as even as possible, with the larger chunks last."""
-    if not 1 <= devices <= n_layer:
-        raise LitgenError(f"The model's {n_layer} blocks cannot be split over {devices} devices.")
-    return [(n_layer + index) // devices for index in range(devices)]
+@dataclass(frozen=True)
+class StagePlan:
+    device: torch.device
+    blocks: range
+    weight_bytes: int
+    cache_bytes: int  # a GPU's whole pool; on the CPU one whole context, since the pool takes memory as it is used
+    working_bytes: int
+    room: int  # what the stage may take
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.cache_bytes + self.working_bytes
 
 
 @dataclass(frozen=True)
 class Plan:
-    root: torch.device  # holds everything outside the blocks
-    stages: tuple[tuple[torch.device, range], ...]  # a device and its blocks
+    stages: tuple[StagePlan, ...]  # the first is on the root, and also holds everything outside the blocks
+    length: int  # of the longest sequence
+    pages: int  # in each block's pool
+    shortfall: int  # bytes
 
-    @classmethod
-    def of_sizes(cls, root: torch.device, devices: Sequence[torch.device], sizes: Sequence[int]) -> "Plan":
-        runs = (range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True))
-        return cls(root, tuple(zip(devices, runs, strict=True)))
-
-    @classmethod
-    def make(cls, n_layer: int, options: LoadOptions, root: torch.device | None = None) -> "Plan":
-        split = options.split
-        if split is not None and not (
-            isinstance(split, Sequence) and all(type(size) is int and size >= 0 for size in split) and all(split[1:])
-        ):
-            raise LitgenError(
-                f"split must list a count of blocks for each device; only the first may be 0. Got {split!r}."
-            )
-        if split is not None and sum(split) != n_layer:
-            raise LitgenError(f"split {list(split)} adds up to {sum(split)} blocks, but the model has {n_layer}.")
-        devices = resolve_devices(options.devices, root, n_layer, len(split or ()))
-        if split is not None and len(split) != len(devices):
-            raise LitgenError(f"split {list(split)} has {len(split)} entries for {len(devices)} devices.")
-        return cls.of_sizes(root or devices[0], devices, split or chunk_sizes(n_layer, len(devices)))
-
-    @classmethod
-    def of_model(cls, model: GPT) -> "Plan":
-        """Where a model's blocks already are."""
-        runs = [(device, len(list(run))) for device, run in groupby(next(b.parameters()).device for b in model.blocks)]
-        return cls.of_sizes(model.root, [device for device, _ in runs], [size for _, size in runs])
+    @property
+    def root(self) -> torch.device:
+        return self.stages[0].device
 
     @property
     def block_devices(self) -> list[torch.device]:
-        return [device for device, blocks in self.stages for _ in blocks]
+        return [stage.device for stage in self.stages for _ in stage.blocks]
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.pages * PAGE_SIZE
+
+    @property
+    def spilt(self) -> int:
+        """Blocks that are on the CPU although there are faster devices."""
+        on_cpu = sum(device.type == "cpu" for device in self.block_devices)
+        return on_cpu if any(stage.device.type != "cpu" for stage in self.stages) else 0
 
     def __str__(self) -> str:
-        runs = [f"{blocks[0]}-{blocks[-1]} on {device}" for device, blocks in self.stages if blocks]
+        runs = [f"{stage.blocks[0]}-{stage.blocks[-1]} on {stage.device}" for stage in self.stages if stage.blocks]
         return f"blocks {', '.join(runs)}; embedding and head on {self.root}"

@@ -1,105 +1,175 @@
 """Put a model's weights on their devices: from a checkpoint, from where they are, or at random."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from litgen.checkpoints.quantised import join_quantised
+from litgen.checkpoints.schemes import scheme_of
 from litgen.checkpoints.tensors import open_tensors
 from litgen.errors import LitgenError
 from litgen.model import GPT
 from litgen.model.families import family_of
-from litgen.ops.memory import zeros
+from litgen.ops.packed import Packed, Packing, Weight
 from litgen.ops.transfer import transfer
-from litgen.placement.devices import weight_dtype
-from litgen.placement.matching import HEAD, match_tensors
-from litgen.placement.plan import Plan
+from litgen.placement.forms import HEAD, Form, Forms, block_of, form_of, named_weights, own_weights
+from litgen.placement.matching import Match, match_tensors
+from litgen.placement.quantise import Slices, quantise
 from litgen.source import Source
 
-Homes = dict[str, tuple[torch.dtype, torch.device]]
+Homes = dict[str, tuple[Form, torch.device]]
+_SLICE = 1 << 22  # weights
 
 
-def _homes(model: GPT, plan: Plan, precision: str | None, dtypes: Mapping[str, torch.dtype]) -> Homes:
-    """The dtype and device for each of these parameters."""
-    sizes: Counter[torch.dtype] = Counter()
-    for name, dtype in dtypes.items():
-        sizes[dtype] += model.get_parameter(name).numel()
-    usual, block_devices, homes = sizes.most_common(1)[0][0], plan.block_devices, {}
-    for name, dtype in dtypes.items():
-        device = block_devices[int(name.split(".")[2])] if name.startswith("transformer.h.") else plan.root
-        homes[name] = weight_dtype(precision, dtype, usual, device), device
-    return homes
+class Origin(Protocol):
+    def forms(self) -> Forms:
+        """The weights as they come."""
+
+    def fill(self, homes: Homes) -> None:
+        """Give the model its weights."""
 
 
-def _assign(model: GPT, name: str, tensor: Tensor) -> None:
-    owner, _, attribute = name.rpartition(".")
-    setattr(model.get_submodule(owner), attribute, nn.Parameter(tensor, model.get_parameter(name).requires_grad))
+def _assign(model: GPT, name: str, weight: Weight) -> None:
+    path, _, attribute = name.rpartition(".")
+    owner = model.get_submodule(path)
+    old = getattr(owner, attribute)
+    if isinstance(old, Packed) != isinstance(weight, Packed):
+        delattr(owner, attribute)
+    trainable = getattr(old, "requires_grad", True)
+    setattr(owner, attribute, weight if isinstance(weight, Packed) else nn.Parameter(weight, trainable))
 
 
-def _own_dtypes(model: GPT) -> dict[str, torch.dtype]:
-    dtypes = {name: parameter.dtype for name, parameter in model.named_parameters(remove_duplicate=False)}
-    if model.lm_head.weight is model.transformer.wte.weight:
-        del dtypes[HEAD]
-    return dtypes
-
-
-def _tie(model: GPT, homes: Homes) -> None:
+@contextmanager
+def _new_weights(model: GPT, homes: Homes) -> Iterator[dict[str, Weight]]:
+    """Weights to fill. The model gets them only when all are full, and is on the meta device until then."""
+    for name, form in {name: form_of(weight) for name, weight in named_weights(model).items()}.items():
+        _assign(model, name, torch.empty(form.shape, dtype=form.dtype, device="meta"))
+    if HEAD not in homes:
+        model.tie_head()
+    # All are mapped before any is written, so that neighbours share huge pages.
+    weights = {name: form.blank(device) for name, (form, device) in homes.items()}
+    yield weights
+    for name, weight in weights.items():
+        _assign(model, name, weight)
     if HEAD not in homes:
         model.tie_head()
 
 
-@contextmanager
-def _new_weights(model: GPT, homes: Homes) -> Iterator[dict[str, Tensor]]:
-    """Tensors to fill. The model gets them only when all are full, and is on the meta device until then."""
-    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
-        _assign(model, name, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
-    _tie(model, homes)
-    # All are mapped before any is written, so that neighbours share huge pages.
-    tensors = {name: zeros(model.get_parameter(name).shape, *home, dense=True) for name, home in homes.items()}
-    yield tensors
-    for name, tensor in tensors.items():
-        _assign(model, name, tensor)
-    _tie(model, homes)
+def _write(name: str, slices: Slices, target: Weight) -> None:
+    if isinstance(target, Packed):
+        quantise(name, slices, target)
+        return
+    for start, rows in slices():
+        written = target[start : start + len(rows)].copy_(rows)
+        if target.dtype == torch.float16 != rows.dtype and written.isinf().any():
+            raise LitgenError(f"{name} has values too large for float16. Use precision bf16-true or 32-true.")
 
 
-def _check_range(name: str, narrowed: Tensor, original: torch.dtype) -> None:
-    if narrowed.dtype == torch.float16 != original and narrowed.isinf().any():
-        raise LitgenError(f"{name} has values too large for float16. Use precision bf16-true or 32-true.")
+def stored_dtype(source: Source) -> torch.dtype:
+    """What the config says that the weights are."""
+    config = source.settings("config.json")
+    named = (
+        settings.get(key) for settings in (config, config.get("text_config") or {}) for key in ("dtype", "torch_dtype")
+    )
+    return next((getattr(torch, name) for name in named if name in ("float16", "bfloat16", "float32")), torch.float32)
 
 
-def load_weights(model: GPT, plan: Plan, precision: str | None, source: Source) -> None:
-    matches = match_tensors(model, open_tensors(source), family_of(source)[0], source.name)
-    homes = _homes(model, plan, precision, {name: match.dtype for name, match in matches.items()})
-    with _new_weights(model, homes) as tensors:
-        previous = None
-        # File by file, so that one is open at a time.
-        for name, match in sorted(matches.items(), key=lambda item: item[1].parts[0].file.path):
-            if previous is not None and previous is not match.parts[0].file:
-                previous.close()
-            previous = match.parts[0].file
-            for view, rows in match.pieces(tensors[name], model.config):
-                _check_range(name, view.copy_(rows), rows.dtype)
+class Checkpoint:
+    def __init__(self, model: GPT, source: Source) -> None:
+        self._model, self._source, self._scheme = model, source, scheme_of(source)
+
+    @cached_property
+    def matches(self) -> dict[str, Match]:
+        source = self._source
+        tensors: Any = open_tensors(source)
+        if self._scheme is not None:
+            tensors = join_quantised(tensors, self._scheme, source.name)
+        return match_tensors(self._model, tensors, family_of(source)[0], source.name)
+
+    def fetch(self) -> Forms:
+        return {name: match.form for name, match in self.matches.items()}
+
+    def forms(self) -> Forms:
+        """Until the weights are here, a forecast from the config."""
+        if self._source.holds_weights():
+            return self.fetch()
+        dtype, scheme, forms = stored_dtype(self._source), self._scheme, {}
+        for name, weight in own_weights(self._model).items():
+            shape = tuple(weight.shape)
+            forms[name] = Form(shape, dtype)
+            if scheme is not None and len(shape) > 1 and block_of(name) is not None:
+                scales = torch.float16 if dtype == torch.float16 and not scheme.block else torch.float32
+                forms[name] = Form(shape, None, Packing(f"int{scheme.bits}", scheme.group or shape[-1], scales))
+        return forms
+
+    def fill(self, homes: Homes) -> None:
+        with _new_weights(self._model, homes) as weights:
+            previous = None
+            # File by file, so that one is open at a time.
+            for name, match in sorted(self.matches.items(), key=lambda item: item[1].parts[0].file.path):
+                if previous is not None and previous is not match.parts[0].file:
+                    previous.close()
+                previous, target = match.parts[0].file, weights[name]
+                if match.form.packing is None:
+                    _write(name, partial(match.slices, self._model.config), target)
+                    continue
+                assert isinstance(target, Packed)
+                for start, codes in match.slices(self._model.config):
+                    target.write(start, codes)
+                if target.order is not None:
+                    target.order.copy_(match.parts[0].order)
 
 
-def randomise_weights(model: GPT, plan: Plan, precision: str | None) -> None:
-    with _new_weights(model, _homes(model, plan, precision, _own_dtypes(model))) as tensors:
-        for name, tensor in tensors.items():
-            if tensor.dim() > 1:
-                tensor.normal_(std=0.02)
-            elif name.endswith(".weight"):  # a norm's
-                tensor.fill_(1)
+def _noise(shape: tuple[int, ...], device: torch.device) -> Iterator[tuple[int, Tensor]]:
+    rows, step = math.prod(shape[:-1]), max(1, _SLICE // shape[-1])
+    for start in range(0, rows, step):
+        yield start, torch.randn(min(step, rows - start), shape[-1], device=device).mul_(0.02)
 
 
-def move_weights(model: GPT, plan: Plan, precision: str | None) -> None:
-    homes = _homes(model, plan, precision, _own_dtypes(model))
-    for name, (dtype, device) in homes.items():
-        parameter = model.get_parameter(name)
-        if (parameter.dtype, parameter.device) != (dtype, device):
-            moved = transfer(parameter.detach(), device).to(dtype)
-            _check_range(name, moved, parameter.dtype)
-            _assign(model, name, moved)
-            _tie(model, homes)
-    for block, device in zip(model.blocks, plan.block_devices, strict=True):
-        block.to(device)  # buffers of modules that a user put in
+class Random:
+    def __init__(self, model: GPT) -> None:
+        self._model = model
+
+    def forms(self) -> Forms:
+        return {name: form_of(weight) for name, weight in own_weights(self._model).items()}
+
+    def fill(self, homes: Homes) -> None:
+        with _new_weights(self._model, homes) as weights:
+            for name, weight in weights.items():
+                if isinstance(weight, Packed):
+                    quantise(name, partial(_noise, weight.shape, weight.device), weight)
+                elif weight.dim() > 1:
+                    weight.normal_(std=0.02)
+                elif name.endswith(".weight"):  # a norm's
+                    weight.fill_(1)
+
+
+def _slices_on(weight: Tensor, device: torch.device) -> Iterator[tuple[int, Tensor]]:
+    step = max(1, _SLICE // weight[0].numel())
+    for start in range(0, len(weight), step):
+        yield start, transfer(weight.detach()[start : start + step], device)
+
+
+class Loaded(Random):
+    """The weights that the model has."""
+
+    def fill(self, homes: Homes) -> None:
+        model = self._model
+        for name, (form, device) in homes.items():
+            owner, _, attribute = name.rpartition(".")
+            weight = getattr(model.get_submodule(owner), attribute)
+            if isinstance(weight, Packed):
+                weight._apply(partial(transfer, device=device)).to(form.dtype)
+            elif (form_of(weight), weight.device) != (form, device):
+                moved: Any = form.blank(device)
+                _write(
+                    name, partial(_slices_on, torch.atleast_1d(weight), device), moved if form.shape else moved[None]
+                )
+                _assign(model, name, moved)
+                if HEAD not in homes:
+                    model.tie_head()

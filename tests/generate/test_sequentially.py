@@ -100,7 +100,7 @@ def test_the_engine_on_mixed_devices(checkpoint):
     from tests.support.simulated import Simulation
 
     expected = their_greedy(checkpoint(), [1, 2, 3], 6)
-    with Simulation(), LLM(checkpoint(), devices=["sim:0", "cpu", "sim:1"]) as llm:
+    with Simulation(), LLM(checkpoint(), devices=["sim:0", "cpu", "sim:1"], split=[1, 1, 1]) as llm:
         assert llm.generate([1, 2, 3], SamplingParams(temperature=0, max_new_tokens=6))[0].token_ids == expected
 
 

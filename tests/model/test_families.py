@@ -43,6 +43,14 @@ def test_batched_greedy_tokens(checkpoint, name):
     assert [result.token_ids for result in results] == [their_greedy(checkpoint(name), p, 12) for p in prompts]
 
 
+@every_model
+def test_int8(checkpoint, name):
+    ids = random_ids(1, 40)
+    expected = their_logits(checkpoint(name), ids)
+    errors = (load(checkpoint(name), quantize="int8")(ids) - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert 0 < errors.median() < 0.06
+
+
 def _as_version_4(settings):
     rope = settings.pop("rope_parameters", None)
     settings["torch_dtype"] = settings.pop("dtype")
@@ -78,7 +86,6 @@ def test_16_bit_weights_stay_so_and_do_not_drift(checkpoint, dtype):
         ({"rope_parameters": {"rope_type": "invented", "factor": 2}}, "invented"),
         ({"hidden_act": "mish"}, "mish"),
         ({"model_type": "unheard_of"}, "unheard_of"),
-        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"num_key_value_heads": 3}, "n_query_groups"),
         ({"num_hidden_layers": "3"}, "n_layer"),
     ],

@@ -11,7 +11,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from litgen.ops import cuda, reference
-from litgen.ops.cuda import launch, matmul, paged, rowwise
+from litgen.ops.cuda import launch, matmul, packed, paged, rowwise
+from litgen.ops.packed import Packed
+from tests.support.packing import PACKINGS
 from tests.support.paging import attention_case
 
 SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 90: 227 << 10}  # for one block
@@ -30,6 +32,11 @@ def launch_all(dtype):
         rowwise.add_and_norm(x, None, None, gain, None, 1e-5, False)
         for kind in reference.ACTIVATIONS:
             rowwise.activate(x, kind, x)
+    for packing, height in (
+        zip(PACKINGS, (16, 64, 0, 16, 16), strict=True) if dtype == torch.float16 else [(PACKINGS[0], 16)]
+    ):
+        packed.linear(x, Packed((64, 4096), packing, dtype, x.device), None, height)
+    packed.lookup(Packed((64, 4096), PACKINGS[2], dtype, x.device), torch.zeros(2, dtype=torch.int32))
     shapes = {torch.bfloat16: [(32, 8, 128, 64, 0)], torch.float16: [(7, 1, 80, 10, 8), (8, 4, 256, 128, 0)]}
     for *heads, window in shapes.get(dtype, [(12, 12, 64, 0, 0)]):
         for splits in (0, 2):

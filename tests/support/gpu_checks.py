@@ -9,8 +9,10 @@ import yaml
 
 from litgen import GPT, LLM, Config, SamplingParams
 from litgen.generate.bench import write_number_tokenizer
+from litgen.generate.sequentially import chunk_sizes
 from litgen.ops import reference
-from litgen.ops.cuda import matmul, paged, rowwise
+from litgen.ops.cuda import matmul, packed, paged, rowwise
+from tests.support.packing import PACKINGS, packed_case
 from tests.support.paging import attention_case
 
 # Of the largest value: four roundings of the dtype, and float32's error in sums.
@@ -59,6 +61,16 @@ def check_product(device, dtype):
         close(matmul.product(x, weight, bias), x.double() @ weight.double().T + (0 if bias is None else bias), dtype)
 
 
+def check_packed(device, dtype):
+    noise = _noise(device, dtype)
+    for packing in PACKINGS:
+        (weight, values), x, bias = packed_case(packing, 21, 300, dtype, device), noise(3, 300), noise(21)
+        for height in (0, 16, 64):
+            close(packed.linear(x, weight, bias, height), x.cpu().double() @ values.T + bias.cpu(), dtype)
+        if not packing.ordered:
+            close(packed.lookup(weight, torch.tensor([[20, -1]], device=device)), values[[20, 0]][None], dtype)
+
+
 def check_attention(device, dtype, cases=ATTENTION_CASES):
     for shape in cases:
         case = attention_case(*shape)
@@ -89,6 +101,7 @@ def generate(devices, new_tokens=7, **options):
     each = [params, replace(params, temperature=1.0, top_k=5, seed=1), replace(params, max_new_tokens=2)]
     with tempfile.TemporaryDirectory() as folder:
         write_model(folder)
+        options["split"] = chunk_sizes(3, len(devices))
         with LLM(folder, devices=devices, **options) as llm:
             return llm.generate(prompts, each) + llm.generate(prompts[0], replace(each[2], repetition_penalty=1.5))
 

@@ -18,7 +18,4 @@ def family_of(source: Source) -> tuple[Family, Settings]:
     kind = str(settings.get("model_type"))
     if kind not in FAMILIES:
         raise LitgenError(f"{source.name} has model_type {kind!r}; the supported ones are {', '.join(FAMILIES)}.")
-    if quantisation := settings.get("quantization_config"):
-        method = quantisation.get("quant_method") if isinstance(quantisation, dict) else quantisation
-        raise LitgenError(f"{source.name} has a quantization_config ({method}), which is not supported.")
     return FAMILIES[kind], settings

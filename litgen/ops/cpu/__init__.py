@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 
 from litgen.ops.batch import PAGE_SIZE, Batch, Heads, page_pool
-from litgen.ops.cpu import matmul, paged, rowwise
+from litgen.ops.cpu import matmul, packed, paged, rowwise
 from litgen.ops.cpu.program import empty, launch
 from litgen.ops.cpu.replay import Replay, narrow
 from litgen.ops.cpu.sampling import sample
+from litgen.ops.cpu.simd import WIDTH
+from litgen.ops.packed import Packed, Weight
 from litgen.ops.transfer import constant
 
 __all__ = ["Replay", "activate", "add", "attention", "keep", "linear", "lookup", "norm", "sample", "takes"]
 
+_WORDS = {"int4": torch.uint8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _WEIGHTS = (torch.float32, torch.bfloat16, torch.float16)
 _BYTES_PER_PART = 2 << 20  # large enough to stream at full speed, small enough to even out unequal threads
 
@@ -25,7 +28,7 @@ def takes(activations: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
     return all(t.dtype == torch.float32 for t in activations) and all(t.dtype in _WEIGHTS for t in weights)
 
 
-def _expect(shape: tuple[int, ...], *tensors: Tensor | None) -> None:
+def _expect(shape: tuple[int, ...], *tensors: Weight | None) -> None:
     for tensor in tensors:
         if tensor is not None and tensor.shape != shape:
             raise RuntimeError(f"Expected a tensor of shape {tuple(shape)}, not {tuple(tensor.shape)}.")
@@ -35,9 +38,31 @@ def _rows(x: Tensor) -> int:
     return x.shape[:-1].numel()
 
 
-def lookup(table: Tensor, ids: Tensor) -> Tensor:
+def _matrix(weight: Packed) -> tuple[Tensor | int, ...]:
+    words = weight.words.view(_WORDS[weight.packing.kind])
+    return words, weight.scales, weight.zeros, weight.padded_inputs, weight.packing.group, weight.block
+
+
+def _inputs_for(weight: Packed, x: Tensor) -> Tensor:
+    """Rows as the packed product reads them."""
+    rows, padded, is_float = _rows(x), weight.padded_inputs, weight.packing.kind == "fp8"
+    if weight.order is not None or (is_float and x.shape[-1] < padded):
+        given, x = x, empty(rows, padded)
+        launch(packed.copy_inputs, rows, x, given, weight.order, given.shape[-1], padded)
+    if is_float:
+        return x
+    out = empty(rows, padded // 2 + WIDTH + 2 * padded // weight.block)
+    sizes = (x.shape[-1], padded, weight.block, out.shape[1])
+    launch(packed.round_inputs, rows, out, x, weight.gains, _matrix(weight)[0], *sizes)
+    return out
+
+
+def lookup(table: Weight, ids: Tensor) -> Tensor:
     out = empty(*ids.shape, table.shape[1])
-    launch(rowwise.lookup, ids.numel(), out, table, ids.int(), table.shape[1])
+    if isinstance(table, Packed):
+        launch(packed.lookup, ids.numel(), out, ids.int(), table.shape[1], *_matrix(table))
+    else:
+        launch(rowwise.lookup, ids.numel(), out, table, ids.int(), table.shape[1])
     return out
 
 
@@ -46,13 +71,17 @@ def keep(x: Tensor, batch: Batch) -> Tensor:
     return lookup(x, batch.indices.kept)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     outputs, inputs = len(weight), x.shape[-1]
     _expect((outputs, inputs), weight)
     _expect((outputs,), bias)
     out = empty(*x.shape[:-1], outputs)
     parts = max(1, weight.nbytes // _BYTES_PER_PART // torch.get_num_threads())
-    launch(matmul.matmul, _rows(x), out, x, weight, outputs, inputs, parts_per_thread=parts)
+    if isinstance(weight, Packed):
+        ready = _inputs_for(weight, x)
+        launch(packed.matmul, _rows(x), out, ready, ready.shape[-1], outputs, *_matrix(weight), parts_per_thread=parts)
+    else:
+        launch(matmul.matmul, _rows(x), out, x, weight, outputs, inputs, parts_per_thread=parts)
     if bias is not None:
         launch(rowwise.add, _rows(x), out, out, bias, outputs, 0)
     return out

@@ -21,7 +21,7 @@ from numba import njit, prange, types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from litgen.ops.cpu.simd import BFLOAT16, FLOAT16, I32, I64, call
+from litgen.ops.cpu.simd import BFLOAT16, FLOAT16, FP8, I32, I64, INT4, INT8, call
 from litgen.ops.transfer import constant
 
 ROWS = 2  # where an instruction holds its number of rows
@@ -32,6 +32,9 @@ _POINTERS = {
     torch.bfloat16: types.CPointer(BFLOAT16),
     torch.float16: types.CPointer(FLOAT16),
     torch.int32: types.CPointer(types.int32),
+    torch.uint8: types.CPointer(INT4),
+    torch.int8: types.CPointer(INT8),
+    torch.float8_e4m3fn: types.CPointer(FP8),
 }
 # Numba's cache notices edits to a kernel's own file only, so each cached name carries a digest of all of them.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))

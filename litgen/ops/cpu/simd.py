@@ -16,6 +16,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 # Numba has no 16-bit floats, so two integer types stand for them in pointers.
 BFLOAT16, FLOAT16 = types.uint16, types.int16
+# A kernel is compiled for each type of pointer, so the type of a pointer to packed words says what they hold.
+INT4, INT8, FP8 = types.uint8, types.int8, types.boolean
 
 _FEATURES = (binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(
     ","
@@ -73,20 +75,21 @@ def widen(builder: Any, stored: Any, dtype: Any) -> Any:
     return builder.fmul(builder.bitcast(fields, floats), builder.select(finite, floats(2.0**112), floats(math.inf)))
 
 
-def _repeat(builder: Any, scalar: Any) -> Any:
+def repeat(builder: Any, scalar: Any, lanes: int = WIDTH) -> Any:
     single = builder.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, I32(0))
-    return shuffle(builder, single, single, [0] * WIDTH)
+    return shuffle(builder, single, single, [0] * lanes)
 
 
 def _as_vectors(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
     return [
-        value if kind == vector else _repeat(builder, context.cast(builder, value, kind, types.float32))
+        value if kind == vector else repeat(builder, context.cast(builder, value, kind, types.float32))
         for kind, value in zip(signature.args, args, strict=True)
     ]
 
 
-def _first_lanes(builder: Any, count: Any) -> Any:
-    return builder.icmp_signed("<", _INTS(list(range(WIDTH))), _repeat(builder, builder.trunc(count, I32)))
+def first_lanes(builder: Any, count: Any, lanes: int = WIDTH) -> Any:
+    numbers = ir.VectorType(I32, lanes)(list(range(lanes)))
+    return builder.icmp_signed("<", numbers, repeat(builder, builder.trunc(count, I32), lanes))
 
 
 def _define_operator(symbol: Callable[..., Any], instruction: str) -> None:
@@ -138,7 +141,7 @@ def load(_: Any, pointer: Any, start: Any, end: Any) -> Any:
                 builder.store(builder.load(address, align=2), value)
             with part:
                 name = f"llvm.masked.load.v{WIDTH}{stored.element.intrinsic_name}.p0"
-                mask = _first_lanes(builder, count)
+                mask = first_lanes(builder, count)
                 builder.store(call(builder, name, stored, address, I32(2), mask, stored(None)), value)
         return widen(builder, builder.load(value), pointer.dtype)
 
@@ -156,7 +159,7 @@ def store(_: Any, pointer: Any, start: Any, end: Any, value: Any) -> Any:
             with whole:
                 builder.store(args[3], address, align=4)
             with part:
-                mask = _first_lanes(builder, count)
+                mask = first_lanes(builder, count)
                 call(builder, f"llvm.masked.store.v{WIDTH}f32.p0", ir.VoidType(), args[3], address, I32(4), mask)
 
     return types.void(types.CPointer(types.float32), types.int64, types.int64, vector), emit
@@ -178,7 +181,7 @@ def keep(_: Any, value: Any, count: Any, filler: Any) -> Any:
     """The first `count` lanes of `value`, and `filler` in the rest."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        return builder.select(_first_lanes(builder, args[1]), args[0], _repeat(builder, args[2]))
+        return builder.select(first_lanes(builder, args[1]), args[0], repeat(builder, args[2]))
 
     return vector(vector, types.int64, types.float32), emit
 
@@ -221,7 +224,7 @@ def largest(_: Any, value: Any) -> Any:
     return types.float32(vector), emit
 
 
-_ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer, left in the low bits
+ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer, left in the low bits
 
 
 @intrinsic
@@ -237,8 +240,8 @@ def _power_of_two(_: Any, rounded: Any) -> Any:
 def exp(x: Any) -> Any:
     """e**x to float32's precision. Below 1e-30 it is zero, because denormal products are slow."""
     x = where_less(88.0, x, 88.0, x)
-    rounded = fma(x, 1 / math.log(2), _ROUNDER)
-    twos = rounded - _ROUNDER
+    rounded = fma(x, 1 / math.log(2), ROUNDER)
+    twos = rounded - ROUNDER
     rest = fma(twos, 0.693359375 - math.log(2), fma(twos, -0.693359375, x))  # ln 2 in two parts, the first exact
     series = fma(fma(fma(fma(rest, 1 / 5040, 1 / 720), rest, 1 / 120), rest, 1 / 24), rest, 1 / 6)
     series = fma(fma(fma(series, rest, 0.5), rest, 1.0), rest, 1.0)

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from litgen.ops import reference
 from litgen.ops.batch import Batch, Heads, page_pool
-from litgen.ops.cuda import fusion, matmul, paged, rowwise, trust
+from litgen.ops.cuda import fusion, matmul, packed, paged, rowwise, trust
 from litgen.ops.cuda.fusion import add
 from litgen.ops.cuda.probe import attention_agrees
 from litgen.ops.cuda.replay import Replay
+from litgen.ops.packed import Packed, Weight
 from litgen.ops.reference import sample
 
 __all__ = ["Replay", "activate", "add", "attention", "keep", "linear", "lookup", "norm", "sample", "takes"]
@@ -32,24 +33,31 @@ def _plain_add_and_norm(x: Tensor, y: Tensor | None, total: Tensor | None, *norm
 
 
 _lookup = trust.checked(rowwise.lookup, reference.lookup)
+_packed_lookup = trust.checked(packed.lookup, reference.lookup)
+_packed_linear = trust.checked(packed.linear, lambda x, weight, bias, _: reference.linear(x, weight, bias))
 _add_and_norm = trust.checked(rowwise.add_and_norm, _plain_add_and_norm)
 _activate = trust.checked(rowwise.activate, reference.activate)
 
 
-def lookup(table: Tensor, ids: Tensor) -> Tensor:
+def lookup(table: Weight, ids: Tensor) -> Tensor:
     fusion.settle()
     if not table.shape[1] or not ids.numel():
-        return table.new_empty(*ids.shape, table.shape[1])
-    return _lookup(table, ids.view(*ids.shape, 1)).squeeze(-2)  # so that the count of ids makes no new variant
+        return reference.lookup(table, ids)
+    kernel = _packed_lookup if isinstance(table, Packed) else _lookup
+    return kernel(table, ids.view(*ids.shape, 1)).squeeze(-2)  # so that the count of ids makes no new variant
 
 
 def keep(x: Tensor, batch: Batch) -> Tensor:
     return lookup(x, batch.indices.kept)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     fusion.settle()
-    if 0 < x.shape[:-1].numel() <= matmul.FEW_ROWS and x.shape[-1] == weight.shape[1]:
+    if not x.numel() or x.shape[-1] != weight.shape[1]:
+        return reference.linear(x, weight, bias)
+    if isinstance(weight, Packed):
+        return _packed_linear(x, weight, bias, packed.tile_rows(x))
+    if x.shape[:-1].numel() <= matmul.FEW_ROWS:
 
         def agrees() -> bool:
             return trust.agree(matmul.product(x, weight, bias), reference.linear(x, weight, bias))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from litgen.ops.memory import is_out_of_memory
+from litgen.ops.packed import Packed
 
 # Checks and timings wait for the whole device, which would break another thread's capture of a graph.
 setting_up = threading.RLock()
@@ -51,11 +52,17 @@ def passes(name: str, variant: Hashable, device: torch.device, check: Callable[[
     return problem is None
 
 
+def _variant(argument: object) -> Hashable:
+    if isinstance(argument, Packed):
+        return argument.dtype, argument.shape, argument.packing
+    return (argument.dtype, argument.shape[-1]) if isinstance(argument, Tensor) else argument
+
+
 def checked(tuned: Callable[..., Tensor], reference: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """An operation that is checked on the first inputs of each width and dtype that it gets."""
 
     def operation(*arguments: object) -> Tensor:
-        variant = tuple((a.dtype, a.shape[-1]) if isinstance(a, Tensor) else a for a in arguments)
+        variant = tuple(map(_variant, arguments))
         device = arguments[0].device  # type: ignore[attr-defined]
         name = tuned.__name__
         is_right = passes(name, variant, device, lambda: agree(tuned(*arguments), reference(*arguments)))

@@ -17,7 +17,7 @@ THREE = ["sim:0", "sim:1", "sim:2"]
 
 @pytest.fixture(scope="module")
 def expected():
-    return generate("cpu")
+    return generate(["cpu"])
 
 
 @pytest.mark.parametrize(
@@ -34,6 +34,13 @@ def test_the_right_tokens_in_any_order_of_work(fake_cuda, expected, seed, device
     with fake_cuda(seed) as mode:
         same_answers(generate(devices, speculate=speculate), expected)
     assert mode.runtime.replays
+
+
+def test_quantised_weights_in_captured_steps(fake_cuda):
+    with fake_cuda() as mode:
+        found = generate(["sim:0", "sim:1"], quantize="int4")
+    assert mode.runtime.replays
+    assert [result.token_ids for result in found] == [r.token_ids for r in generate(["cpu"], quantize="int4")]
 
 
 def test_the_double_catches_a_missing_event(fake_cuda, expected, monkeypatch):

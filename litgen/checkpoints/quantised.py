@@ -1,0 +1,167 @@
+"""Published quantised checkpoints. Each matrix's several tensors become one, whose rows are read as `Codes`."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from litgen.checkpoints.schemes import Scheme
+from litgen.checkpoints.tensors import StoredTensor
+from litgen.errors import LitgenError
+from litgen.ops.packed import GRAIN, Codes, Packing
+
+_ROWS_AT_ONCE = 1024
+_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight outputs lies
+
+
+@dataclass(frozen=True)
+class StoredCodes:
+    name: str
+    shape: tuple[int, ...]  # (outputs, inputs), however the checkpoint stores such matrices unquantised
+    file: Any
+    packing: Packing
+    order: Tensor | None
+    read: Callable[[slice], Codes]
+
+    def slices(self, start: int = 0, end: int | None = None) -> Iterator[tuple[int, Codes]]:
+        end = self.shape[0] if end is None else end
+        for first in range(start, end, _ROWS_AT_ONCE):
+            rows = self.read(slice(first, min(first + _ROWS_AT_ONCE, end)))
+            yield first - start, rows if self.order is None else rows._replace(codes=rows.codes[:, self.order])
+
+
+def _unpack(words: Tensor, bits: int) -> Tensor:
+    """Codes from int32 words, lowest bits first, along the last dimension."""
+    octets = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(1)
+
+
+class _Matrix:
+    """The tensors of one module. Those that are taken are accounted for."""
+
+    def __init__(self, module: str, tensors: dict[str, Any], where: str) -> None:
+        self.module, self._tensors, self._where = module, tensors, where
+
+    def __contains__(self, kind: str) -> bool:
+        return f"{self.module}.{kind}" in self._tensors
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise LitgenError(f"{self.module} in {self._where} {reason}.")
+
+    def take(self, kind: str, *dtypes: object, shape: tuple[int, ...] | None = None) -> StoredTensor:
+        if kind not in self:
+            self.refuse(f"is quantised but lacks its {kind}")
+        tensor = self._tensors.pop(f"{self.module}.{kind}")
+        if dtypes and tensor.dtype not in dtypes:
+            self.refuse(f"has a {kind} of type {tensor.dtype}, which is not supported")
+        if shape not in (None, tensor.shape):
+            self.refuse(f"has a {kind} of shape {tensor.shape}, where its quantization_config implies {shape}")
+        return tensor
+
+    def take_scales(self, kind: str, shape: tuple[int, ...] | None = None) -> StoredTensor:
+        return self.take(kind, torch.float16, torch.bfloat16, torch.float32, shape=shape)
+
+    def stored(
+        self, first: StoredTensor, shape: tuple[int, int], kind: str, group: int, scales: StoredTensor,
+        read: Callable[[slice], Codes], groups_of: str = "",
+    ) -> StoredCodes:  # fmt: skip
+        """`groups_of` names the tensor that may give each input's group."""
+        group = min(group, -(-shape[1] // GRAIN) * GRAIN)
+        if group % GRAIN:
+            self.refuse(f"has groups of {group} inputs; they must be a multiple of {GRAIN}")
+        order = None
+        if groups_of in self:
+            groups, order = self.take(groups_of, shape=shape[1:]).read().long().sort(stable=True)
+            if not torch.equal(groups, torch.arange(shape[1], device="cpu") // group):
+                self.refuse(f"has a {groups_of} whose groups are not of {group} inputs each")
+            order = None if bool((order.diff() == 1).all()) else order
+        scale_dtype = torch.float16 if scales.dtype == torch.float16 else torch.float32
+        packing = Packing(kind, group, scale_dtype, ordered=order is not None)
+        return StoredCodes(first.name, shape, first.file, packing, order, read)
+
+
+def _gptq_or_awq(matrix: _Matrix, scheme: Scheme) -> StoredCodes:
+    bits, per_word, is_awq = scheme.bits, 32 // scheme.bits, scheme.method == "awq"
+    words = matrix.take("qweight", torch.int32)
+    inputs, outputs = (
+        (words.shape[0], words.shape[1] * per_word) if is_awq else (words.shape[0] * per_word, words.shape[1])
+    )
+    group = scheme.group or 1 << 30
+    groups = -(-inputs // group)
+    scales = matrix.take_scales("scales", (groups, outputs))
+    zeros = matrix.take("qzeros", torch.int32, shape=(groups, outputs // per_word))
+
+    def by_output(tensor: StoredTensor, rows: slice, added: int = 0) -> Tensor:
+        """Codes that are packed along the outputs."""
+        codes = _unpack(tensor.read()[:, rows.start // per_word : -(-rows.stop // per_word)] + added, bits)
+        codes = codes.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1) if is_awq else codes
+        return codes.T[rows.start % per_word :][: rows.stop - rows.start]
+
+    def read(rows: slice) -> Codes:
+        codes = by_output(words, rows) if is_awq else _unpack(words.read()[:, rows].T, bits)
+        ones = sum(1 << shift for shift in range(0, 32, bits)) if scheme.zeros_less_one else 0
+        return Codes(codes, scales.read()[:, rows].T, by_output(zeros, rows, ones) << 8 - bits)
+
+    return matrix.stored(words, (outputs, inputs), f"int{bits}", group, scales, read, "g_idx")
+
+
+def _scaled(matrix: _Matrix, scheme: Scheme) -> StoredCodes:
+    """compressed-tensors and FP8: rows of codes, with scales for the matrix, each row, each group or each block."""
+    if "weight_packed" in matrix:
+        words = matrix.take("weight_packed", torch.int32)
+        outputs, inputs = matrix.take("weight_shape", shape=(2,)).read().tolist()
+        bits = 4 if words.shape[-1] == -(-inputs // 8) else 8
+        if words.shape != (outputs, -(-inputs * bits // 32)):
+            matrix.refuse(f"has a weight_packed of shape {words.shape}, which is neither 4 nor 8 bits for each weight")
+    else:
+        words = matrix.take("weight", torch.int8, torch.float8_e4m3fn)
+        (outputs, inputs), bits = words.shape, 8
+    kind = "fp8" if words.dtype == torch.float8_e4m3fn else f"int{bits}"
+    scales = matrix.take_scales(
+        "weight_scale_inv" if "weight_scale_inv" in matrix or scheme.inverse else "weight_scale"
+    )
+    if "weight_zero_point" not in matrix and scheme.asymmetric:
+        matrix.refuse("is quantised but lacks its weight_zero_point")
+    zeros = matrix.take("weight_zero_point", torch.int32, words.dtype) if "weight_zero_point" in matrix else None
+    for unused in ("input_scale", "input_zero_point", "activation_scale"):  # activations keep their own precision
+        if unused in matrix:
+            matrix.take(unused)
+
+    down, across = (*scales.shape, 1, 1)[:2]
+    tall, group = scheme.block or (1 if down > 1 else outputs, -(-inputs // across))
+    if (down, across) != (-(-outputs // tall), -(-inputs // group)):
+        matrix.refuse(f"has scales of shape {scales.shape}, which do not suit its shape of {(outputs, inputs)}")
+
+    def read(rows: slice) -> Codes:
+        codes, index = words.read()[rows], torch.arange(rows.start, rows.stop, device="cpu") // tall
+        if words.dtype == torch.int32:
+            codes = _unpack(codes, bits)[:, :inputs]
+        elif kind == "int8":
+            codes = codes.view(torch.uint8) ^ 128
+        elif ((codes := codes.view(torch.uint8)) & 127).amax() == 127:
+            matrix.refuse("has weights that are not numbers")
+        zero = torch.full((len(index), across), 128, dtype=torch.uint8, device="cpu")
+        if zeros is not None and zeros.dtype == torch.int32:  # packed down the rows
+            zero = _unpack(zeros.read().T, bits).T[index] << 8 - bits
+        elif zeros is not None:
+            zero = zeros.read().view(down, across).view(torch.uint8)[index] ^ 128
+        return Codes(codes, scales.read().view(down, across)[index], zero)
+
+    return matrix.stored(words, (outputs, inputs), kind, group if across > 1 else 1 << 30, scales, read, "weight_g_idx")
+
+
+def join_quantised(
+    tensors: dict[str, StoredTensor], scheme: Scheme, where: str
+) -> dict[str, StoredTensor | StoredCodes]:
+    joined: dict[str, StoredTensor | StoredCodes] = dict(tensors)
+    for name, tensor in tensors.items():
+        module, _, kind = name.rpartition(".")
+        matrix, is_matrix = _Matrix(module, joined, where), len(tensor.shape) == 2
+        if scheme.method in ("gptq", "awq"):
+            if kind == "qweight" and is_matrix:
+                joined[f"{module}.weight"] = _gptq_or_awq(matrix, scheme)
+        elif is_matrix and (kind == "weight_packed" or (kind == "weight" and not tensor.is_float)):
+            joined[f"{module}.weight"] = _scaled(matrix, scheme)
+    return joined

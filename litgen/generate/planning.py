@@ -1,0 +1,47 @@
+"""What a load would do, from the config alone."""
+
+import os
+from typing import Any
+
+import torch
+
+from litgen.model import GPT, Config
+from litgen.options import ContextOptions, LoadOptions, pick
+from litgen.placement.build import planner_for, spill_notice
+from litgen.placement.needs import process_bytes
+from litgen.placement.weights import Checkpoint
+from litgen.source import Source
+
+
+def forecast(checkpoint: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
+    """The plan as plain data. With `max_memory`, the devices need not be this machine's."""
+    loading, context = pick(LoadOptions, options), pick(ContextOptions, options)
+    source = Source(checkpoint, loading.revision)
+    with torch.device("meta"):
+        model = GPT(Config.from_checkpoint(source))
+    forms = Checkpoint(model, source).forms()
+    planner = planner_for(model, forms, loading, context.max_seq_length, context.max_batch_size, here=False)
+    plan, download = planner.plan, source.download_bytes()
+    stages = [
+        {
+            "device": str(stage.device),
+            "blocks": len(stage.blocks),
+            "first_block": stage.blocks.start,
+            "weight_bytes": stage.weight_bytes,
+            "cache_bytes": stage.cache_bytes,
+            "working_bytes": stage.working_bytes,
+            "usable_bytes": stage.room,
+        }
+        for index, stage in enumerate(plan.stages)
+        if stage.blocks or not index or loading.devices != "auto"
+    ]
+    return {
+        "fits": not plan.shortfall,
+        "stages": stages,
+        "max_seq_length": plan.length,
+        "cache_tokens": plan.cache_tokens,
+        "process_bytes": process_bytes(model.config),
+        "download_bytes": download,
+        "shortfall_bytes": plan.shortfall,
+        "advice": planner.refusal() if plan.shortfall else spill_notice(planner, 0),
+    }

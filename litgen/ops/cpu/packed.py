@@ -1,0 +1,284 @@
+"""Rows of float32 times a packed matrix.
+
+Integer codes meet inputs that are rounded to 16 bits, a block at a time. That multiplies twice as fast as float32, and
+its error is a hundredth of what 8-bit weights already have. A vector's lanes are outputs, so no sum crosses lanes.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from litgen.ops.cpu.simd import (
+    F32,
+    FP8,
+    HAS_AVX2,
+    HAS_AVX512,
+    I16,
+    I32,
+    I64,
+    INT4,
+    ROUNDER,
+    WIDTH,
+    at,
+    call,
+    emit_prefetch,
+    first_lanes,
+    largest,
+    load,
+    repeat,
+    share,
+    shuffle,
+    splat,
+    store,
+    total,
+    vector,
+    where_less,
+    widen,
+)
+from litgen.ops.packed import GRAIN, PANEL
+
+_LANES, _TILE_ROWS = (16, 8) if HAS_AVX512 else (8, 4)
+_SPREAD = 2  # for one row, panels that are far apart, so that memory is read as several streams
+_PANELS_IN_CACHE = 4
+_AHEAD = 2048  # bytes
+_INTS, _SHORTS, _FLOATS = ir.VectorType(I32, _LANES), ir.VectorType(I16, 2 * _LANES), ir.VectorType(F32, _LANES)
+
+
+@intrinsic
+def _codes_per_word(_: Any, words: Any) -> Any:
+    return types.int64(words), lambda *_: I64(8 if words.dtype == INT4 else 4)
+
+
+@intrinsic
+def _store_pairs(_: Any, pointer: Any, rounded: Any, words: Any) -> Any:
+    """Write 16-bit integers, each beside the one whose code is in the other half of the same word."""
+    half = 4 if words.dtype == INT4 else 2
+    order = [word + i + other for word in range(0, WIDTH, 2 * half) for i in range(half) for other in (0, half)]
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        shorts = builder.trunc(builder.bitcast(args[1], ir.VectorType(I32, WIDTH)), ir.VectorType(I16, WIDTH))
+        builder.store(shuffle(builder, shorts, shorts, order), builder.bitcast(args[0], shorts.type.as_pointer()), 2)
+
+    return types.void(pointer, vector, words), emit
+
+
+@njit(forceinline=True)
+def _input(x: Any, gains: Any, start: int, end: int) -> Any:
+    if gains is None:
+        return load(x, start, end)
+    return load(x, start, end) * load(gains, start, end)
+
+
+def round_inputs(
+    part: int, parts: int, rows: int, out: Any, x: Any, gains: Any, words: Any,
+    inputs: int, padded: int, block: int, pitch: int,
+) -> None:  # fmt: skip
+    """A row becomes its pairs of integers, `WIDTH` spare floats, and then each block's scale and sum."""
+    zero_step = np.float32(4 / _codes_per_word(words)) ** 4  # 4-bit zeros count in sixteenths
+    for row in range(*share(rows, part, parts)):
+        source, target = at(x, row * inputs), at(out, row * pitch)
+        facts = at(target, padded // 2 + WIDTH)
+        for index in range(padded // block):
+            start, highest, sums = index * block, splat(1e-30), splat(0.0)
+            end = min(start + block, inputs)
+            for i in range(start, end, WIDTH):
+                value = _input(source, gains, i, end)
+                value = where_less(value, 0.0, 0.0 - value, value)
+                highest = where_less(highest, value, value, highest)
+            scale = largest(highest) / np.float32(32767)
+            for i in range(start, start + block, WIDTH):
+                rounded = _input(source, gains, i, end) * (np.float32(1) / scale) + ROUNDER
+                _store_pairs(at(target, i // 2), rounded, words)
+                sums = sums + (rounded - ROUNDER)
+            facts[2 * index], facts[2 * index + 1] = scale, total(sums) * zero_step
+
+
+def copy_inputs(part: int, parts: int, rows: int, out: Any, x: Any, order: Any, inputs: int, padded: int) -> None:
+    """Put a row in the stored order, and fill it up with zeros."""
+    for row in range(*share(rows, part, parts)):
+        source, target = at(x, row * inputs), at(out, row * padded)
+        for i in range(inputs):
+            if order is None:
+                target[i] = source[i]
+            else:
+                target[i] = source[order[i]]
+        for i in range(inputs, padded):
+            target[i] = 0
+
+
+def _multiply_pairs(builder: Any, codes: Any, pair: Any) -> Any:
+    """In each lane, the sum of the products of its two 16-bit halves."""
+    if HAS_AVX2:
+        name = "llvm.x86.avx512.pmaddw.d.512" if HAS_AVX512 else "llvm.x86.avx2.pmadd.wd"
+        return call(builder, name, _INTS, codes, builder.bitcast(pair, _SHORTS))
+    codes, sixteen = builder.bitcast(codes, _INTS), _INTS(16)
+    low = builder.mul(builder.and_(codes, _INTS(0xFFFF)), builder.ashr(builder.shl(pair, sixteen), sixteen))
+    return builder.add(low, builder.mul(builder.lshr(codes, sixteen), builder.ashr(pair, sixteen)))
+
+
+def _fp8(builder: Any, word: Any, index: int) -> Any:
+    """Move a code's fields to float32's places, then correct the exponent's bias."""
+    ints = word.type
+    fields = builder.and_(builder.ashr(builder.shl(word, ints(24 - 8 * index)), ints(4)), ints(0x87F00000))
+    floats = ir.VectorType(F32, ints.count)
+    return builder.fmul(builder.bitcast(fields, floats), floats(2.0**120))
+
+
+def _emit_tile(builder: Any, kind: Any, scale_kind: Any, rows: int, spread: int, arguments: list[Any]) -> None:
+    out, x, words, scales, zeros, gap, visible, outputs, pitch, padded, group, block = arguments
+    bits, is_float = 4 if kind == INT4 else 8, kind == FP8
+    per_word, groups = 32 // bits, builder.udiv(padded, group)
+    strips = [(panel, lane) for panel in range(spread) for lane in range(0, PANEL, _LANES)]
+    cells = [(row, strip) for row in range(rows) for strip in strips]
+
+    def offset(base: Any, *terms: tuple[Any, int]) -> Any:
+        for value, times in terms:
+            base = builder.gep(base, [builder.mul(value, I64(times))])
+        return base
+
+    def read(pointer: Any, element: Any) -> Any:
+        return builder.load(builder.bitcast(pointer, ir.VectorType(element, _LANES).as_pointer()), align=1)
+
+    def fma(*values: Any) -> Any:
+        return call(builder, f"llvm.fmuladd.v{_LANES}f32", _FLOATS, *values)
+
+    def each_lane(pointer: Any) -> Any:
+        return repeat(builder, builder.load(pointer), _LANES)
+
+    totals = {cell: cgutils.alloca_once_value(builder, _FLOATS(None)) for cell in cells}
+    words_gap, scales_gap = builder.mul(builder.mul(gap, padded), I64(PANEL * bits // 8)), builder.mul(gap, groups)
+    blocks, grains = builder.udiv(group, block), builder.udiv(block, I64(GRAIN))
+    with cgutils.for_range(builder, groups) as in_row, cgutils.for_range(builder, blocks) as in_group:
+        index = builder.add(builder.mul(in_row.index, blocks), in_group.index)
+        sums = {cell: cgutils.alloca_once_value(builder, (_FLOATS if is_float else _INTS)(None)) for cell in cells}
+        with cgutils.for_range(builder, grains) as in_block:
+            grain = builder.add(builder.mul(index, grains), in_block.index)
+            for word in range(GRAIN // per_word):
+                lines = [
+                    offset(words, (words_gap, panel), (grain, GRAIN * PANEL * bits // 8), (I64(word), 4 * PANEL))
+                    for panel in range(spread)
+                ]
+                for line in lines:
+                    emit_prefetch(builder, offset(line, (I64(1), _AHEAD)))
+                loaded = {(panel, lane): read(offset(lines[panel], (I64(lane), 4)), I32) for panel, lane in strips}
+                steps = per_word if is_float else per_word // 2
+                for step in range(steps):
+                    codes = {}
+                    for strip, value in loaded.items():
+                        shifted = builder.lshr(builder.bitcast(value, _SHORTS), _SHORTS(bits * step % 16))
+                        codes[strip] = (
+                            _fp8(builder, value, step) if is_float else builder.and_(shifted, _SHORTS(2**bits - 1))
+                        )
+                    for row in range(rows):
+                        place = (I64(1), word * steps + step)
+                        value = each_lane(offset(x, (pitch, row), (grain, GRAIN * steps // per_word), place))
+                        for strip in strips:
+                            so_far = builder.load(sums[row, strip])
+                            if is_float:
+                                so_far = fma(codes[strip], value, so_far)
+                            else:
+                                product = _multiply_pairs(builder, codes[strip], builder.bitcast(value, _INTS))
+                                so_far = builder.add(so_far, product)
+                            builder.store(so_far, sums[row, strip])
+        for panel, lane in strips:
+            where = ((scales_gap, panel * PANEL), (in_row.index, PANEL), (I64(lane), 1))
+            scale = widen(builder, read(offset(scales, *where), scales.type.pointee), scale_kind)
+            zero = builder.uitofp(read(offset(zeros, *where), ir.IntType(8)), _FLOATS)
+            for row in range(rows):
+                cell = row, (panel, lane)
+                value, factor = builder.load(sums[cell]), scale
+                if not is_float:
+                    facts = offset(x, (pitch, row), (builder.lshr(padded, I64(1)), 1), (I64(1), WIDTH), (index, 2))
+                    value = fma(
+                        builder.fneg(zero), each_lane(offset(facts, (I64(1), 1))), builder.sitofp(value, _FLOATS)
+                    )
+                    factor = builder.fmul(scale, each_lane(facts))
+                builder.store(fma(value, factor, builder.load(totals[cell])), totals[cell])
+
+    for row, (panel, lane) in cells:
+        column = builder.add(builder.mul(gap, I64(panel * PANEL)), I64(lane))
+        target = builder.bitcast(offset(out, (outputs, row), (column, 1)), _FLOATS.as_pointer())
+        mask, value = (
+            first_lanes(builder, builder.sub(visible, column), _LANES),
+            builder.load(totals[row, (panel, lane)]),
+        )
+        with builder.if_else(builder.extract_element(mask, I32(_LANES - 1)), likely=True) as (whole, part):
+            with whole:
+                builder.store(value, target, align=4)
+            with part:
+                call(builder, f"llvm.masked.store.v{_LANES}f32.p0", ir.VoidType(), value, target, I32(4), mask)
+
+
+@intrinsic
+def _tile(_: Any, rows: Any, arguments: Any) -> Any:
+    """Multiply up to `_TILE_ROWS` rows by a panel; or, if `rows` is 0, one row by `_SPREAD` panels `gap` apart."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        kinds = arguments[2].dtype, arguments[3].dtype
+        for count in range(_TILE_ROWS + 1):
+            with builder.if_then(builder.icmp_signed("==", args[0], I64(count))):
+                _emit_tile(builder, *kinds, count or 1, 1 if count else _SPREAD, cgutils.unpack_tuple(builder, args[1]))
+
+    return types.void(types.int64, arguments), emit
+
+
+@njit(error_model="numpy")
+def _multiply(rows: int, panel: int, gap: int, out: Any, x: Any, matrix: Any, outputs: int, pitch: int) -> None:
+    words, scales, zeros, padded, group, block = matrix
+    row, first = panel * PANEL, panel * PANEL * (padded // group)
+    words, scales, zeros = at(words, row * padded * 4 // _codes_per_word(words)), at(scales, first), at(zeros, first)
+    _tile(rows, (at(out, row), x, words, scales, zeros, gap, outputs - row, outputs, pitch, padded, group, block))
+
+
+def matmul(
+    part: int, parts: int, rows: int, out: Any, x: Any, pitch: int, outputs: int,
+    words: Any, scales: Any, zeros: Any, padded: int, group: int, block: int,
+) -> None:  # fmt: skip
+    matrix = (words, scales, zeros, padded, group, block)
+    first, last = share((outputs + PANEL - 1) // PANEL, part, parts)
+    gap = (last - first) // _SPREAD if rows == 1 else 0
+    for panel in range(first, first + gap):
+        _multiply(0 * gap, panel, gap, out, x, matrix, outputs, pitch)
+    for start in range(first + gap * _SPREAD, last, _PANELS_IN_CACHE):
+        for row in range(0, rows, _TILE_ROWS):
+            count, target, values = min(_TILE_ROWS, rows - row), at(out, row * outputs), at(x, row * pitch)
+            for panel in range(start, min(start + _PANELS_IN_CACHE, last)):
+                _multiply(count, panel, gap, target, values, matrix, outputs, pitch)
+
+
+@intrinsic
+def _weight(_: Any, words: Any, row: Any, column: Any, row_words: Any, zero: Any) -> Any:
+    """One weight, before its scale."""
+    bits = 4 if words.dtype == INT4 else 8
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        pointer, row, column, row_words, zero = args
+        word = builder.add(builder.mul(builder.udiv(row, I64(PANEL)), row_words), builder.udiv(column, I64(32 // bits)))
+        index = builder.add(builder.mul(word, I64(PANEL)), builder.urem(row, I64(PANEL)))
+        value = builder.load(builder.gep(builder.bitcast(pointer, I32.as_pointer()), [index]))
+        code = builder.lshr(value, builder.trunc(builder.urem(builder.mul(column, I64(bits)), I64(32)), I32))
+        if words.dtype == FP8:
+            return builder.extract_element(_fp8(builder, repeat(builder, code, 1), 0), I32(0))
+        code = builder.uitofp(builder.and_(code, I32(2**bits - 1)), F32)
+        return builder.fsub(code, builder.fmul(builder.uitofp(zero, F32), F32(2.0 ** (bits - 8))))
+
+    return types.float32(words, types.int64, types.int64, types.int64, types.uint8), emit
+
+
+def lookup(
+    part: int, parts: int, rows: int, out: Any, ids: Any, width: int,
+    words: Any, scales: Any, zeros: Any, padded: int, group: int, block: int,
+) -> None:  # fmt: skip
+    for row in range(*share(rows, part, parts)):
+        source, target = max(ids[row], 0), at(out, row * width)
+        for start in range(0, width, group):
+            where, end = (source // PANEL * padded + start) // group * PANEL + source % PANEL, min(start + group, width)
+            for i in range(start, end):
+                target[i] = _weight(words, source, i, padded // _codes_per_word(words), zeros[where])
+            scale = total(load(scales, where, where + 1))
+            for i in range(start, end, WIDTH):
+                store(target, i, end, load(target, i, end) * scale)

@@ -1,0 +1,125 @@
+"""Read packed matrices: multiply a few rows by one as it is unpacked, or unpack slabs of it for cuBLAS."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from litgen.ops.cuda.launch import launch
+from litgen.ops.packed import PANEL, SLAB, Packed
+
+FEW_ROWS = 64
+_PANEL = constexpr(PANEL)
+_TWO_TO_23 = constexpr(0x4B000000)  # as float32 bits; a byte put in them converts faster than by an instruction
+
+
+@triton.jit
+def unpack_tile(
+    words: tensor, scales: tensor, zeros: tensor, gains: tensor, n: tensor, start: tensor,
+    INPUTS: constexpr, KIND: constexpr, PADDED: constexpr, GROUP: constexpr, BLOCK: constexpr,
+    N: constexpr, K: constexpr,
+) -> tensor:  # fmt: skip
+    """`K` columns from `start` on of the `N` rows `n`, in float32. Columns past the end are zero."""
+    BITS: tl.constexpr = 4 if KIND == "int4" else 8
+    PER_WORD: tl.constexpr = 32 // BITS
+    panel, lane = (n // _PANEL).to(tl.int64)[:, None], (n % _PANEL)[:, None]
+    word = start // PER_WORD + tl.arange(0, K // PER_WORD)[None, :]
+    loaded = tl.load(words + (panel * (PADDED // PER_WORD) + word) * _PANEL + lane, word < PADDED // PER_WORD, other=0)
+    codes = (loaded[:, :, None] >> (tl.arange(0, PER_WORD) * BITS)[None, None, :]) & (2**BITS - 1)
+    codes = tl.reshape(codes, (N, K // BLOCK, BLOCK))
+    group = (start + tl.arange(0, K // BLOCK)[None, :] * BLOCK) // GROUP
+    where, inside = (panel * (PADDED // GROUP) + group) * _PANEL + lane, group < PADDED // GROUP
+    scale = tl.load(scales + where, inside, other=0.0).to(tl.float32)
+    if KIND == "fp8":  # its fields in float16's places, so the card needs no FP8 units
+        values = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+        scale *= 256
+    else:
+        zero = (tl.load(zeros + where, inside, other=0).to(tl.int32) | _TWO_TO_23).to(tl.float32, bitcast=True)
+        values = (codes << (8 - BITS) | _TWO_TO_23).to(tl.float32, bitcast=True) - zero[:, :, None]
+        scale /= 2 ** (8 - BITS)
+    weights = tl.reshape(values * scale[:, :, None], (N, K))
+    if gains is not None:
+        k = start + tl.arange(0, K)
+        weights *= tl.load(gains + k, k < INPUTS, other=0.0)[None, :]
+    return weights
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _product(
+    out: tensor, x: tensor, bias: tensor, rows: tensor, words: tensor, scales: tensor, zeros: tensor, gains: tensor,
+    OUTPUTS: constexpr, INPUTS: constexpr, M: constexpr,
+    KIND: constexpr, PADDED: constexpr, GROUP: constexpr, BLOCK: constexpr,
+    N: constexpr, K: constexpr,
+) -> None:  # fmt: skip
+    m, n = tl.arange(0, M), tl.program_id(0) * N + tl.arange(0, N)
+    sums = tl.zeros((N, M), tl.float32)
+    for start in range(0, INPUTS, K):
+        k = start + tl.arange(0, K)
+        weights = unpack_tile(words, scales, zeros, gains, n, start, INPUTS, KIND, PADDED, GROUP, BLOCK, N, K)
+        values = tl.load(x + m[None, :] * INPUTS + k[:, None], (m < rows)[None, :] & (k < INPUTS)[:, None], other=0.0)
+        sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
+    if bias is not None:
+        sums += tl.load(bias + n, n < OUTPUTS).to(tl.float32)[:, None]
+    tl.store(out + m[None, :] * OUTPUTS + n[:, None], sums, (m < rows)[None, :] & (n < OUTPUTS)[:, None])
+
+
+@triton.jit(do_not_specialize=["first", "rows"])
+def _rows(
+    out: tensor, ids: tensor, first: tensor, rows: tensor, words: tensor, scales: tensor, zeros: tensor,
+    gains: tensor, INPUTS: constexpr,
+    KIND: constexpr, PADDED: constexpr, GROUP: constexpr, BLOCK: constexpr,
+    N: constexpr, K: constexpr,
+) -> None:  # fmt: skip
+    row, start = tl.program_id(0) * N + tl.arange(0, N), tl.program_id(1) * K
+    n, k = first + row, start + tl.arange(0, K)
+    if ids is not None:
+        n = tl.maximum(tl.load(ids + row, row < rows, other=0), 0).to(tl.int32)
+    weights = unpack_tile(words, scales, zeros, gains, n, start, INPUTS, KIND, PADDED, GROUP, BLOCK, N, K)
+    inside = (row < rows)[:, None] & (k < INPUTS)[None, :]
+    tl.store(out + row.to(tl.int64)[:, None] * INPUTS + k[None, :], weights, inside)
+
+
+def _buffers(weight: Packed) -> tuple[Tensor | None, ...]:
+    return weight.words, weight.scales, weight.zeros, weight.gains
+
+
+def _describe(weight: Packed, depth: int) -> dict[str, Any]:
+    kind, group = weight.packing.kind, weight.packing.group
+    sizes = {"INPUTS": weight.shape[-1], "PADDED": weight.padded_inputs, "N": PANEL, "K": depth}
+    return {"KIND": kind, "GROUP": group, "BLOCK": min(weight.block, depth), **sizes}
+
+
+def _unpacked(weight: Packed, ids: Tensor | None, first: int, rows: int) -> Tensor:
+    out = weight.like.new_empty(rows, weight.shape[-1])
+    grid = (triton.cdiv(rows, PANEL), triton.cdiv(weight.shape[-1], 256))
+    launch(_rows, grid, out, ids, first, rows, *_buffers(weight), **_describe(weight, 256))
+    return out
+
+
+def lookup(table: Packed, ids: Tensor) -> Tensor:
+    return _unpacked(table, ids, 0, ids.numel()).view(*ids.shape, -1)
+
+
+def tile_rows(x: Tensor) -> int:
+    """The height of the tile for these rows; 0 for so many that unpacking the matrix first is quicker."""
+    rows = x.shape[:-1].numel()
+    return 16 if rows <= 16 else FEW_ROWS if rows <= FEW_ROWS else 0
+
+
+def linear(x: Tensor, weight: Packed, bias: Tensor | None, height: int) -> Tensor:
+    outputs, inputs = weight.shape
+    x = x if weight.order is None else x.index_select(-1, weight.order)
+    if height:
+        out, tile = x.new_empty(*x.shape[:-1], outputs), _describe(weight, 8192 // height // x.itemsize)
+        arguments = (x, bias, x.shape[:-1].numel(), *_buffers(weight))
+        launch(_product, (triton.cdiv(outputs, PANEL),), out, *arguments, OUTPUTS=outputs, M=height, **tile)
+        return out
+    step, pieces = max(SLAB // inputs // PANEL, 1) * PANEL, []
+    for first in range(0, outputs, step):
+        slab = _unpacked(weight, None, first, min(step, outputs - first))
+        pieces.append(F.linear(x, slab, None if bias is None else bias[first : first + step]))
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)

@@ -1,0 +1,120 @@
+"""Quantised matrices, in the one layout that every scheme is mapped onto and every device reads."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from litgen.ops.memory import zeros
+
+PANEL = 16  # rows whose words lie side by side, so that a vector holds one word of each
+GRAIN = 16  # a group is a multiple of this many inputs
+SLAB = 1 << 26  # the most weights that a product unpacks at once
+BITS = {"int4": 4, "int8": 8, "fp8": 8}
+_RAW = {torch.float16: torch.int16, torch.float32: torch.int32}
+
+
+class Packing(NamedTuple):
+    kind: str  # a key of `BITS`
+    group: int  # inputs that share a scale and a zero
+    scale_dtype: torch.dtype = torch.float16  # or float32
+    ordered: bool = False  # the columns are stored in another order, to bring each group together
+    balanced: bool = False  # each column has a factor of its own
+
+
+class Codes(NamedTuple):
+    """Rows of a matrix. A weight is `scale * (code - zero / 2 ** (8 - bits))`, or `scale * code` in FP8 (E4M3)."""
+
+    codes: Tensor  # (rows, inputs) uint8
+    scales: Tensor  # (rows, groups)
+    zeros: Tensor  # (rows, groups) uint8
+
+
+def packed_shapes(shape: tuple[int, ...], packing: Packing) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """The buffers of a packed matrix."""
+    panels, groups = -(-math.prod(shape[:-1]) // PANEL), -(-shape[-1] // packing.group)
+    return {
+        "words": ((panels, groups * packing.group * BITS[packing.kind] // 32, PANEL), torch.int32),
+        "raw_scales": ((panels, groups, PANEL), _RAW[packing.scale_dtype]),
+        "zeros": ((panels, groups, PANEL), torch.uint8),
+        **({"order": (shape[-1:], torch.int32)} if packing.ordered else {}),
+        **({"raw_gains": (shape[-1:], torch.int32)} if packing.balanced else {}),
+    }
+
+
+class Packed(nn.Module):
+    """Stands in for a weight, and has the shape, dtype and device of the one that it stands for."""
+
+    words: Tensor  # (panels, words in a row, PANEL) int32, each with its first code in its lowest bits
+    raw_scales: Tensor  # (panels, groups, PANEL) as integers, so that casting the model does not round them
+    zeros: Tensor  # (panels, groups, PANEL)
+    order: Tensor | None  # (inputs,) the input that each stored column multiplies
+    raw_gains: Tensor | None  # (inputs,)
+
+    def __init__(self, shape: tuple[int, ...], packing: Packing, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        self.shape, self.packing, self.bits = torch.Size(shape), packing, BITS[packing.kind]
+        self.like = nn.Parameter(torch.empty(0, dtype=dtype, device=device), requires_grad=False)
+        self.padded_inputs = -(-shape[-1] // packing.group) * packing.group
+        self.block = math.gcd(packing.group, 128)  # kernels sum this many inputs before they apply a scale
+        for name in ("order", "raw_gains"):
+            self.register_buffer(name, None)
+        for name, (size, kind) in packed_shapes(tuple(shape), packing).items():
+            self.register_buffer(name, zeros(size, kind, device, dense=True))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.like.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.like.device
+
+    @property
+    def scales(self) -> Tensor:
+        return self.raw_scales.view(self.packing.scale_dtype)
+
+    @property
+    def gains(self) -> Tensor | None:
+        return None if self.raw_gains is None else self.raw_gains.view(torch.float32)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers())
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def extra_repr(self) -> str:
+        return f"{tuple(self.shape)}, {self.packing.kind} in groups of {self.packing.group}"
+
+    def write(self, start: int, rows: Codes) -> None:
+        codes = nn.functional.pad(rows.codes.to(self.device), (0, self.padded_inputs - rows.codes.shape[1]))
+        if self.bits == 4:
+            pairs = codes.contiguous().view(torch.int16)
+            codes = (pairs | pairs >> 4).to(torch.uint8)
+        index = torch.arange(start, start + len(codes), device=self.device)
+        columns = (codes.contiguous().view(torch.int32), rows.scales, rows.zeros)
+        for target, values in zip((self.words, self.scales, self.zeros), columns, strict=True):
+            target[index // PANEL, :, index % PANEL] = values.to(self.device, target.dtype)
+
+    def rows(self, index: Tensor) -> Tensor:
+        """These rows in float32, with their columns in the stored order."""
+        words, scales, zero = (t[index // PANEL, :, index % PANEL] for t in (self.words, self.scales, self.zeros))
+        shifts = torch.arange(0, 32, self.bits, dtype=torch.int32, device=self.device)
+        codes = (words[..., None] >> shifts & (1 << self.bits) - 1).view(*scales.shape, self.packing.group)
+        if self.packing.kind == "fp8":  # its fields in float16's places, which any device can read
+            values = ((codes << 24 >> 17) & ~0x4000).to(torch.int16).view(torch.float16).float() * 256
+        else:
+            values = codes - zero[..., None] / (1 << 8 - self.bits)
+        weights = (values * scales[..., None]).flatten(-2)[..., : self.shape[-1]]
+        return weights if self.gains is None else weights * self.gains
+
+
+Weight = Tensor | Packed
+
+
+def like(weight: Weight) -> Tensor:
+    """A tensor with the weight's dtype and device."""
+    return weight.like if isinstance(weight, Packed) else weight

@@ -1,0 +1,50 @@
+"""What a model takes on one device: weights, cache and working memory."""
+
+import torch
+
+from litgen.model import Config
+from litgen.ops.batch import PAGE_SIZE
+from litgen.ops.memory import compute_dtype
+from litgen.ops.packed import SLAB
+from litgen.placement.forms import EMBEDDING, HEAD, Forms, block_of
+
+SCORED_PROMPT_TOKENS = 256  # the most in a step, since each takes a row of logits
+_SAMPLING_BYTES = 32  # for each logit on a GPU, which sorts them
+
+
+def step_tokens(on_cpu: bool, sequences: int) -> int:
+    """The most tokens in a step, which bounds its working memory."""
+    return max(256 if on_cpu else 2048, 2 * sequences)
+
+
+def process_bytes(config: Config) -> int:
+    """What the process holds besides its imports and its stages: the tokenizer, kernels and slices being read."""
+    return (40 << 20) + 500 * config.vocab_size
+
+
+class Needs:
+    def __init__(self, config: Config, forms: Forms, device: torch.device, sequences: int) -> None:
+        self._config, self.root_bytes, self.block_bytes = config, 0, [0] * config.n_layer
+        for name, form in forms.items():
+            if (block := block_of(name)) is None:
+                self.root_bytes += form.nbytes
+            else:
+                self.block_bytes[block] += form.nbytes
+        head = forms.get(HEAD, forms[EMBEDDING])
+        self.block_work, self.head_work = self.block_bytes, head.nbytes  # a token's time goes in reading weights
+        assert head.dtype is not None
+        width, on_cpu = compute_dtype(device, head.dtype).itemsize, device.type == "cpu"
+        self.page_bytes = 2 * config.n_query_groups * config.head_size * PAGE_SIZE * width
+
+        attention = (7 * config.n_head + 2 * config.n_query_groups) * config.head_size
+        row = (5 * config.n_embd + attention + 3 * config.intermediate_size) * width
+        is_packed = any(form.packing for form in forms.values())
+        largest = max(torch.Size(form.shape).numel() for form in forms.values())
+        slab = min(SLAB, largest) * width if is_packed and not on_cpu else 0
+        self._step_bytes = step_tokens(on_cpu, sequences) * row + slab
+        scoring = sequences * 4 if on_cpu else sequences * _SAMPLING_BYTES + SCORED_PROMPT_TOKENS * (2 * width + 8)
+        self.logit_bytes = scoring * config.padded_vocab_size
+
+    def working_bytes(self, length: int) -> int:
+        """For a stage that has blocks: a step's activations, and the rotary tables."""
+        return self._step_bytes + length * self._config.rotary_size * 4

@@ -1,0 +1,126 @@
+"""Plan by bytes: a split that fits, the longest context that it allows, and what would help if there is none."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+
+from litgen.model import Config
+from litgen.ops.batch import PAGE_SIZE, pages_for
+from litgen.options import QUANTISATIONS, LoadOptions, spell_size
+from litgen.placement.forms import Forms, forms_on
+from litgen.placement.needs import Needs
+from litgen.placement.partition import Slot, partition
+from litgen.placement.plan import Plan, StagePlan
+from litgen.placement.rooms import Room
+
+_USEFUL_CONTEXT = 1024  # blocks go to the CPU to make room for this much context, and no more unless it is asked for
+
+
+@dataclass(frozen=True)
+class Planner:
+    """It touches no device and no file."""
+
+    config: Config
+    forms: Forms
+    options: LoadOptions
+    rooms: Sequence[Room]
+    sequences: int
+    length: int | None  # as asked for
+    longest: int  # if not
+    sizes: Sequence[int] | None = None  # blocks for each stage, if that is not the planner's to choose
+    bare_root: bool = False  # the first stage takes no blocks
+
+    @cached_property
+    def _needs(self) -> list[Needs]:
+        devices = {room.device for room in self.rooms}
+        needs = {d: Needs(self.config, forms_on(d, self.forms, self.options), d, self.sequences) for d in devices}
+        return [needs[room.device] for room in self.rooms]
+
+    @cached_property
+    def plan(self) -> Plan:
+        whole = self._at(self.length or self.longest)
+        if self.length or not (whole.shortfall or whole.spilt):
+            return whole
+        least = self._at(min(self.longest, _USEFUL_CONTEXT))
+        least = self._at(min(self.longest, PAGE_SIZE)) if least.shortfall else least
+        if least.shortfall:
+            return least
+        lengths = [*range(least.length, self.longest, PAGE_SIZE), self.longest]
+
+        def is_worse(length: int) -> bool:
+            plan = self._at(length)
+            return bool(plan.shortfall) or plan.spilt > least.spilt
+
+        return self._at(lengths[max(bisect_left(lengths, True, key=is_worse) - 1, 0)])
+
+    def remedies(self, *, without_cpu: bool = False) -> list[str]:
+        """Settings with which the model would fit."""
+
+        def suits(plan: Plan) -> bool:
+            return not plan.shortfall and not (without_cpu and plan.spilt)
+
+        changes = [(None, self), *[("split", replace(self, sizes=None))] * (self.sizes is not None)]
+        if not any(form.packing for form in self.forms.values()):
+            narrower = (
+                QUANTISATIONS[QUANTISATIONS.index(self.options.quantize) + 1 :]
+                if self.options.quantize
+                else QUANTISATIONS
+            )
+            changes += [(kind, replace(self, options=replace(self.options, quantize=kind))) for kind in narrower]
+        found = []
+        for change, planner in changes:
+            plan = planner.plan if suits(planner.plan) else replace(planner, length=None).plan
+            if suits(plan):
+                sizes = ",".join(str(len(stage.blocks)) for stage in plan.stages[self.bare_root :])
+                flags = [f"--split {sizes}" if change == "split" else f"--quantize {change}"] * bool(change)
+                found.append(" ".join(flags + [f"--max_seq_length {plan.length}"] * (plan is not planner.plan)))
+        return found
+
+    def refusal(self) -> str:
+        plan, remedies = self.plan, self.remedies()
+        devices = ", ".join(dict.fromkeys(str(stage.device) for stage in plan.stages))
+        cure = f"It would fit with {', or with '.join(remedies)}." if remedies else "It needs more devices or memory."
+        return (
+            f"The model does not fit on {devices} with a context of {plan.length} tokens: "
+            f"it is {spell_size(plan.shortfall)} short. {cure}"
+        )
+
+    def _slots(self, length: int) -> list[Slot]:
+        sharers, root = Counter(room.pool for room in self.rooms[self.bare_root :]), self._needs[0]
+        has_gpu = any(room.device.type != "cpu" for room in self.rooms)
+        slots: list[Slot] = []
+        for room, needs in list(zip(self.rooms, self._needs, strict=True))[self.bare_root :]:
+            is_root = room.pool == self.rooms[0].pool
+            size = (room.size - is_root * (root.root_bytes + root.logit_bytes)) // sharers[room.pool]
+            blocks = [weights + pages_for(length) * needs.page_bytes for weights in needs.block_bytes]
+            work = 0 if slots or self.bare_root else root.head_work
+            slots.append(Slot(size, blocks, needs.working_bytes(length), work, has_gpu and room.device.type == "cpu"))
+        return slots
+
+    def _at(self, length: int) -> Plan:
+        sizes = [0] * self.bare_root + list(self.sizes or partition(self._needs[0].block_work, self._slots(length)))
+        stages: list[StagePlan] = []
+        page_bytes = []
+        for room, needs, size, end in zip(self.rooms, self._needs, sizes, accumulate(sizes), strict=True):
+            weights, working = sum(needs.block_bytes[end - size : end]), needs.working_bytes(length) * bool(size)
+            if not stages:
+                weights, working = weights + needs.root_bytes, working + needs.logit_bytes
+            stages.append(StagePlan(room.device, range(end - size, end), weights, 0, working, room.size))
+            page_bytes.append(size * needs.page_bytes)
+
+        spare: dict[Hashable, int] = {room.pool: room.size for room in self.rooms}
+        per_page: Counter[Hashable] = Counter()
+        for room, stage, size in zip(self.rooms, stages, page_bytes, strict=True):
+            spare[room.pool] -= stage.total_bytes
+            per_page[room.pool] += size
+        least = pages_for(length)
+        pages = max(least, min(self.sequences * least, *(spare[pool] // size for pool, size in (+per_page).items())))
+        shortfall = sum(max(0, least * per_page[pool] - size) for pool, size in spare.items())
+        caches = [
+            size * (least if s.device.type == "cpu" else pages) for s, size in zip(stages, page_bytes, strict=True)
+        ]
+        stages = [replace(stage, cache_bytes=cache) for stage, cache in zip(stages, caches, strict=True)]
+        return Plan(tuple(stages), length, pages, shortfall)

@@ -1,0 +1,125 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from litgen import LLM, LitgenError, source
+from litgen.placement import rooms
+from litgen.placement.forms import own_weights
+from tests.support.tiny import SMALL
+
+LLAMA_70B = dict(
+    model_type="llama", hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, num_attention_heads=64,
+    num_key_value_heads=8, vocab_size=128256, max_position_embeddings=131072, torch_dtype="bfloat16",
+)  # fmt: skip
+
+
+@pytest.fixture
+def plan(litgen, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
+
+    def run(devices, memory, *flags):
+        found = json.loads(litgen("plan", tmp_path, "--devices", devices, "--max_memory", memory, *flags, "--json").out)
+        found["split"] = [stage["blocks"] for stage in found["stages"]]
+        for stage in found["stages"] if found["fits"] else ():
+            assert stage["weight_bytes"] + stage["cache_bytes"] + stage["working_bytes"] <= stage["usable_bytes"]
+        return found
+
+    return run
+
+
+def test_equal_cards_balance_the_head(plan):
+    found = plan("0,1,2", "80GiB")
+    assert (found["split"], found["max_seq_length"]) == ([26, 27, 27], 131072)
+    assert sum(stage["weight_bytes"] for stage in found["stages"]) == 2 * 70_553_706_496
+    assert all(stage["usable_bytes"] < 79 << 30 for stage in found["stages"])
+
+
+def test_the_longest_context_that_fits(plan):
+    longest = plan("0,1,2,3", "40GiB")["max_seq_length"]
+    assert plan("0,1,2,3", "40GiB", "--max_seq_length", longest)["fits"]
+    assert not plan("0,1,2,3", "40GiB", "--max_seq_length", longest + 32)["fits"]
+
+
+def test_the_cpu_takes_only_what_fits_on_no_gpu(plan):
+    assert plan("[cuda:0,cuda:1,cpu]", "[48GiB,24GiB,64GiB]", "--quantize", "int4")["split"][2] == 0
+    found = plan("[cuda:0,cuda:1,cpu]", "[48GiB,24GiB,128GiB]")
+    assert found["fits"] and found["split"][0] > found["split"][1] > 0 and found["split"][2] > 0
+    assert f"{found['split'][2]} of 80 blocks fit on no GPU" in found["advice"] and "--quantize int4" in found["advice"]
+
+
+@pytest.mark.parametrize(
+    ("memory", "flags"), [("48GiB,48GiB", ()), ("48GiB,24GiB", ()), ("80GiB,80GiB", ("--max_seq_length", 131072))]
+)
+def test_every_remedy_fits(plan, memory, flags):
+    found = plan("0,1", memory, *flags)
+    assert not found["fits"] and found["shortfall_bytes"] > 0
+    for remedy in re.search(r"would fit with (.*)\.$", found["advice"])[1].split(", or with "):
+        assert plan("0,1", memory, *flags, *remedy.split())["fits"]
+
+
+def test_the_drawing(litgen, checkpoint):
+    printed = litgen("plan", checkpoint(), "--devices", "cuda:0,cuda:1", "--max_memory", "20MB").out
+    assert re.search(r"cuda:1 +[█▓▒·]{40}  blocks 1-2", printed) and "The cache holds" in printed
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+def test_the_planned_bytes_are_the_real_ones(checkpoint, simulated, quantize):
+    with LLM(checkpoint("llama-tied"), devices="sim:0,sim:1", quantize=quantize, max_seq_length=100) as llm:
+        for stage in llm.plan.stages:
+            caches = [buffer for name, buffer in llm.model.named_buffers() if "kv_cache" in name]
+            for tensors, planned in (
+                (own_weights(llm.model).values(), stage.weight_bytes),
+                (caches, stage.cache_bytes),
+            ):
+                assert sum(tensor.nbytes for tensor in tensors if tensor.device == stage.device) == planned
+
+
+def test_the_predicted_memory_is_within_a_tenth_of_the_peak():
+    script = f"""
+import psutil, litgen.ops.cpu
+from litgen import LLM, SamplingParams
+from litgen.placement.needs import process_bytes
+bare = psutil.Process().memory_info().rss
+llm = LLM({SMALL!r}, devices="cpu", max_seq_length=1024, max_batch_size=1)
+llm.generate([1] * 1000, SamplingParams(ignore_eos=True))
+peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
+print((process_bytes(llm.model.config) + llm.plan.stages[0].total_bytes) / (peak - bare))
+"""
+    if sys.platform != "linux":
+        pytest.skip("reads /proc")
+    for _ in range(2):  # the first run may compile kernels
+        ratio = float(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout)
+    assert 0.9 < ratio < 1.1
+
+
+@pytest.fixture
+def unfetched(tmp_path, monkeypatch):
+    """A Hub cache that must stay without weights."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    yield "EleutherAI/pythia-14m"
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_too_little_memory_is_refused_before_fetching(unfetched):
+    with pytest.raises(LitgenError, match=r"MiB short\. It would fit with --quantize int8"):
+        LLM(unfetched, devices="cpu", max_memory="20MiB", max_batch_size=1)
+
+
+def test_too_little_disk_is_refused_before_fetching(unfetched, monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=10 << 20)
+    monkeypatch.setattr(source.shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(LitgenError, match=r"does not fit on the disk .* MiB short"):
+        LLM(unfetched, devices="cpu")
+
+
+@pytest.mark.filterwarnings("error")
+def test_auto_says_before_fetching_that_blocks_go_to_the_cpu(unfetched, monkeypatch):
+    monkeypatch.setattr("litgen.placement.devices.gpu_count", lambda: 1)
+    monkeypatch.setattr("litgen.placement.devices.resolve_device", lambda *_, **__: rooms.torch.device("mps"))
+    monkeypatch.setattr(rooms, "free_memory", lambda device: (1 << 34) if device.type == "cpu" else 500_000_000)
+    with pytest.raises(UserWarning, match=r"fit on no GPU.*download is \d+\.\d MiB.*--quantize int8"):
+        LLM(SMALL, max_batch_size=1)
