@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import models
+from benchmarks import models, shapes
 from benchmarks.peers import HOME, THREADS, Worker, python_of
 from benchmarks.simulation import least_busy_share
 from litgen import Tokenizer
@@ -86,19 +86,18 @@ class Table:
         self.note(title, f"{ours / 1e9:.3g} {unit}", name, f"{theirs / 1e9:.3g} {unit}", ours / theirs)
 
 
+def prefill(worker: Worker) -> float:
+    return 256 / worker.call("complete", prompts=random_prompts(1, 256, VOCABULARY), new_tokens=1)
+
+
 def one_stream(table: Table, size: str, *names: str, quantize: str | None = None) -> None:
     kind, title = GGUF_KINDS[quantize], f"{size} {quantize}" if quantize else size
     ours, peers = table.litgen(size, quantize=quantize, max_batch_size=1), table.peers(size, *names, kind=kind)
     prompts = random_prompts(1, DECODE_PROMPT_TOKENS, VOCABULARY)
     rate = table.decode(f"{title} decode", prompts, 64 if size == "135M" else 24, ours, peers)
-    prompts = random_prompts(1, 256, VOCABULARY)
-
-    def prefill(worker: Worker) -> float:
-        return 256 / worker.call("complete", prompts=prompts, new_tokens=1)
-
     table.compare(f"{title} prefill of 256", "tokens/s", prefill, ours, peers)
     memory, bandwidth = ours.call("memory", tokens=256), ours.call("read_bandwidth")
-    table.sizes(f"{title} weights read", "GB/s", rate * memory["read"], "BLAS read", bandwidth)
+    table.sizes(f"{title} weights read", "GB/s", rate * ours.call("bytes_per_token"), "BLAS read", bandwidth)
     table.sizes(f"{title} peak memory", "GB", memory["peak"], "weights and cache", memory["weights"] + memory["cache"])
     table.sizes(f"{title} peak memory", "GB", memory["peak"], "planned", memory["planned"] + memory["cache"])
     if quantize:
@@ -123,6 +122,33 @@ def divergence(table: Table) -> None:
         )
         ours, theirs = (float((exact.exp() * (exact - scores(worker))).sum(-1).mean()) for worker in workers)
         table.note(f"135M {quantize} KL divergence", f"{ours:.4f}", "llama.cpp", f"{theirs:.4f}", ours / theirs)
+
+
+def families(table: Table) -> None:
+    prompts = random_prompts(1, DECODE_PROMPT_TOKENS, VOCABULARY)
+    # Without instructions for it, bfloat16 prefills several times slower than float32.
+    dtypes = ["float32", *["bfloat16"] * torch.ops.mkldnn._is_mkldnn_bf16_supported()]
+    for kind in shapes.NATIVE | shapes.GENERAL:
+        folder, is_native = shapes.config_folder(kind), kind in shapes.NATIVE
+        with ExitStack() as stack:
+            ours = stack.enter_context(Worker("litgen", folder, random=True))
+            peers = [
+                Worker("transformers", folder, dtype=dtype, random=True)
+                for dtype in (dtypes if is_native else ["bfloat16"])
+            ]
+            theirs = {"transformers": list(map(stack.enter_context, peers))}
+            if not is_native:
+                table.decode(f"{kind} decode, general path", prompts, 24, ours, theirs)
+                continue
+            table.compare(f"{kind} prefill of 256", "tokens/s", prefill, ours, theirs)
+            rate = statistics.median(ours.call("decode", prompts=prompts, new_tokens=24) for _ in range(table.rounds))
+            table.sizes(
+                f"{kind} weights read",
+                "GB/s",
+                rate * ours.call("bytes_per_token"),
+                "BLAS read",
+                ours.call("read_bandwidth"),
+            )
 
 
 def overheads(table: Table) -> None:
@@ -208,7 +234,17 @@ GROUPS: dict[str, Callable[[Table], None]] = {
     },
     **{
         f.__name__: f
-        for f in (divergence, overheads, start_up, streams, many_prompts, speculation, long_context, simulation)
+        for f in (
+            divergence,
+            families,
+            overheads,
+            start_up,
+            streams,
+            many_prompts,
+            speculation,
+            long_context,
+            simulation,
+        )
     },
 }
 

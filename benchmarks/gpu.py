@@ -94,7 +94,8 @@ def check(table: Table, device: str, dtypes: list[torch.dtype]) -> None:
             table.add(f"{name.removeprefix('check_')} kernels, {dtype}", "", partial(kernels, device, dtype))
 
     def generates(devices: list[str]) -> None:
-        gpu_checks.same_answers(gpu_checks.generate(devices, 60), gpu_checks.generate(["cpu"], 60))
+        for changes in ({}, gpu_checks.MIXED):
+            gpu_checks.same_answers(*(gpu_checks.generate(where, 60, changes) for where in (devices, ["cpu"])))
 
     cards = [f"cuda:{index}" for index in range(min(torch.cuda.device_count(), 3))]
     for devices in ([device], [device] * 3, [device, "cpu"], ["cpu", device], *[cards] * (len(cards) > 1)):
@@ -105,7 +106,7 @@ def time_size(table: Table, size: str, preset: str, device: str, prompt_tokens: 
     opened = partial(bench.random_llm, preset, max_seq_length=2 * prompt_tokens, **bench.PLAIN)
     with opened(devices=[device]) as llm:
         rate = table.add(f"{size} decode", f"{H100_DECODE[size]}", lambda: decode(llm), "tokens/s")
-        table.add(f"{size} weights read", "", lambda: rate * bench.bytes_per_token(llm.model) / 1e9, "GB/s")
+        table.add(f"{size} weights read", "", lambda: rate * bench.bytes_per_token(llm) / 1e9, "GB/s")
         table.add(f"{size} decode, 64 streams", "6000" * (size == "8B"), lambda: decode(llm, 64), "tokens/s")
         title = f"{size} prefill of {prompt_tokens}"
         table.add(title, "55" * (size == "8B"), lambda: prefill_share(llm, prompt_tokens), "% of the matmul rate")

@@ -29,6 +29,7 @@ TEXT_FILES = (
     LITGPT_CONFIG,
 )
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+BPE_FILES = ("vocab.json", "merges.txt")  # read only where there is no tokenizer.json
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -113,6 +114,10 @@ class Source:
         has_weights = LITGPT_WEIGHTS in self or f"{LITGPT_WEIGHTS}.lora" in self
         return has_weights or (LITGPT_CONFIG in self and "config.json" not in self)
 
+    def text_files(self) -> list[str]:
+        """All that a run reads besides the weights."""
+        return [file for file in (*TEXT_FILES, *BPE_FILES * ("tokenizer.json" not in self)) if file in self]
+
     @property
     def _candidates(self) -> Sequence[str]:
         return (LITGPT_WEIGHTS, f"{LITGPT_WEIGHTS}.lora") if self.is_litgpt else _WEIGHTS
@@ -156,7 +161,7 @@ class Source:
         """Fetch all that a run needs, to the Hub's cache or to `into/org/name`, and return the folder."""
         if not self.on_hub:
             raise LitgenError(f"{self.name} is a local path, so there is nothing to download.")
-        files = [file for file in TEXT_FILES if file in self] + ([] if tokenizer_only else self.weight_files())
+        files = self.text_files() + ([] if tokenizer_only else self.weight_files())
         if into is None:
             self.paths(files)
             return self._folder

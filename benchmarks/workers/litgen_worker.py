@@ -18,7 +18,8 @@ class Litgen:
     def __init__(self, model: str, threads: int, sampling: dict[str, Any] | None = None, **options: Any) -> None:
         torch.set_num_threads(threads)
         self.bare = psutil.Process().memory_info().rss
-        self.llm, self.sampling = LLM(model, **{"devices": "cpu", **bench.PLAIN, **options}), sampling or {}
+        opener = bench.random_llm if options.pop("random", False) else LLM
+        self.llm, self.sampling = opener(model, **{"devices": "cpu", **bench.PLAIN, **options}), sampling or {}
 
     def decode(self, prompts: list[list[int]], new_tokens: int) -> float:
         return bench.time_decoding(self.llm, prompts, new_tokens, **self.sampling).tokens_per_second
@@ -43,8 +44,10 @@ class Litgen:
             "weights": sum(weight.nbytes for weight in own_weights(self.llm.model).values()),
             "planned": process_bytes(config) + sum(s.weight_bytes + s.working_bytes for s in self.llm.plan.stages),
             "cache": tokens * config.n_layer * 2 * config.n_query_groups * config.head_size * 4,
-            "read": bench.bytes_per_token(self.llm.model),
         }
+
+    def bytes_per_token(self) -> int:
+        return bench.bytes_per_token(self.llm)
 
     def read_bandwidth(self) -> float:
         """Bytes a second, for a product that PyTorch's BLAS takes over a matrix far larger than any cache."""

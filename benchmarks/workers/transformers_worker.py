@@ -2,7 +2,7 @@ import time
 
 import torch
 from protocol import seconds, serve
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 
 class Clock:
@@ -19,9 +19,15 @@ class Clock:
 
 
 class Transformers:
-    def __init__(self, model: str, threads: int, dtype: str, batch_size: int = 32) -> None:
+    def __init__(self, model: str, threads: int, dtype: str, batch_size: int = 32, random: bool = False) -> None:
         torch.set_num_threads(threads)
-        self.model, self.batch_size = AutoModelForCausalLM.from_pretrained(model, dtype=dtype), batch_size
+        self.batch_size = batch_size
+        if random:
+            self.model = AutoModelForCausalLM.from_config(
+                AutoConfig.from_pretrained(model), dtype=getattr(torch, dtype)
+            ).eval()
+        else:
+            self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
         self.model.generation_config.eos_token_id = None
 
     def _generate(self, prompts: list[list[int]], new_tokens: int, clock: Clock | None = None) -> None:

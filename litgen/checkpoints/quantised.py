@@ -1,6 +1,6 @@
 """Published quantised checkpoints. Each matrix's several tensors become one, whose rows are read as `Codes`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -12,7 +12,6 @@ from litgen.checkpoints.tensors import StoredTensor
 from litgen.errors import LitgenError
 from litgen.ops.packed import GRAIN, Codes, Packing
 
-_ROWS_AT_ONCE = 1024
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight outputs lies
 
 
@@ -25,11 +24,9 @@ class StoredCodes:
     order: Tensor | None
     read: Callable[[slice], Codes]
 
-    def slices(self, start: int = 0, end: int | None = None) -> Iterator[tuple[int, Codes]]:
-        end = self.shape[0] if end is None else end
-        for first in range(start, end, _ROWS_AT_ONCE):
-            rows = self.read(slice(first, min(first + _ROWS_AT_ONCE, end)))
-            yield first - start, rows if self.order is None else rows._replace(codes=rows.codes[:, self.order])
+    def rows(self, which: slice) -> Codes:
+        rows = self.read(which)
+        return rows if self.order is None else rows._replace(codes=rows.codes[:, self.order])
 
 
 def _unpack(words: Tensor, bits: int) -> Tensor:

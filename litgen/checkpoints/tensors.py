@@ -45,7 +45,8 @@ class _File:
         return self._contents
 
     def rows(self, name: str, which: Any) -> Tensor:
-        rows = self.tensor(name)[which]
+        whole = self.tensor(name)
+        rows = (whole.flatten(0, 1) if whole.dim() == 3 else whole)[which]
         self._bytes_read += rows.nbytes
         if self._bytes_read >= self._bytes_per_opening:
             self._contents = None
@@ -124,13 +125,9 @@ class StoredTensor:
         """All of it, as a view whose pages are read when they are touched."""
         return self.file.rows(self.name, ...)
 
-    def slices(self, start: int = 0, end: int | None = None) -> Iterator[tuple[int, Tensor]]:
-        """These rows in bounded pieces, each with its offset from `start`."""
-        assert isinstance(self.dtype, torch.dtype)
-        end = self.shape[0] if end is None else end
-        step = max(1, _SLICE_BYTES // (torch.Size(self.shape[1:]).numel() * self.dtype.itemsize))
-        for first in range(start, end, step):
-            yield first - start, self.file.rows(self.name, slice(first, min(first + step, end)))
+    def rows(self, which: slice) -> Tensor:
+        """A stack of matrices counts as one."""
+        return self.file.rows(self.name, which)
 
 
 def open_tensors(source: Source) -> dict[str, StoredTensor]:

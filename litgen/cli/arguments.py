@@ -117,7 +117,10 @@ def _from_file(path: Path, parser: ArgumentParser, options: Mapping[str, _Option
 def parse(
     command: str, description: str, groups: Sequence[type], defaults: Mapping[str, Any], arguments: Sequence[str]
 ) -> dict[str, Any] | None:
-    """A value for each option: its flag's, else the run file's, else the default. `None` if there is nothing to run."""
+    """A value for each option: its flag's, else the run file's, else the default; and which were `given`.
+
+    `None` if there is nothing to run.
+    """
     options = _options_of(groups, defaults)
     parser = _build_parser(command, options)
     if arguments[:1] in (["-h"], ["--help"]):
@@ -128,11 +131,13 @@ def parse(
         print(f"{description.strip()}\n\n{parser.format_help()}", end="")
         return None
 
-    values = {"checkpoint": None} | {name: option.default for name, option in options.items()}
+    values: dict[str, Any] = {}
     for path in flags.pop("config", None) or ():
         values |= _from_file(Path(path).expanduser(), parser, options)
     only_print = flags.pop("print_config", False)
     values |= {name: value for name, value in flags.items() if name != "checkpoint" or value is not None}
+    given = set(values)
+    values = {"checkpoint": None} | {name: option.default for name, option in options.items()} | values
     for group in groups:
         checked: Any = pick(group, values)  # before anything slow is imported or fetched
         values |= {name: getattr(checked, name) for name in names_of(group)}
@@ -141,4 +146,4 @@ def parse(
         return None
     if values["checkpoint"] is None:
         raise LitgenError(f"No checkpoint is given. Put it first: litgen {command} CHECKPOINT [options]")
-    return values
+    return values | {"given": given}

@@ -19,7 +19,7 @@ from litgen.errors import LitgenError
 from litgen.generate.batch.output import OutputFile
 from litgen.generate.batch.rows import InputFile
 from litgen.options import LLM_OPTIONS, SamplingParams, names_of, pick
-from litgen.source import TEXT_FILES, Source
+from litgen.source import Source
 
 if TYPE_CHECKING:
     from litgen.text.tokenizer import Tokenizer
@@ -71,8 +71,8 @@ def _job(values: dict[str, Any], input_digest: str, source: Source, tokenizer: "
     text = tokenizer.source
     return {
         "input": input_digest,
-        "checkpoint": {f: source.digest(f) for f in (*source.weight_files(), *TEXT_FILES) if f in source},
-        "tokenizer": {f: text.digest(f) for f in TEXT_FILES if f in text and text is not source},
+        "checkpoint": {f: source.digest(f) for f in (*source.weight_files(), *source.text_files())},
+        "tokenizer": {f: text.digest(f) for f in text.text_files() if text is not source},
         "chat_template": tokenizer.template.text,
         **{name: values[name] for name in options if values[name] is not None},
     }

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from litgen.errors import LitgenError
-from litgen.options import llm_options
+from litgen.options import EngineOptions, llm_options, names_of
 from litgen.source import Source
 
 if TYPE_CHECKING:
@@ -30,7 +30,13 @@ def open_llm(values: Mapping[str, Any], source: Source, tokenizer: "Tokenizer") 
     from litgen.generate.llm import LLM
 
     start = time.perf_counter()
-    llm = LLM(source, **llm_options(values) | {"tokenizer": tokenizer, "chat_template": None})
+    # A model may be unable to use these, which is an error only if they were asked for.
+    options = {
+        name: value
+        for name, value in llm_options(values).items()
+        if name in values["given"] or name not in names_of(EngineOptions)
+    }
+    llm = LLM(source, **options | {"tokenizer": tokenizer, "chat_template": None})
     say(f"Placement: {llm.plan}; context of {llm.max_seq_length} tokens")
     say(f"Loaded in {time.perf_counter() - start:.2f} s")
     return llm

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -10,12 +11,14 @@ from litgen.engine.pipeline import Pipeline, micro_batches_for
 from litgen.engine.request import Request
 from litgen.engine.sampler import Sampler
 from litgen.engine.scheduler import Limits, Scheduler
-from litgen.engine.stages import ModuleStage, build_stages
+from litgen.engine.stages import GeneralStage, ModuleStage, build_stages
 from litgen.engine.step import Step
 from litgen.engine.turns import Turns
 from litgen.engine.watch import hooks_registered, state_of
 from litgen.errors import LitgenError
-from litgen.model import GPT
+from litgen.model import Config
+from litgen.model.decoder import Decoder
+from litgen.model.general import General
 from litgen.ops.memory import memory_errors
 from litgen.ops.streams import RUNTIMES
 from litgen.options import EngineOptions
@@ -27,11 +30,11 @@ _CPU_DRAFTS, _GPU_DRAFTS = 12, 32
 _MEMORY_CURE = "Lower max_batch_size, max_seq_length or that device's max_memory."
 
 
-def limits_for(plan: Plan, options: EngineOptions, sequences: int) -> Limits:
+def limits_for(config: Config, plan: Plan, options: EngineOptions, sequences: int) -> Limits:
     devices = plan.block_devices
     on_cpu = any(device.type == "cpu" for device in devices)
     return Limits(
-        pages=plan.pages,
+        pages=plan.pools["full"],
         sequences=sequences,
         step_tokens=step_tokens(on_cpu, sequences),
         draft_tokens=(_CPU_DRAFTS if on_cpu else _GPU_DRAFTS) if options.speculate else 0,
@@ -39,6 +42,10 @@ def limits_for(plan: Plan, options: EngineOptions, sequences: int) -> Limits:
         prefix_cache=options.prefix_cache,
         run_ahead=all(device.type in RUNTIMES for device in (plan.root, *devices)),
         preallocated=not on_cpu,
+        window=(config.sliding_window_size or 0) * ("sliding" in config.block_kinds),
+        window_pages=plan.pools["sliding"],
+        states=plan.pools["recurrent"] * ("recurrent" in config.block_kinds),
+        rope_switch=config.rope_switch,
     )
 
 
@@ -56,16 +63,16 @@ def run_step(scheduler: Scheduler, pipeline: Pipeline, sampler: Sampler) -> None
 class Engine:
     """Runs requests on a placed model, whose cache it borrows until `close`. Any thread may call it."""
 
-    def __init__(self, model: GPT, plan: Plan, options: EngineOptions, sequences: int, vocabulary: int) -> None:
+    def __init__(self, model: Decoder, plan: Plan, options: EngineOptions, sequences: int, vocabulary: int) -> None:
         model.check_not_lent()
         self._model, self._plan, self._own_length = model, plan, model.max_seq_length
         if plan.length > model.max_seq_length:
             model.max_seq_length = plan.length
         with memory_errors(_MEMORY_CURE):
-            model.lend_kv_cache(self, plan.pages)
-        self.limits = limits_for(plan, options, sequences)
+            model.lend_kv_cache(self, plan.pools)
+        self.limits = limits_for(model.config, plan, options, sequences)
         self.scheduler, self.pipeline = Scheduler(self.limits), Pipeline([])
-        dtypes = sorted({str(weight.dtype).removeprefix("torch.") for weight in model.parameters()})
+        dtypes = sorted({str(weight.dtype).removeprefix("torch.") for weight in model.module.parameters()})
         self._sampler = Sampler(vocabulary, " and ".join(dtypes))
         self._arrivals: deque[Request] = deque()
         self._turns = Turns()
@@ -115,16 +122,21 @@ class Engine:
 
     def _follow_model(self) -> None:
         """Build the stages, and again whenever the model is no longer what they were built from."""
-        self._hooks_seen, state = hooks_registered(), state_of(self._model)
+        self._hooks_seen, state = hooks_registered(), state_of(self._model.module)
         if state == self._state:
             return
         self.pipeline.close()
         limits = self.limits
+        model: Any = self._model
         if state.customised:
             limits = replace(limits, sequences=1, draft_tokens=0, micro_batches=1, prefix_cache=False, run_ahead=False)
-            self.pipeline = Pipeline([ModuleStage(self._model, self._sampler)], own_streams=False)
+            is_general = isinstance(model, General)
+            limits = replace(limits, step_tokens=self._plan.length) if is_general else limits
+            self.pipeline = Pipeline(
+                [(GeneralStage if is_general else ModuleStage)(model, self._sampler)], own_streams=False
+            )
         else:
-            stages = build_stages(self._model, self._plan, limits, self._sampler)
+            stages = build_stages(model, self._plan, limits, self._sampler)
             self.pipeline = Pipeline(stages, threads=limits.micro_batches > 1 and not limits.run_ahead)
         self.scheduler.restart(limits)
         self._state = state

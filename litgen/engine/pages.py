@@ -43,9 +43,23 @@ class Pages:
     def is_held(self, page: int) -> bool:
         return page in self._holders
 
-    def share(self, page: int) -> None:
+    def is_published(self, page: int) -> bool:
+        return page in self._key_of
+
+    def share(self, key: bytes) -> int:
+        self.hold(self._page_of[key])
+        return self._page_of[key]
+
+    def hold(self, page: int) -> None:
         self._idle.pop(page, None)
         self._holders[page] += 1
+
+    def forget(self, key: bytes) -> None:
+        if (page := self._page_of.pop(key, None)) is not None:
+            del self._key_of[page]
+            if page in self._idle:
+                del self._idle[page]
+                self._free.append(page)
 
     def publish(self, page: int, key: bytes) -> None:
         if key not in self._page_of:

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from litgen.engine.pages import page_key
 from litgen.engine.speculation import Drafter
+from litgen.ops.batch import PAGE_SIZE
 from litgen.options import SamplingParams
 from litgen.text.stream import TextStream
 
@@ -27,6 +29,8 @@ class Request:
     # The scheduler's own.
     pages: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)
+    horizon: int = 0  # at this length it ends, or must be computed anew
+    angle_offset: int = 0  # from a position to its row of the rotary tables
     published: int = 0  # pages offered for reuse
     scheduled: int = 0  # tokens that are in the cache, or in a step on its way there
     preemptions: int = 0
@@ -40,6 +44,22 @@ class Request:
     def pending(self) -> int:
         """Tokens that no step has taken yet. With none it awaits its next token, and at -1 a step already has that."""
         return len(self.tokens) - self.scheduled
+
+    @property
+    def full_pages(self) -> int:
+        """Those whose tokens are all known and scheduled."""
+        return min(self.scheduled, len(self.tokens)) // PAGE_SIZE
+
+    @property
+    def is_past_horizon(self) -> bool:
+        return self.horizon <= len(self.tokens) < self.max_length
+
+    def page_key(self, index: int) -> bytes:
+        keys = self.page_keys
+        while len(keys) <= index:
+            tokens = self.tokens[len(keys) * PAGE_SIZE : (len(keys) + 1) * PAGE_SIZE]
+            keys.append(page_key(keys[-1] if keys else str(self.angle_offset).encode(), tokens))
+        return keys[index]
 
     @property
     def first_scored(self) -> int:

@@ -116,4 +116,4 @@ class Sampler:
             request.append(token)
             if token != guess:
                 break
-            request.scheduled += 1
+            request.scheduled += chunk.states is None  # a recurrent state has not taken the guess in

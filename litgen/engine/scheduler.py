@@ -8,12 +8,14 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import islice
 
-from litgen.engine.pages import Pages, page_key
+from litgen.engine.groups import States, Windows
+from litgen.engine.pages import Pages
 from litgen.engine.request import Request
 from litgen.ops.batch import PAGE_SIZE, pages_for
 from litgen.placement.needs import SCORED_PROMPT_TOKENS
 
 _SMALLEST_SHARE = 64  # prompts are not spread over micro-batches in smaller pieces than this
+_IDLE_STATES = 16
 _IDLE_TOKENS, _IDLE_SEQUENCES = 4096, 4  # what a cache that grows with use keeps for reuse: the larger of these
 
 
@@ -27,6 +29,10 @@ class Limits:
     prefix_cache: bool = True
     run_ahead: bool = False  # a step may be scheduled before the tokens that it continues from are read
     preallocated: bool = True  # if not, pages cost memory once they are used
+    window: int = 0  # of sliding blocks, if there are any
+    window_pages: int = 0
+    states: int = 0  # slots of recurrent blocks, if there are any
+    rope_switch: int = 0  # as in `Config`
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,9 @@ class Chunk:
     tokens: list[int]  # a negative one is unread: -1 stands for the first that the step before draws, and so on
     scored: int  # how many of the last tokens need logits
     draws: int  # after how many of those a token is drawn; all of them but the first are guesses
-    pages: list[int]
+    tables: list[list[int]]  # of pages, for each group of blocks
+    states: tuple[int, dict[int, int]] | None  # the slot to start from, and by length the slots to write
+    angle_offset: int
     preemptions: int
 
     @property
@@ -63,7 +71,16 @@ class Scheduler:
             self._requeue(request)
         self.running = []
         self.limits = limits
-        self.pages = Pages(limits.pages, limits.pages if limits.preallocated else pages_for(_IDLE_TOKENS))
+
+        def pool(count: int, idle: int = pages_for(_IDLE_TOKENS)) -> Pages:
+            return Pages(count, count if limits.preallocated else idle)
+
+        self.pages, self.windows, self.states = pool(limits.pages), None, None
+        if limits.window:
+            self.windows = Windows(pool(limits.window_pages), limits.window, limits.step_tokens, limits.prefix_cache)
+        if limits.states:
+            self.states = States(pool(limits.states, _IDLE_STATES), limits.prefix_cache)
+        self.groups: list[Windows | States] = [group for group in (self.windows, self.states) if group is not None]
 
     def schedule(self) -> list[Chunk]:
         self.retire()
@@ -77,7 +94,7 @@ class Scheduler:
         going = {
             chunk.request: -1 - index
             for index, chunk in enumerate(drawing)
-            if not chunk.is_stale and chunk.start + len(chunk.tokens) + 1 < chunk.request.max_length
+            if not chunk.is_stale and chunk.start + len(chunk.tokens) + 1 < chunk.request.horizon
         }
         spare = self._draft_rows(len(going))
         if not going or len(going) > self._share() or any(chunk.draft for chunk in drawing):
@@ -85,7 +102,7 @@ class Scheduler:
         if any(request.is_penalised or (spare > 0 and request.drafter.propose(request.tokens, 1)) for request in going):
             return []
         growing = [request for request in going if len(request.pages) * PAGE_SIZE <= request.scheduled]
-        if len(growing) > self.pages.available or any(request.pending == 1 for request in self.running):
+        if len(growing) > self.pages.available or any(map(self._is_ready, self.running)):
             return []
         self._steps += 1
         for request in growing:
@@ -94,7 +111,10 @@ class Scheduler:
 
     def _with_prompts(self, chunks: list[Chunk]) -> list[Chunk]:
         budget = self._prompt_budget(self.limits.step_tokens - sum(len(chunk.tokens) for chunk in chunks))
-        reading, scorable = deque(request for request in self.running if request.pending > 1), SCORED_PROMPT_TOKENS
+        reading, scorable = (
+            deque(r for r in self.running if r.pending > 0 and not self._is_ready(r)),
+            SCORED_PROMPT_TOKENS,
+        )
         while min(budget, scorable) > 0 and (request := reading.popleft() if reading else self._admit()):
             unscored = max(0, request.first_scored - request.scheduled)
             chunks.append(self._chunk(request, min(request.pending, budget, unscored + scorable), []))
@@ -102,30 +122,41 @@ class Scheduler:
         return chunks
 
     def retire(self) -> None:
-        """Take back the pages of requests that have ended."""
-        for request in [request for request in self.running if request.done]:
+        """Take back what the last step is done with, and all that ended requests hold."""
+        for group in self.groups:
+            group.settle()
+        for request in [request for request in self.running if request.done or request.is_past_horizon]:
             self.running.remove(request)
             self._release(request)
+            if not request.done:
+                self._requeue(request)
         while self.waiting and self.waiting[0].done:
             self.waiting.popleft()
 
     def _decodes(self) -> list[Chunk]:
         """One token each, and drafts, for this micro-batch's share of the requests that are generating."""
-        share, ready = self._share(), [request for request in self.running if request.pending == 1]
+        share, ready = self._share(), list(filter(self._is_ready, self.running))
         if ready and ready[-1] is self.running[-1] and self._lacks_a_page(ready[-1]) and not self.pages.available:
             ready.pop()  # it has nobody to preempt, and must not use up the turn of one who could finish
         if len(ready) > share:
             longest_waiting = set(sorted(ready, key=lambda request: request.last_step)[:share])
             ready = [request for request in ready if request in longest_waiting]
-        chunks = []
+        chunks, room = [], self.limits.step_tokens - len(ready)  # beyond a token each
         for request in ready:
             if request.pages and self._make_room(request):
-                draft = self._draft(request, self._draft_rows(len(ready)))
-                chunks.append(self._chunk(request, 1, draft))
+                count = min(request.pending, 1 + room)
+                draft = self._draft(request, min(self._draft_rows(len(ready)), 1 + room - request.pending))
+                chunks.append(self._chunk(request, count, draft))
+                room -= count - 1 + len(draft)
         return chunks
 
+    def _is_ready(self, request: Request) -> bool:
+        """Whether it is due a decode step. With recurrent blocks, that begins with the draft it last accepted."""
+        is_answering = request.scheduled >= request.prompt_length
+        return request.pending == 1 or (is_answering and 1 < request.pending <= self.limits.draft_tokens)
+
     def _share(self) -> int:
-        generating = sum(request.pending <= 1 for request in self.running)
+        generating = sum(request.pending < 1 or self._is_ready(request) for request in self.running)
         return min(-(-generating // self.limits.micro_batches), self.limits.step_tokens)
 
     def _draft_rows(self, requests: int) -> int:
@@ -149,7 +180,7 @@ class Scheduler:
 
     def _draft(self, request: Request, most: int) -> list[int]:
         room = (len(request.pages) + self.pages.available) * PAGE_SIZE
-        most = min(most, request.max_length - 1 - len(request.tokens), room - len(request.tokens))
+        most = min(most, request.horizon - 1 - len(request.tokens), room - len(request.tokens))
         if most <= 0:
             return []
         draft = request.drafter.propose(request.tokens, most)
@@ -170,21 +201,34 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.limits.sequences:
             return None
         request = self.waiting[0]
-        reused = self._cached_prefix(request)
-        needed = pages_for(len(request.tokens)) - sum(map(self.pages.is_held, reused))
-        if needed + len(self.running) > self.pages.available:  # a page to spare for each, or it would soon be preempted
+        self._set_angles(request)
+        found = self._cached_prefix(request)
+        reused = next((n for n in range(len(found), 0, -1) if all(g.has_prefix(request, n) for g in self.groups)), 0)
+        needed = pages_for(len(request.tokens)) - sum(map(self.pages.is_held, found[:reused]))
+        # A page to spare for each, or it would soon be preempted.
+        if needed + len(self.running) > self.pages.available or not all(
+            g.admits(request, len(found)) for g in self.groups
+        ):
             return None
-        for page in reused:
-            self.pages.share(page)
-        request.pages = reused + [self.pages.take() for _ in range(pages_for(len(request.tokens)) - len(reused))]
-        request.published, request.scheduled = len(reused), len(reused) * PAGE_SIZE
+        request.pages = [self.pages.share(request.page_key(index)) for index in range(reused)]
+        request.pages += [self.pages.take() for _ in range(pages_for(len(request.tokens)) - reused)]
+        request.published, request.scheduled = reused, reused * PAGE_SIZE
+        for group in self.groups:
+            group.admit(request, reused, len(found))
         self.running.append(self.waiting.popleft())
         return request
+
+    def _set_angles(self, request: Request) -> None:
+        switch = self.limits.rope_switch
+        offset = switch * (len(request.tokens) > switch)
+        if offset != request.angle_offset:
+            request.angle_offset, request.page_keys = offset, []
+        request.horizon = min(request.max_length, switch + 1) if switch and not offset else request.max_length
 
     def _cached_prefix(self, request: Request) -> list[int]:
         found = []
         for index in range(request.first_scored // PAGE_SIZE if self.limits.prefix_cache else 0):
-            if (page := self.pages.find(self._key(request, index))) is None:
+            if (page := self.pages.find(request.page_key(index))) is None:
                 break
             found.append(page)
         return found
@@ -197,26 +241,22 @@ class Scheduler:
         tokens = request.tokens[start:end] + unknown
         scored = max(0, start + len(tokens) - max(start, request.first_scored))
         draws = len(tokens) - count + 1 if end >= len(request.tokens) else 0
-        return Chunk(request, start, tokens, scored, draws, list(request.pages), request.preemptions)
+        tables = [request.pages[: pages_for(start + len(tokens))]]
+        tables += [self.windows.table(request, start + len(tokens))] if self.windows else []
+        states = self.states.advance(request, start, end) if self.states else None
+        return Chunk(request, start, tokens, scored, draws, tables, states, request.angle_offset, request.preemptions)
 
     def _publish(self, request: Request) -> None:
-        full = min(request.scheduled, len(request.tokens)) // PAGE_SIZE
-        while self.limits.prefix_cache and request.published < full:
-            self.pages.publish(request.pages[request.published], self._key(request, request.published))
+        while self.limits.prefix_cache and request.published < request.full_pages:
+            self.pages.publish(request.pages[request.published], request.page_key(request.published))
             request.published += 1
-
-    @staticmethod
-    def _key(request: Request, index: int) -> bytes:
-        keys = request.page_keys
-        while len(keys) <= index:
-            tokens = request.tokens[len(keys) * PAGE_SIZE : (len(keys) + 1) * PAGE_SIZE]
-            keys.append(page_key(keys[-1] if keys else b"", tokens))
-        return keys[index]
 
     def _release(self, request: Request) -> None:
         self._publish(request)
         self.pages.idle_limit = max(self.pages.idle_limit, _IDLE_SEQUENCES * len(request.pages))
         self.pages.release(request.pages)
+        for group in self.groups:
+            group.release(request)
         request.pages = []
 
     def _requeue(self, request: Request) -> None:

@@ -13,7 +13,8 @@ from litgen.engine.sampler import Sampler
 from litgen.engine.scheduler import Limits
 from litgen.engine.step import Step
 from litgen.model import GPT, Batch
-from litgen.ops.batch import Bounds, Forward, Layout, pages_for
+from litgen.model.general import General
+from litgen.ops.batch import Bounds, Forward, Layout, lay_out, pages_for
 from litgen.ops.memory import compute_dtype
 from litgen.ops.transfer import transfer, upload
 from litgen.placement.plan import Plan
@@ -45,13 +46,17 @@ class _RecordedStage:
         return self._replay(x, layout)
 
 
-def _run_blocks(model: GPT, blocks: range, first: bool, cos: Tensor, sin: Tensor, x: Tensor, batch: Batch) -> Tensor:
-    batch = ops.with_rotary(batch, cos, sin)
+def _run_blocks(model: GPT, blocks: range, first: bool, tables: list[Tensor], x: Tensor, batch: Batch) -> Tensor:
+    batch = ops.with_rotary(batch, tables)
     if first:
         x = model.embed(x, batch.indices.positions)
     for index in blocks:  # `forward` goes past the hooks, which serve a plain `model(x)`
         x = model.transformer.h[index].forward(x, batch, last=index == len(model.transformer.h) - 1)
     return x
+
+
+def _ends(model: GPT) -> list[nn.Module]:
+    return [module for name, module in model.transformer.items() if name != "h"]
 
 
 def _token_ids(step: Step, unread: Tensor | None, device: torch.device) -> Tensor:
@@ -69,8 +74,8 @@ class BlockStage(_RecordedStage):
     def __init__(self, model: GPT, device: torch.device, blocks: range, bounds: Bounds, first: bool) -> None:
         self.name = f"blocks {blocks[0]}-{blocks[-1]}" if blocks else "embedding"
         self._first, self._last = first, blocks.stop == len(model.blocks)
-        embeddings = [module for name, module in model.transformer.items() if first and name != "h"]
-        forward = partial(_run_blocks, model, blocks, first, transfer(model.cos, device), transfer(model.sin, device))
+        embeddings = _ends(model) if first else []
+        forward = partial(_run_blocks, model, blocks, first, [transfer(table, device) for table in model.rotary_tables])
         super().__init__(forward, [*model.blocks[blocks.start : blocks.stop], *embeddings], bounds)
 
     def run(self, step: Step, x: Any) -> Tensor:
@@ -82,14 +87,14 @@ class HeadStage(_RecordedStage):
     name = "head"
 
     def __init__(self, model: GPT, sampler: Sampler, bounds: Bounds) -> None:
-        super().__init__(lambda x, _: model.head(x), [model.transformer.ln_f, model.lm_head], bounds)
+        super().__init__(lambda x, _: model.head(x), [model.lm_head, *_ends(model)], bounds)
         self._sampler = sampler
 
     def run(self, step: Step, x: Tensor) -> Tensor:
         if not len(x):
             return x
-        rows = np.arange(len(x), dtype=np.int32)  # each stands alone now
-        layout = step.layout._replace(positions=rows, tables=rows, kept=rows, pages=step.layout.pages[:0])
+        rows = np.arange(len(x))  # each stands alone now
+        layout = lay_out(rows, rows, step.layout.pages[:0])
         return self._sampler.pick(step, self._forward(x, layout)[: len(x)])
 
 
@@ -102,13 +107,29 @@ class ModuleStage:
         self.device, self._model, self._sampler = model.root, model, sampler
 
     def run(self, step: Step, x: None) -> Tensor:
-        batch = ops.with_rotary(Batch.on(self.device, step.layout), self._model.cos, self._model.sin)
+        batch = ops.with_rotary(Batch.on(self.device, step.layout), self._model.rotary_tables)
         logits = self._model(torch.from_numpy(step.token_ids).long()[None], batch=batch)[0]
         return self._sampler.pick(step, logits[len(logits) - len(step.layout.kept) :])
 
 
+class GeneralStage:
+    """A model of transformers', with the cache of the one request that is running."""
+
+    name = "module"
+
+    def __init__(self, model: General, sampler: Sampler) -> None:
+        self.device, self._model, self._sampler, self._cache = model.root, model, sampler, None
+
+    def run(self, step: Step, x: None) -> Tensor:
+        (chunk,), tokens = step.chunks, step.chunks[0].tokens
+        if not chunk.start or len(tokens) > 1 or self._cache is None:  # not every cache takes several more tokens
+            self._cache, tokens = None, chunk.request.tokens[: chunk.start] + tokens
+        logits, self._cache = self._model.extend(upload(np.array(tokens), self.device), self._cache, chunk.scored)
+        return self._sampler.pick(step, logits.float())
+
+
 def build_stages(model: GPT, plan: Plan, limits: Limits, sampler: Sampler) -> list[Stage]:
     runs = [(stage.device, stage.blocks) for index, stage in enumerate(plan.stages) if stage.blocks or not index]
-    bounds = Bounds(limits.step_tokens, limits.sequences * pages_for(model.max_seq_length))
+    bounds = Bounds(limits.step_tokens, limits.sequences * pages_for(model.max_seq_length), model.config.page_groups)
     blocks = [BlockStage(model, *run, bounds, first=not index) for index, run in enumerate(runs)]
     return [*blocks, HeadStage(model, sampler, bounds._replace(entries=0))]

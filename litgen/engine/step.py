@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from litgen.engine.scheduler import Chunk
-from litgen.ops.batch import Layout
+from litgen.ops.batch import READ, SPAN, WRITE, lay_out
 
 
 class Step:
@@ -15,15 +15,24 @@ class Step:
 
     def __init__(self, chunks: list[Chunk]) -> None:
         self.chunks = chunks
+        self.token_ids = np.fromiter(chain.from_iterable(chunk.tokens for chunk in chunks), np.int32)
         positions: list[int] = []
+        angles: list[int] = []
         tables: list[int] = []
         kept: list[int] = []
-        pages: list[int] = []
+        pages: list[list[int]] = [[] for _ in chunks[0].tables]
+        states = np.full((len(self.token_ids), 3), -1, np.int32)
+        states[:, SPAN] = 0
         for chunk in chunks:
-            positions += range(chunk.start, chunk.start + len(chunk.tokens))
-            tables += [len(pages)] * len(chunk.tokens)
+            first, end = len(positions), chunk.start + len(chunk.tokens)
+            positions += range(chunk.start, end)
+            angles += range(chunk.start + chunk.angle_offset, end + chunk.angle_offset)
+            tables += [len(pages[0])] * len(chunk.tokens)
             kept += range(len(positions) - chunk.scored, len(positions))
-            pages += chunk.pages
-        self.token_ids = np.fromiter(chain.from_iterable(chunk.tokens for chunk in chunks), np.int32)
-        arrays = (np.array(values, np.int32) for values in (positions, tables, kept))
-        self.layout = Layout(next(arrays), next(arrays), next(arrays), np.array(pages, np.int32)[:, None])
+            for column, table in zip(pages, chunk.tables, strict=True):
+                column += table
+            if chunk.states is not None:
+                states[first, SPAN], states[first, READ] = len(chunk.tokens), chunk.states[0]
+                for length, slot in chunk.states[1].items():
+                    states[first + length - 1 - chunk.start, WRITE] = slot
+        self.layout = lay_out(positions, tables, np.array(pages, np.int32).T, kept, angles, states)

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_modules
 
-from litgen.model import GPT
 from litgen.ops.packed import Packed
 from litgen.placement.hooks import is_ours
 
@@ -24,7 +23,7 @@ def _is_customised(module: nn.Module) -> bool:
     return not is_stock or "forward" in vars(module) or not all(map(is_ours, hooks))
 
 
-def state_of(model: GPT) -> ModelState:
+def state_of(model: nn.Module) -> ModelState:
     modules = list(model.modules())
     has_global_hooks = bool(torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks)
     tensors = [t for m in modules for t in chain(m._parameters.values(), m._buffers.values()) if t is not None]

@@ -15,11 +15,14 @@ import torch
 from litgen.checkpoints.schemes import scheme_of
 from litgen.errors import LitgenError
 from litgen.generate.llm import LLM
-from litgen.model import GPT, Config
+from litgen.generate.sequentially import unwrap
+from litgen.model import GPT
+from litgen.model.decoder import Decoder
 from litgen.model.presets import PRESETS
 from litgen.options import ContextOptions, LoadOptions, SamplingParams, pick
-from litgen.placement.build import place
-from litgen.placement.forms import named_weights
+from litgen.placement.build import model_on_meta, origin_of, place
+from litgen.placement.forms import EMBEDDING, HEAD
+from litgen.placement.needs import read_share
 from litgen.placement.weights import stored_dtype
 from litgen.source import Source
 from litgen.text.tokenizer import Tokenizer
@@ -39,21 +42,19 @@ def random_llm(name: str, **options: Any) -> LLM:
     """A preset's or a checkpoint's shape with random weights."""
     loading, context = pick(LoadOptions, options), pick(ContextOptions, options)
     if name in PRESETS and not Path(name).exists():
-        config, stored = Config.from_name(name), torch.bfloat16
+        with torch.device("meta"):
+            model: Decoder = GPT.from_name(name).bfloat16()
     else:
         source = Source(name, loading.revision)
-        config, stored = Config.from_checkpoint(source), stored_dtype(source)
         if scheme_of(source) is not None:
-            raise LitgenError(
-                "Random weights cannot stand for a quantised checkpoint. Use the original and --quantize."
-            )
-    with torch.device("meta"):
-        model = GPT(config).to(stored)
+            raise LitgenError("Random weights cannot stand for a quantised checkpoint. Use --quantize on the original.")
+        model = model_on_meta(source)
+        model.module.to(stored_dtype(source)).eval()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*random weights")
         plan = place(model, None, loading, context.max_seq_length, context.max_batch_size)
     with tempfile.TemporaryDirectory() as folder:
-        write_number_tokenizer(folder, config.vocab_size)
+        write_number_tokenizer(folder, model.config.vocab_size)
         return LLM._from_plan(model, plan, Tokenizer(folder), options)
 
 
@@ -102,10 +103,11 @@ def _too_short(llm: LLM) -> LitgenError:
     return LitgenError(f"The context of {llm.max_seq_length} tokens is too short for this measurement.")
 
 
-def bytes_per_token(model: GPT) -> int:
+def bytes_per_token(llm: LLM) -> int:
     """The weights that a decode step reads: all but the embeddings, of which it needs one row."""
-    modules = (*model.blocks, model.transformer.ln_f, model.lm_head)
-    return sum(weight.nbytes for module in modules for weight in named_weights(module).values())
+    forms = origin_of(unwrap(llm.model), None, LoadOptions()).forms()
+    unread = {"transformer.wpe.weight", *[EMBEDDING] * (HEAD in forms)}
+    return int(sum(form.nbytes * read_share(llm.config, name) for name, form in forms.items() if name not in unread))
 
 
 @dataclass
@@ -123,7 +125,7 @@ def measure(llm: LLM, prompt_tokens: int, new_tokens: int, streams: int, repeats
     def median(run: Callable[[], Any]) -> Any:
         return sorted([run() for _ in range(repeats + 1)][1:])[repeats // 2]
 
-    vocabulary = llm.model.config.vocab_size
+    vocabulary = llm.config.vocab_size
     short, long = (
         random_prompts(streams, DECODE_PROMPT_TOKENS, vocabulary),
         random_prompts(1, prompt_tokens, vocabulary),
@@ -135,4 +137,4 @@ def measure(llm: LLM, prompt_tokens: int, new_tokens: int, streams: int, repeats
         {"name": stage.name, "device": str(stage.device), "busy": busy}
         for stage, busy in zip(llm.engine.pipeline.stages, together.busy, strict=True)
     ]
-    return Speed(decode, decode * bytes_per_token(llm.model), prefill, together.tokens_per_second, stages)
+    return Speed(decode, decode * bytes_per_token(llm), prefill, together.tokens_per_second, stages)

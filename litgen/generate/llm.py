@@ -1,6 +1,7 @@
 """A model, its tokenizer and an engine, behind three calls: `generate`, `chat` and `stream`."""
 
 import copy
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,8 @@ from litgen.errors import LitgenError
 from litgen.generate.completion import Completion, Generation
 from litgen.generate.prompts import Conversation, Prompt, RequestMaker, is_conversation, is_token_list, plain
 from litgen.generate.sequentially import unwrap
-from litgen.model import GPT, Config
+from litgen.model.decoder import Decoder
+from litgen.model.general import General
 from litgen.options import (
     LLM_OPTIONS,
     ContextOptions,
@@ -26,7 +28,7 @@ from litgen.options import (
     names_of,
     pick,
 )
-from litgen.placement.build import is_on_meta, place, plan_in_place
+from litgen.placement.build import is_on_meta, model_on_meta, place, plan_in_place
 from litgen.placement.plan import Plan
 from litgen.source import Source, as_source
 from litgen.text.template import ChatTemplate
@@ -44,6 +46,18 @@ def open_tokenizer(given: Tokenizer | Source | str | os.PathLike[str], chat_temp
     return given
 
 
+def _check_path(model: Decoder, options: dict[str, Any]) -> None:
+    if not isinstance(model, General):
+        return
+    kind = model.module.config.model_type
+    for name in ("speculate", "prefix_cache"):
+        if options.get(name):
+            raise LitgenError(f"{name} is not supported on the general path, which {kind} takes.")
+    logging.getLogger("litgen").warning(
+        f"{kind} runs on the slower general path: through transformers, one request at a time."
+    )
+
+
 class LLM:
     """Load a checkpoint across devices and generate from it. It may be called from several threads.
 
@@ -59,11 +73,12 @@ class LLM:
         loading, text, context = pick(LoadOptions, options), pick(TextOptions, options), pick(ContextOptions, options)
         pick(EngineOptions, options)  # checked before the long load
         source = as_source(checkpoint, loading.revision)
-        with torch.device("meta"):
-            model = GPT(Config.from_checkpoint(source))
+        model = model_on_meta(source)
+        _check_path(model, options)
         tokenizer = open_tokenizer(text.tokenizer or source, text.chat_template)
         plan = place(model, source, loading, context.max_seq_length, context.max_batch_size)
-        self._open(model.eval(), tokenizer, source, plan, options)
+        model.module.eval()
+        self._open(model, tokenizer, source, plan, options)
 
     @classmethod
     def from_model(
@@ -74,12 +89,13 @@ class LLM:
         chat_template: str | None = None,
         **options: Any,
     ) -> "LLM":
-        """Generate with a `GPT` that has its weights, where they are.
+        """Generate with a model that has its weights, where they are.
 
         `options` are `max_seq_length`, `max_batch_size`, `prefix_cache` and `speculate`.
         """
         check_names(list(options), names_of(ContextOptions, EngineOptions))
         gpt, context, tokenizer = unwrap(model), pick(ContextOptions, options), open_tokenizer(tokenizer, chat_template)
+        _check_path(gpt, options)
         if is_on_meta(gpt):
             raise LitgenError("The model is on the meta device. Give it weights with sequential(..., checkpoint=...).")
         gpt.max_seq_length = gpt.max_seq_length  # drops its cache, and builds tables that assigned weights lack
@@ -88,20 +104,21 @@ class LLM:
         )
 
     @classmethod
-    def _from_plan(cls, model: GPT, plan: Plan, tokenizer: Tokenizer, options: dict[str, Any]) -> "LLM":
+    def _from_plan(cls, model: Decoder, plan: Plan, tokenizer: Tokenizer, options: dict[str, Any]) -> "LLM":
         llm = cls.__new__(cls)
         llm._open(model, tokenizer, tokenizer.source, plan, options)
         return llm
 
-    def _open(self, model: GPT, tokenizer: Tokenizer, source: Source, plan: Plan, options: dict[str, Any]) -> None:
-        self.tokenizer, self.plan, self.max_seq_length = tokenizer, plan, plan.length
-        self._model: GPT | None = model
-        self._requests = RequestMaker(tokenizer, source, len(model.transformer.wte.weight), plan.length)
+    def _open(self, model: Decoder, tokenizer: Tokenizer, source: Source, plan: Plan, options: dict[str, Any]) -> None:
+        self.tokenizer, self.plan, self.max_seq_length, self.config = tokenizer, plan, plan.length, model.config
+        self._model: Any = model.module
+        self._requests = RequestMaker(tokenizer, source, model.config.padded_vocab_size, plan.length)
         sequences = pick(ContextOptions, options).max_batch_size
         self.engine = Engine(model, plan, pick(EngineOptions, options), sequences, tokenizer.vocab_size)
 
     @property
-    def model(self) -> GPT:
+    def model(self) -> Any:
+        """The `GPT`; or, on the general path, transformers' model."""
         if self._model is None:
             raise LitgenError("This LLM is closed.")
         return self._model

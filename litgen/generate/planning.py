@@ -3,13 +3,9 @@
 import os
 from typing import Any
 
-import torch
-
-from litgen.model import GPT, Config
 from litgen.options import ContextOptions, LoadOptions, pick
-from litgen.placement.build import planner_for, spill_notice
+from litgen.placement.build import model_on_meta, origin_of, planner_for, spill_notice
 from litgen.placement.needs import process_bytes
-from litgen.placement.weights import Checkpoint
 from litgen.source import Source
 
 
@@ -17,9 +13,8 @@ def forecast(checkpoint: str | os.PathLike[str], **options: Any) -> dict[str, An
     """The plan as plain data. With `max_memory`, the devices need not be this machine's."""
     loading, context = pick(LoadOptions, options), pick(ContextOptions, options)
     source = Source(checkpoint, loading.revision)
-    with torch.device("meta"):
-        model = GPT(Config.from_checkpoint(source))
-    forms = Checkpoint(model, source).forms()
+    model = model_on_meta(source)
+    forms = origin_of(model, source, loading).forms()
     planner = planner_for(model, forms, loading, context.max_seq_length, context.max_batch_size, here=False)
     plan, download = planner.plan, source.download_bytes()
     stages = [

@@ -10,6 +10,8 @@ from torch import nn
 
 from litgen.errors import LitgenError
 from litgen.model import GPT
+from litgen.model.decoder import Decoder
+from litgen.model.general import General, is_general
 from litgen.ops.memory import memory_errors
 from litgen.ops.transfer import transfer
 from litgen.options import LoadOptions, build
@@ -24,15 +26,18 @@ __all__ = ["chunk_sizes", "layer_to_device", "move_block_input", "move_block_out
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def unwrap(model: nn.Module) -> GPT:
-    """The `GPT` itself, also from inside Fabric's wrapper."""
-    if not isinstance(model, GPT):
-        from lightning.fabric import is_wrapped
+def unwrap(model: Any) -> Decoder:
+    """A `GPT` or a causal language model of transformers', also from inside Fabric's wrapper."""
+    if isinstance(model, GPT):
+        return model
+    if is_general(model):
+        return General(model)
+    from lightning.fabric import is_wrapped
 
-        if not (is_wrapped(model) and isinstance(model.module, GPT)):
-            raise LitgenError(f"Expected a litgen.GPT, not a {type(model).__module__}.{type(model).__name__}.")
-        return model.module
-    return model
+    if not is_wrapped(model):
+        kind = f"{type(model).__module__}.{type(model).__name__}"
+        raise LitgenError(f"Expected a litgen.GPT or a causal language model of transformers', not a {kind}.")
+    return unwrap(model.module)
 
 
 def sequential(
@@ -47,7 +52,7 @@ def sequential(
     """Deal the model's blocks out to `devices`, each with its cache, and keep the rest on `root`.
 
     Args:
-        model: A `GPT`, on the meta device or loaded, bare or set up by Fabric. It is changed in place and returned.
+        model: A `GPT` or a model of transformers', on meta or loaded, bare or set up by Fabric. It is changed in place.
         root: The device for the embedding, the final norm and the head.
         max_seq_length: The longest sequence to allow for. `None` takes the longest that fits.
         devices: A count of devices of the root's kind, which get even chunks; or "auto" or a list, planned by memory.
@@ -59,8 +64,9 @@ def sequential(
         raise LitgenError("revision needs a checkpoint.")
     root = resolve_device(root)
     place(gpt, None if checkpoint is None else Source(checkpoint, loading.revision), loading, max_seq_length, 1, root)
-    with memory_errors("Lower max_seq_length."):
-        gpt.set_kv_cache(1)
+    if isinstance(gpt, GPT):
+        with memory_errors("Lower max_seq_length."):
+            gpt.set_kv_cache(1)
     return model
 
 

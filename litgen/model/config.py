@@ -2,18 +2,27 @@
 
 import math
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from litgen.errors import LitgenError
 from litgen.model.families import family_of
+from litgen.model.families.family import TRAINED
 from litgen.model.presets import PRESETS
 from litgen.model.rotary import check_scaling
+from litgen.ops.batch import MOST_KEY_SIZE, MOST_TAPS, Recurrence
 from litgen.ops.reference import ACTIVATIONS
 from litgen.source import Source, as_source
 
-_SIZES = ("block_size", "n_layer", "n_embd", "vocab_size", "padding_multiple", "n_head")
-_OPTIONAL_SIZES = ("padded_vocab_size", "head_size", "n_query_groups", "intermediate_size")
+BLOCK_KINDS = ("full", "sliding", "recurrent")  # what a block keeps: every key, a window of them, or a state
+_SIZES = (
+    "block_size", "n_layer", "n_embd", "vocab_size", "padding_multiple", "n_head", "recurrent_key_heads",
+    "recurrent_value_heads", "recurrent_key_size", "recurrent_value_size", "conv_size",
+)  # fmt: skip
+_OPTIONAL_SIZES = (
+    "padded_vocab_size", "embedding_size", "head_size", "n_query_groups", "intermediate_size", "sliding_window_size",
+    "moe_intermediate_size", "shared_expert_size",
+)  # fmt: skip
 
 
 @dataclass
@@ -25,9 +34,17 @@ class Config:
     vocab_size: int = 50254
     padding_multiple: int = 512
     padded_vocab_size: int = None  # type: ignore[assignment]  # rows of the embedding and the head
+    embedding_size: int = None  # type: ignore[assignment]  # their width; projections lead to and from `n_embd`
+    scale_embeddings: bool = False  # by the root of `n_embd`
+    embedding_norm: bool = False
 
     norm_class_name: str = "LayerNorm"  # or "RMSNorm"
     norm_eps: float = 1e-5
+    norm_offset: float = 0.0  # added to a norm's weights
+    norm_after: bool = False  # each residual sum is normed, in place of each layer's input
+    post_attention_norm: bool = False  # of the layer's output, before the sum
+    post_mlp_norm: bool = False
+    final_norm: bool = True
     parallel_residual: bool = True  # attention and the MLP both read the block's input
     shared_attention_norm: bool = False  # and through one norm
     bias: bool = True
@@ -36,18 +53,38 @@ class Config:
     head_size: int = None  # type: ignore[assignment]
     n_query_groups: int = None  # type: ignore[assignment]  # key and value heads
     attn_bias: bool = False  # a bias on `qkv` even without `bias`
+    proj_bias: bool = None  # type: ignore[assignment]  # on attention's output; by default as `bias`
+    norm_qk: bool = False  # an RMS norm of each query and key
+    attention_gate: bool = False
     attention_scores_scalar: float | None = None  # scores are divided by its root; by default the head size
     scale_attention_by_layer: bool = False  # and by the block's number, counted from 1
+
+    block_kinds: list[str] = None  # type: ignore[assignment]  # by default all slide if there is a window
+    sliding_window_size: int | None = None
+    recurrent_key_heads: int = 16
+    recurrent_value_heads: int = 32
+    recurrent_key_size: int = 128
+    recurrent_value_size: int = 128
+    conv_size: int = 4
 
     rotary_percentage: float = 0.25
     rope_base: float = 10000
     rope_scaling: dict[str, Any] | None = None  # as in transformers: `rope_type` and that type's settings
+    rope_local_base_freq: float | None = None  # for sliding blocks, which are then not scaled
     learned_positions: bool = False
+    alibi: bool = False
 
     mlp_class_name: str = "GptNeoxMLP"  # or the gated "LLaMAMLP"
     intermediate_size: int = None  # type: ignore[assignment]
     activation: str = None  # type: ignore[assignment]  # by default the MLP's usual one
     mlp_bias: bool = None  # type: ignore[assignment]  # by default as `bias`
+
+    n_expert: int = 0
+    n_expert_per_token: int = 0
+    moe_intermediate_size: int = None  # type: ignore[assignment]
+    norm_topk_prob: bool = False  # the chosen experts' weights add up to one
+    shared_expert_size: int | None = None
+    dense_blocks: list[int] = field(default_factory=list)  # these have a plain MLP
 
     lm_head_bias: bool = False
     tie_embeddings: bool = False
@@ -72,7 +109,13 @@ class Config:
         self.intermediate_size = self.intermediate_size or 4 * self.n_embd
         self.activation = self.activation or ("silu" if self.mlp_class_name == "LLaMAMLP" else "gelu")
         self.mlp_bias = self.bias if self.mlp_bias is None else self.mlp_bias
+        self.proj_bias = self.bias if self.proj_bias is None else self.proj_bias
+        self.embedding_size = self.embedding_size or self.n_embd
+        self.moe_intermediate_size = self.moe_intermediate_size or self.intermediate_size
+        usual = "sliding" if self.sliding_window_size else "full"
+        self.block_kinds = list(self.block_kinds or [usual] * self.n_layer)[: self.n_layer]
         self._check_maths()
+        self._check_blocks()
 
     def _check_maths(self) -> None:
         choices = {
@@ -93,7 +136,49 @@ class Config:
         if self.shared_attention_norm and not self.parallel_residual:
             raise LitgenError("shared_attention_norm needs parallel_residual.")
         if self.rope_scaling is not None:
-            check_scaling(self.rope_scaling)
+            check_scaling(self.rope_scaling, self.rotary_size)
+        if self.norm_qk and self.norm_class_name != "RMSNorm":
+            raise LitgenError("norm_qk is supported only with RMSNorm.")
+
+    def _check_blocks(self) -> None:
+        if unknown := set(self.block_kinds) - set(BLOCK_KINDS):
+            raise LitgenError(f"Blocks of kind {', '.join(map(str, unknown))} are not supported.")
+        if len(self.block_kinds) < self.n_layer:
+            raise LitgenError(f"The config gives the kinds of {len(self.block_kinds)} blocks, but has {self.n_layer}.")
+        if "sliding" in self.block_kinds and not self.sliding_window_size:
+            raise LitgenError("The config has sliding blocks, but no size for their window.")
+        if self.n_expert and not 1 <= self.n_expert_per_token <= self.n_expert:
+            raise LitgenError(
+                f"n_expert_per_token is {self.n_expert_per_token}, but there are {self.n_expert} experts."
+            )
+        if self.n_expert and self.mlp_bias:
+            raise LitgenError("Experts with biases are not supported.")
+        shape = self.recurrence
+        if shape.value_heads % shape.key_heads or shape.key_size > MOST_KEY_SIZE or shape.taps > MOST_TAPS:
+            raise LitgenError(
+                f"Recurrent blocks need whole groups of heads, keys of at most {MOST_KEY_SIZE} values and a "
+                f"convolution of at most {MOST_TAPS} taps, but the config has {shape}."
+            )
+
+    @property
+    def recurrence(self) -> Recurrence:
+        heads = self.recurrent_key_heads, self.recurrent_value_heads
+        return Recurrence(*heads, self.recurrent_key_size, self.recurrent_value_size, self.conv_size)
+
+    @property
+    def qkv_rows(self) -> list[int]:
+        return [heads * self.head_size for heads in (self.n_head, self.n_query_groups, self.n_query_groups)]
+
+    @property
+    def page_groups(self) -> int:
+        """Columns of the page tables. Sliding blocks have the second."""
+        return 1 + ("sliding" in self.block_kinds)
+
+    @property
+    def rope_switch(self) -> int:
+        """With LongRoPE, a sequence that is longer than this turns all its tokens by other angles. Else 0."""
+        scaling = self.rope_scaling or {}
+        return scaling[TRAINED] if scaling.get("rope_type") == "longrope" else 0
 
     @property
     def rotary_size(self) -> int:
@@ -119,6 +204,6 @@ class Config:
 
     @classmethod
     def _with_overrides(cls, values: dict[str, Any], overrides: dict[str, Any]) -> "Config":
-        if unknown := overrides.keys() - {field.name for field in fields(cls)}:
+        if unknown := overrides.keys() - {entry.name for entry in fields(cls)}:
             raise LitgenError(f"Config has no field {', '.join(sorted(unknown))}.")
         return cls(**{**values, **overrides})

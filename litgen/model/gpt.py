@@ -1,7 +1,6 @@
 """The one decoder that every family is."""
 
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,18 +9,19 @@ from torch import Tensor, nn
 from litgen import ops
 from litgen.errors import LitgenError
 from litgen.model.config import Config
-from litgen.model.layers import Block, Embedding, Linear, Norm
+from litgen.model.decoder import Decoder
+from litgen.model.layers import Block
+from litgen.model.modules import Embedding, Linear, Norm
 from litgen.model.rotary import rotary_tables
 from litgen.model.rows import Rows
 from litgen.ops.batch import Batch
 from litgen.ops.memory import memory_errors
 from litgen.ops.transfer import transfer
 
-# By model, the engine that is using its page pools. Kept outside the models, so that a copy of one is free.
-_BORROWERS: "weakref.WeakKeyDictionary[GPT, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
+_TABLES = ("cos", "sin", "local_cos", "local_sin")
 
 
-class GPT(nn.Module):
+class GPT(Decoder, nn.Module):
     cos: Tensor  # (max_seq_length, rotary pairs)
     sin: Tensor
     transformer: Any  # its parts are attributes, which a type checker cannot see
@@ -29,12 +29,18 @@ class GPT(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
-        self.lm_head = Linear(config.n_embd, config.padded_vocab_size, bias=config.lm_head_bias)
-        self.transformer = nn.ModuleDict({"wte": Embedding(config.padded_vocab_size, config.n_embd)})
+        self.lm_head = Linear(config.embedding_size, config.padded_vocab_size, bias=config.lm_head_bias)
+        self.transformer = nn.ModuleDict({"wte": Embedding(config.padded_vocab_size, config.embedding_size)})
+        if config.embedding_size != config.n_embd:
+            self.transformer.project_in = Linear(config.embedding_size, config.n_embd, bias=False)
+            self.transformer.project_out = Linear(config.n_embd, config.embedding_size, bias=False)
         if config.learned_positions:
             self.transformer.wpe = Embedding(config.block_size, config.n_embd)
+        if config.embedding_norm:
+            self.transformer.ln_e = Norm(config)
         self.transformer.h = nn.ModuleList(Block(config, index) for index in range(config.n_layer))
-        self.transformer.ln_f = Norm(config)
+        if config.final_norm:
+            self.transformer.ln_f = Norm(config)
         if config.tie_embeddings:
             self.tie_head()
         self._rows: Rows | None = None
@@ -45,24 +51,21 @@ class GPT(nn.Module):
         return cls(Config.from_name(name, **overrides))
 
     @property
+    def module(self) -> nn.Module:
+        return self
+
+    @property
     def blocks(self) -> list[Block]:
         return list(self.transformer.h)
 
     @property
     def root(self) -> torch.device:
-        """The device of everything outside the blocks."""
         return self.transformer.wte.weight.device
 
     @property
-    def max_seq_length(self) -> int:
-        """The longest sequence the model takes. Setting it empties the cache."""
-        return len(self.cos)
-
-    @max_seq_length.setter
-    def max_seq_length(self, length: int) -> None:
-        check_length(length, self.config)
-        self.clear_kv_cache()
-        self._build_rotary_tables(length)
+    def rotary_tables(self) -> list[Tensor]:
+        """Cosines and sines, then those of sliding blocks if they have their own."""
+        return [getattr(self, name) for name in _TABLES if hasattr(self, name)]
 
     def forward(
         self,
@@ -90,11 +93,18 @@ class GPT(nn.Module):
             return self.head(x)
 
     def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
-        x = self.transformer.wte(token_ids)
-        return ops.add(x, self.transformer.wpe(positions)) if self.config.learned_positions else x
+        x = self._through("project_in", self.transformer.wte(token_ids))
+        if self.config.scale_embeddings:
+            x = ops.scale(x, self.config.n_embd**0.5)
+        if self.config.learned_positions:
+            x = ops.add(x, self.transformer.wpe(positions))
+        return self._through("ln_e", x)
 
     def head(self, x: Tensor) -> Tensor:
-        return self.lm_head(self.transformer.ln_f(x))
+        return self.lm_head(self._through("project_out", self._through("ln_f", x)))
+
+    def _through(self, name: str, x: Tensor) -> Tensor:
+        return self.transformer[name](x) if name in self.transformer else x
 
     @property
     def is_tied(self) -> bool:
@@ -108,8 +118,8 @@ class GPT(nn.Module):
     def set_kv_cache(self, batch_size: int) -> None:
         """Build an empty cache beside each block. A call with `input_pos` does this by itself where it has to."""
         self.clear_kv_cache()
-        rows = Rows(batch_size, self.max_seq_length)
-        self._build_pools(rows.pages)
+        rows = Rows(self.config, batch_size, self.max_seq_length)
+        self._build_pools(rows.pools)
         self._rows = rows
 
     def clear_kv_cache(self) -> None:
@@ -118,32 +128,20 @@ class GPT(nn.Module):
         for block in self.blocks:
             block.attn.kv_cache = None
 
-    def lend_kv_cache(self, borrower: object, pages: int) -> None:
-        """Hand fresh pools to an engine, until `take_back_kv_cache` or until the engine is garbage."""
-        self.clear_kv_cache()
-        self._build_pools(pages)
-        _BORROWERS[self] = weakref.ref(borrower)
-
-    def take_back_kv_cache(self) -> None:
-        _BORROWERS.pop(self, None)
-        self.clear_kv_cache()
-
-    def check_not_lent(self) -> None:
-        if self in _BORROWERS and _BORROWERS[self]() is not None:
-            raise LitgenError("An open LLM is using this model's cache. Call its close() first.")
-
-    def _build_pools(self, pages: int) -> None:
+    def _build_pools(self, pools: Mapping[str, int]) -> None:
         for block in self.blocks:
-            block.attn.kv_cache = block.attn.build_kv_cache(pages)
+            block.attn.kv_cache = block.attn.build_kv_cache(pools[block.attn.kind])
 
-    def _build_rotary_tables(self, length: int) -> None:
-        config = self.config
+    def _build_rotary_tables(self) -> None:
+        config, length = self.config, self.max_seq_length
+        kinds = [(config.rope_base, config.rope_scaling)]
+        kinds += [(config.rope_local_base_freq, None)] if config.rope_local_base_freq else []
         with torch.inference_mode(False):
             if self.root.type == "meta":
-                tables = [torch.empty(length, config.rotary_size // 2, device="meta")] * 2
+                tables = [torch.empty(length, config.rotary_size // 2, device="meta")] * 2 * len(kinds)
             else:
-                tables = list(rotary_tables(length, config.rotary_size, config.rope_base, config.rope_scaling))
-            for name, table in zip(("cos", "sin"), tables, strict=True):
+                tables = [table for kind in kinds for table in rotary_tables(length, config.rotary_size, *kind)]
+            for name, table in zip(_TABLES, tables, strict=False):
                 self.register_buffer(name, table.to(self.root), persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "GPT":
@@ -153,7 +151,7 @@ class GPT(nn.Module):
         super()._apply(fn, recurse)
         if tied:
             self.tie_head()
-        self._build_rotary_tables(self.max_seq_length)
+        self._build_rotary_tables()
         return self
 
     def _checked(self, token_ids: Tensor) -> Tensor:
@@ -177,15 +175,15 @@ class GPT(nn.Module):
     def _lay_out(self, token_ids: Tensor, input_pos: Tensor | None, mask: Tensor | None) -> tuple[Batch, Rows]:
         count, length = token_ids.shape
         if self.cos.device != self.root:  # the weights were assigned, as `load_state_dict(assign=True)` does
-            self._build_rotary_tables(self.max_seq_length)
-        rows = Rows(count, length) if input_pos is None else self._cache_for(count)
+            self._build_rotary_tables()
+        rows = Rows(self.config, count, length) if input_pos is None else self._cache_for(count)
         layout, after = rows.place((count, length), input_pos, mask)
-        return ops.with_rotary(Batch.on(self.root, layout, cached=input_pos is not None), self.cos, self.sin), after
+        return ops.with_rotary(Batch.on(self.root, layout, cached=input_pos is not None), self.rotary_tables), after
 
     def _cache_for(self, count: int) -> Rows:
         self.check_not_lent()
         rows, old = self._rows, [block.attn.kv_cache for block in self.blocks]
-        if rows is None or any(cache is None or len(cache.k) != rows.pages for cache in old):
+        if rows is None or None in old:
             self.set_kv_cache(count)
         elif len(rows.slots) < count:
             self.set_kv_cache(count)
@@ -193,11 +191,7 @@ class GPT(nn.Module):
             if rows.slots.any():
                 for block, cache in zip(self.blocks, old, strict=True):
                     assert cache is not None and block.attn.kv_cache is not None
-                    block.attn.kv_cache.k[: rows.pages], block.attn.kv_cache.v[: rows.pages] = cache.k, cache.v
+                    for new, held in zip(block.attn.kv_cache.buffers(), cache.buffers(), strict=True):
+                        new[: len(held)] = held
         assert self._rows is not None
         return self._rows
-
-
-def check_length(length: int, config: Config) -> None:
-    if not isinstance(length, int) or not 1 <= length <= config.block_size:
-        raise LitgenError(f"max_seq_length is {length!r}, but this model takes from 1 to {config.block_size} tokens.")

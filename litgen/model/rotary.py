@@ -7,19 +7,20 @@ import torch
 from torch import Tensor
 
 from litgen.errors import LitgenError
+from litgen.model.families.family import TRAINED
 
-_TRAINED = "original_max_position_embeddings"
 _SETTINGS = {  # required, optional
-    "linear": ({"factor"}, {_TRAINED}),
-    "llama3": ({"factor", "low_freq_factor", "high_freq_factor", _TRAINED}, set()),
+    "linear": ({"factor"}, {TRAINED}),
+    "llama3": ({"factor", "low_freq_factor", "high_freq_factor", TRAINED}, set()),
+    "longrope": ({"factor", TRAINED}, {"attention_factor", "short_factor", "long_factor"}),
     "yarn": (
-        {"factor", _TRAINED},
+        {"factor", TRAINED},
         {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"},
     ),
 }
 
 
-def check_scaling(scaling: dict[str, Any]) -> None:
+def check_scaling(scaling: dict[str, Any], size: int) -> None:
     kind = scaling.get("rope_type")
     if kind not in _SETTINGS:
         raise LitgenError(f"Rotary scaling of type {kind!r} is not supported; it can be {', '.join(_SETTINGS)}.")
@@ -28,12 +29,28 @@ def check_scaling(scaling: dict[str, Any]) -> None:
         raise LitgenError(f"Rotary scaling of type {kind} needs a positive {', '.join(sorted(missing))}.")
     if unknown := scaling.keys() - required - optional - {"rope_type"}:
         raise LitgenError(f"Rotary scaling of type {kind} does not support {', '.join(sorted(unknown))}.")
+    for name in ("short_factor", "long_factor") if kind == "longrope" else ():
+        if not isinstance(scaling.get(name), list) or len(scaling[name]) != size // 2:
+            raise LitgenError(f"Rotary scaling of type longrope needs a {name} for each of its {size // 2} pairs.")
+
+
+def _longrope_tables(length: int, speeds: Tensor, scaling: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """The rows for a short sequence, then, if one can be longer, the rows for a long one."""
+    trained, growth = scaling[TRAINED], math.log(max(scaling["factor"], 1))
+    gain = scaling.get("attention_factor") or math.sqrt(1 + growth / math.log(trained))
+    counts = {"short_factor": min(length, trained), "long_factor": length * (length > trained)}
+    angles = torch.cat([_angles(count, speeds / speeds.new_tensor(scaling[name])) for name, count in counts.items()])
+    return angles.cos().mul_(gain), angles.sin_().mul_(gain)
+
+
+def _angles(length: int, speeds: Tensor) -> Tensor:
+    return torch.arange(length, dtype=torch.float32, device="cpu")[:, None] * speeds
 
 
 def _yarn_share(scaling: dict[str, Any], size: int, base: float) -> Tensor:
     """How much of the stretch each pair takes: none if it turns often within the trained context, all if seldom."""
     fast, slow = (
-        size / 2 * math.log(scaling[_TRAINED] / (2 * math.pi * turns), base)
+        size / 2 * math.log(scaling[TRAINED] / (2 * math.pi * turns), base)
         for turns in (scaling.get("beta_fast") or 32, scaling.get("beta_slow") or 1)
     )
     if scaling.get("truncate", True):
@@ -56,13 +73,15 @@ def rotary_tables(length: int, size: int, base: float, scaling: dict[str, Any] |
     speeds = 1.0 / base ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)
     gain = 1.0
     if scaling is not None:
+        if scaling["rope_type"] == "longrope":
+            return _longrope_tables(length, speeds, scaling)
         share: Tensor | float = 1.0
         if scaling["rope_type"] == "llama3":
             low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-            turns = speeds * scaling[_TRAINED] / (2 * math.pi)
+            turns = speeds * scaling[TRAINED] / (2 * math.pi)
             share = ((high - turns) / (high - low)).clamp(0, 1)
         elif scaling["rope_type"] == "yarn":
             share, gain = _yarn_share(scaling, size, base), _yarn_gain(scaling)
         speeds = speeds * (1 - share) + speeds / scaling["factor"] * share
-    angles = torch.arange(length, dtype=torch.float32, device="cpu")[:, None] * speeds
+    angles = _angles(length, speeds)
     return angles.cos().mul_(gain), angles.sin_().mul_(gain)

@@ -4,7 +4,8 @@ import numpy as np
 from torch import Tensor
 
 from litgen.errors import LitgenError
-from litgen.ops.batch import Layout, pages_for
+from litgen.model.config import Config
+from litgen.ops.batch import READ, SPAN, WRITE, Layout, lay_out, pages_for
 
 _EMPTY, _TOKEN, _PADDING = 0, 1, 2
 
@@ -18,15 +19,21 @@ def _on_host(tensor: Tensor, name: str) -> np.ndarray:
 class Rows:
     """What each slot of each row's cache holds. Row r owns its own run of pages, and padding takes no room in them."""
 
-    def __init__(self, rows: int, length: int) -> None:
+    def __init__(self, config: Config, rows: int, length: int) -> None:
+        self._config = config
         self.slots = np.full((rows, length), _EMPTY, np.int8)
 
     @property
     def pages(self) -> int:
         return len(self.slots) * pages_for(self.slots.shape[1])
 
+    @property
+    def pools(self) -> dict[str, int]:
+        """Sliding blocks keep every page too, since a call may go back to any position."""
+        return {"full": self.pages, "sliding": self.pages, "recurrent": len(self.slots)}
+
     def grown(self, rows: int) -> "Rows":
-        larger = Rows(rows, self.slots.shape[1])
+        larger = Rows(self._config, rows, self.slots.shape[1])
         larger.slots[: len(self.slots)] = self.slots
         return larger
 
@@ -37,8 +44,11 @@ class Rows:
         after = self.grown(len(self.slots))
         kinds = None if mask is None else self._kinds(mask, shape, int(starts.max()) + count)
         positions = np.empty(shape, np.int32)
+        offsets = np.zeros((rows, 1), np.int32)
         for row, start in enumerate(starts):
             slots, end = after.slots[row], start + count
+            if "recurrent" in self._config.block_kinds and 0 < start < np.count_nonzero(slots):
+                raise LitgenError(f"A recurrent state cannot go back to position {start}. Start again from 0.")
             if (slots[:start] == _EMPTY).any():
                 held = np.count_nonzero(slots)
                 raise LitgenError(
@@ -53,9 +63,24 @@ class Rows:
             slots[end:] = _EMPTY
             real = slots[:end] == _TOKEN
             positions[row] = np.where(real, real.cumsum() - 1, -1)[start:]
-        tables = np.arange(rows, dtype=np.int32).repeat(count) * pages_for(self.slots.shape[1])
-        kept, pages = np.arange(rows * count, dtype=np.int32), np.arange(self.pages, dtype=np.int32)
-        return Layout(positions.ravel(), tables, kept, pages[:, None]), after
+            if 0 < (switch := self._config.rope_switch) < real.sum():
+                if 0 < real[:start].sum() <= switch:
+                    raise LitgenError(f"This model's angles change past {switch} tokens. Start again from position 0.")
+                offsets[row] = switch
+        tables = np.arange(rows).repeat(count) * pages_for(self.slots.shape[1])
+        pages = np.arange(self.pages)[:, None].repeat(self._config.page_groups, 1)
+        angles, states = (positions + offsets).ravel(), self._states(positions)
+        return lay_out(positions.ravel(), tables, pages, angles=angles, states=states), after
+
+    @staticmethod
+    def _states(positions: np.ndarray) -> np.ndarray:
+        states = np.full((*positions.shape, 3), -1)
+        states[..., SPAN] = 0
+        for row, live in enumerate(map(np.flatnonzero, positions >= 0)):
+            if len(live):
+                states[row, live[0], [SPAN, READ]] = live[-1] + 1 - live[0], row if positions[row, live[0]] else -1
+                states[row, live[-1], WRITE] = row
+        return states.reshape(-1, 3)
 
     def _starts(self, shape: tuple[int, int], input_pos: Tensor | None) -> np.ndarray:
         if input_pos is None:

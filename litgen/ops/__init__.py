@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from litgen.ops import reference
-from litgen.ops.batch import Batch, Heads
+from litgen.ops.batch import Batch, Heads, Recurrence
 from litgen.ops.packed import Weight, like
-from litgen.ops.reference import Draw
+from litgen.ops.reference import Choice, Draw
 
 TUNED = {"cpu": "litgen.ops.cpu", "cuda": "litgen.ops.cuda"}  # by kind of device
 PLAIN_TENSORS = {Tensor, nn.Parameter}  # a subclass may do anything
@@ -56,8 +56,18 @@ def add(x: Tensor, y: Tensor) -> Tensor:
     return backend((x, y)).add(x, y)
 
 
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool) -> Tensor:
-    return backend((x,), (weight, bias)).norm(x, weight, bias, eps, centre)
+def scale(x: Tensor, factor: Tensor | float) -> Tensor:
+    return backend((x, factor if isinstance(factor, Tensor) else None)).scale(x, factor)
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float) -> Tensor:
+    return backend((x,), (weight, bias)).norm(x, weight, bias, eps, centre, offset)
+
+
+def norm_heads(
+    x: Tensor, first: Tensor, second: Tensor, firsts: int, seconds: int, eps: float, offset: float
+) -> Tensor:
+    return backend((x,), (first, second)).norm_heads(x, first, second, firsts, seconds, eps, offset)
 
 
 def activate(x: Tensor, kind: str, times: Tensor | None = None) -> Tensor:
@@ -68,11 +78,25 @@ def attention(qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, hea
     return backend((qkv, *(pool or ()))).attention(qkv, batch, pool, heads)
 
 
+def recur(
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    batch: Batch,
+    pool: tuple[Tensor, Tensor] | None,
+    shape: Recurrence,
+) -> Tensor:
+    return backend(inputs, weights).recur(inputs, weights, batch, pool, shape)
+
+
+def experts(x: Tensor, logits: Tensor, matrices: Sequence[Any], choice: Choice) -> Tensor:
+    return backend((x, logits), [like(matrix) for matrix in matrices]).experts(x, logits, *matrices, choice)
+
+
 def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return backend((logits,)).sample(logits, draws)
 
 
-def with_rotary(batch: Batch, cos: Tensor, sin: Tensor) -> Batch:
+def with_rotary(batch: Batch, tables: Sequence[Tensor]) -> Batch:
     """Give a batch its tokens' rows of the rotary tables."""
-    batch.cos, batch.sin = lookup(cos, batch.indices.positions), lookup(sin, batch.indices.positions)
+    batch.set_rotary([lookup(table, batch.indices.angles) for table in tables])
     return batch

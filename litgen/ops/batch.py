@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from litgen.ops.memory import zeros
 from litgen.ops.transfer import transfer, upload
 
 PAGE_SIZE = 32  # tokens
+MOST_KEY_SIZE, MOST_TAPS = 256, 8  # of a recurrence
+SPAN, READ, WRITE = range(3)  # the columns of `Layout.states`
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 
@@ -43,13 +45,48 @@ class Heads(NamedTuple):
     group: int = 0  # the block's column of the page tables
 
 
+class Recurrence(NamedTuple):
+    """The shape of a recurrent block."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+
+def state_pool(slots: int, shape: Recurrence, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The convolution's last inputs, each at its position modulo the taps, and each head's state."""
+    return (
+        zeros((slots, 1, shape.taps, shape.channels), torch.float32, device),
+        zeros((slots, shape.value_heads, shape.key_size, shape.value_size), torch.float32, device),
+    )
+
+
 class Layout(NamedTuple, Generic[Array]):
     """Flat tokens, as int32 arrays. The tokens of a sequence lie together and have consecutive positions."""
 
     positions: Array  # (N,) -1 marks padding
     tables: Array  # (N,) the entry of `pages` at which the token's sequence begins
+    angles: Array  # (N,) rows of the rotary tables
+    # (N, 3) For recurrent blocks: in a sequence's first row, how many rows it spans (else 0) and the slot of its state
+    # (-1 for none yet); and in any row, a slot to write the state to, or -1.
+    states: Array
     kept: Array  # (K,) the rows that need logits
     pages: Array  # (entries, cache groups) all the sequences' page tables, end to end
+
+
+def lay_out(
+    positions: Any, tables: Any, pages: Any, kept: Any = None, angles: Any = None, states: Any = None
+) -> Layout[np.ndarray]:
+    """From lists or arrays. By default every row is kept, its angle is its position's and it has no state."""
+    kept, angles = range(len(positions)) if kept is None else kept, positions if angles is None else angles
+    states = np.zeros((len(positions), 3)) if states is None else states
+    return Layout(*(np.ascontiguousarray(a, np.int32) for a in (positions, tables, angles, states, kept, pages)))
 
 
 def pack(layout: Layout[np.ndarray]) -> np.ndarray:
@@ -92,6 +129,7 @@ class Batch:
     indices: Layout[Tensor]  # the same, on the device
     cos: Tensor = None  # type: ignore[assignment]  # (N, rotary pairs), set by `ops.with_rotary`
     sin: Tensor = None  # type: ignore[assignment]
+    local: "Batch | None" = None  # the same with the rotary rows of sliding blocks, if they have their own
     cached: bool = True  # if not, every sequence starts at 0 and the blocks' caches stay untouched
     derived: dict[object, object] = field(default_factory=dict, repr=False)  # what one block works out for all
 
@@ -104,8 +142,14 @@ class Batch:
             return self
         if not isinstance(copy := self.derived.get(device), Batch):
             copy = self.derived[device] = Batch.on(device, self.layout, cached=self.cached)
-            copy.cos, copy.sin = transfer(self.cos, device), transfer(self.sin, device)
+            rows = [self.cos, self.sin, *([self.local.cos, self.local.sin] if self.local else [])]
+            copy.set_rotary([transfer(tensor, device) for tensor in rows])
         return copy
+
+    def set_rotary(self, rows: Sequence[Tensor]) -> None:
+        self.cos, self.sin, *local = rows
+        if local:
+            self.local = Batch(self.layout, self.indices, local[0], local[1], cached=self.cached)
 
     @cached_property
     def spans(self) -> list[Span]:
@@ -123,5 +167,5 @@ class Bounds(NamedTuple):
     groups: int = 1
 
     def blank(self) -> Layout[np.ndarray]:
-        shapes = (self.rows, self.rows, self.rows, (self.entries, self.groups))
-        return Layout(*(np.zeros(shape, np.int32) for shape in shapes))
+        rows = [np.zeros(self.rows) for _ in range(4)]
+        return lay_out(rows[0], rows[1], np.zeros((self.entries, self.groups)), rows[2], rows[3])

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from litgen.ops.batch import PAGE_SIZE, Batch, Bounds, Forward, Heads, Layout, Span, pages_for
+from litgen.ops.batch import PAGE_SIZE, READ, WRITE, Batch, Bounds, Forward, Heads, Layout, Recurrence, Span, pages_for
 from litgen.ops.memory import compute_dtype
 from litgen.ops.packed import SLAB, Packed, Weight
 from litgen.ops.transfer import constant, upload
@@ -19,6 +19,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
+    "sigmoid": torch.sigmoid,
     "silu": F.silu,
 }
 
@@ -34,6 +35,14 @@ class Draw(NamedTuple):
     top_p: float
     min_p: float
     uniform: float  # in [0, 1)
+
+
+class Choice(NamedTuple):
+    """How tokens go through a mixture of experts."""
+
+    count: int  # of experts for each token
+    normalise: bool  # their weights add up to one
+    activation: str
 
 
 def lookup(table: Weight, ids: Tensor) -> Tensor:
@@ -63,13 +72,30 @@ def add(x: Tensor, y: Tensor) -> Tensor:
     return x + y
 
 
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool) -> Tensor:
-    """Layer norm if `centre`, else RMS norm; in at least float32."""
+def scale(x: Tensor, factor: Tensor | float) -> Tensor:
+    """By a number, or by one for each row."""
+    return x * factor
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float) -> Tensor:
+    """Layer norm if `centre`, else RMS norm; in at least float32. `offset` is added to the weight."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     if centre:
         wide = wide - wide.mean(-1, keepdim=True)
-    wide = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight
+    wide = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * (weight.to(wide.dtype) + offset)
     return (wide if bias is None else wide + bias).to(x.dtype)
+
+
+def norm_heads(
+    x: Tensor, first: Tensor, second: Tensor, firsts: int, seconds: int, eps: float, offset: float
+) -> Tensor:
+    """An RMS norm of each of a row's first heads by one weight, and of the next by another. The rest are left."""
+    heads = x.unflatten(-1, (-1, len(first)))
+    *normed, rest = heads.split([firsts, seconds, heads.shape[-2] - firsts - seconds], -2)
+    normed = [
+        norm(part, weight, None, eps, False, offset) for part, weight in zip(normed, (first, second), strict=True)
+    ]
+    return torch.cat([*normed, rest], -2).flatten(-2)
 
 
 def activate(x: Tensor, kind: str, times: Tensor | None) -> Tensor:
@@ -132,6 +158,59 @@ def attention(qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, hea
                 k, v = torch.cat([old_k.to(k.dtype), k], 1), torch.cat([old_v.to(v.dtype), v], 1)
         out[rows] = _attend(q, k, v, heads).transpose(0, 1).to(out.dtype)
     return out.reshape(*qkv.shape[:-1], -1)
+
+
+def recur(
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    batch: Batch,
+    pool: tuple[Tensor, Tensor] | None,
+    shape: Recurrence,
+) -> Tensor:
+    """A causal convolution with SiLU, then the gated delta rule. Padding gives zeros."""
+    x, forget, learn = (tensor.flatten(0, -2).float() for tensor in inputs)
+    conv, log_rate, forget_bias = (weight.float() for weight in weights)
+    decays, rates = torch.exp(-log_rate.exp() * F.softplus(forget + forget_bias)), learn.sigmoid()  # (N, heads)
+    keys, ratio = shape.key_heads * shape.key_size, shape.value_heads // shape.key_heads
+    out = [x.new_zeros(shape.value_heads, shape.value_size)] * len(x)
+    for span in batch.spans:
+        window, state = torch.zeros_like(conv), x.new_zeros(shape.value_heads, shape.key_size, shape.value_size)
+        if pool is not None and (slot := int(batch.layout.states[span.rows[0], READ])) >= 0:
+            window, state = pool[0][slot, 0].roll(-span.start, 0), pool[1][slot].clone()
+        for position, row in enumerate(span.rows.tolist(), span.start):
+            window = torch.cat([window[1:], x[row : row + 1]])  # the oldest first
+            mixed = F.silu((window * conv).sum(0))
+            pair = mixed[: 2 * keys].view(2, shape.key_heads, -1, 1).repeat_interleave(ratio, 1)
+            query, key = pair * torch.rsqrt(pair.square().sum(2, keepdim=True) + 1e-6)  # (heads, key size, 1)
+            state = state * decays[row, :, None, None]
+            error = mixed[2 * keys :].view(shape.value_heads, -1) - (state * key).sum(1)
+            state = state + key * (error * rates[row, :, None])[:, None]
+            out[row] = (state * query).sum(1) / shape.key_size**0.5
+            if pool is not None and (slot := int(batch.layout.states[row, WRITE])) >= 0:
+                pool[0][slot, 0], pool[1][slot] = window.detach().roll(position + 1, 0), state.detach()
+    return torch.stack(out).view(*inputs[0].shape[:-1], -1).to(inputs[0].dtype)
+
+
+def route(logits: Tensor, choice: Choice) -> tuple[Tensor, Tensor]:
+    """Each token's experts and their weights, both `(N, count)`."""
+    weights, chosen = logits.flatten(0, -2).float().softmax(-1).topk(choice.count)
+    return chosen, weights / weights.sum(-1, keepdim=True) if choice.normalise else weights
+
+
+def experts(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, choice: Choice) -> Tensor:
+    """The weighted sum of the gated MLPs that each token's logits choose."""
+
+    def product(rows: Tensor, matrix: Weight, expert: int) -> Tensor:
+        size = len(matrix) // logits.shape[-1]
+        return F.linear(rows, lookup(matrix, torch.arange(expert * size, (expert + 1) * size, device=x.device)))
+
+    (chosen, weights), flat = route(logits, choice), x.flatten(0, -2).to(compute_dtype(x.device, proj.dtype))
+    out, on_host = torch.zeros_like(flat, dtype=weights.dtype), chosen.cpu().numpy()
+    for expert in np.unique(on_host).tolist():
+        tokens, ranks = upload(np.stack(np.nonzero(on_host == expert)), x.device)
+        hidden = activate(product(flat[tokens], fc_1, expert), choice.activation, product(flat[tokens], fc_2, expert))
+        out = out.index_add(0, tokens, product(hidden, proj, expert) * weights[tokens, ranks, None])
+    return out.view(x.shape).to(x.dtype)
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:

@@ -3,16 +3,20 @@
 import warnings
 from collections.abc import Sequence
 from itertools import groupby, pairwise
+from typing import Any
 
 import torch
 
 from litgen.errors import LitgenError
-from litgen.model import GPT
-from litgen.model.gpt import check_length
+from litgen.model import GPT, Config
+from litgen.model.decoder import Decoder, check_length
+from litgen.model.families import is_native
+from litgen.model.general import General, build_on_meta
 from litgen.ops.memory import memory_errors
 from litgen.ops.transfer import copies_directly
 from litgen.options import LoadOptions, spell_size
 from litgen.placement.devices import is_count, resolve_devices
+from litgen.placement.foreign import Foreign
 from litgen.placement.forms import Forms, block_of, forms_on
 from litgen.placement.hooks import join_blocks
 from litgen.placement.matching import some
@@ -24,10 +28,24 @@ from litgen.placement.weights import Checkpoint, Loaded, Origin, Random
 from litgen.source import Source
 
 
-def is_on_meta(model: GPT) -> bool:
+def model_on_meta(source: Source) -> Decoder:
+    if not is_native(source):
+        return build_on_meta(source)
+    with torch.device("meta"):
+        return GPT(Config.from_checkpoint(source))
+
+
+def origin_of(model: Any, source: Source | None, options: LoadOptions) -> Origin:
+    is_blank = source is None and is_on_meta(model)
+    if isinstance(model, General):
+        return Foreign(model, source, options)
+    return Checkpoint(model, source) if source else Random(model) if is_blank else Loaded(model)
+
+
+def is_on_meta(model: Decoder) -> bool:
     """Whether the model has no weights. Having only some is an error."""
-    absent = [name for name, parameter in model.named_parameters() if parameter.is_meta]
-    if 0 < len(absent) < len(list(model.parameters())):
+    absent = [name for name, parameter in model.module.named_parameters() if parameter.is_meta]
+    if 0 < len(absent) < len(list(model.module.parameters())):
         raise LitgenError(f"The model is only partly loaded. These are still on the meta device: {some(absent)}.")
     return bool(absent)
 
@@ -40,7 +58,7 @@ def _check_split(split: Sequence[int], n_layer: int) -> None:
 
 
 def planner_for(
-    model: GPT,
+    model: Decoder,
     forms: Forms,
     options: LoadOptions,
     length: int | None,
@@ -50,7 +68,7 @@ def planner_for(
     here: bool = True,
 ) -> Planner:
     """With a `root` and a count of devices, the chunks are even. Unless `here`, `max_memory` describes the machine."""
-    config, sizes = model.config, options.split
+    config, sizes, sequences = model.config, options.split, 1 if isinstance(model, General) else sequences
     check_length(config.block_size if length is None else length, config)
     if sizes is not None:
         _check_split(sizes, config.n_layer)
@@ -64,7 +82,9 @@ def planner_for(
     spare_cpu = options.devices == "auto" and sizes is None and devices[0].type != "cpu"
     stages = [*([root] if root and bare_root else []), *devices, *[torch.device("cpu")] * spare_cpu]
     rooms = rooms_for(stages, limits_of(options, len(devices), len(stages), spare_cpu), model, here=here)
-    return Planner(config, forms, options, rooms, sequences, length, config.block_size, sizes, bare_root)
+    return Planner(
+        config, forms, options, rooms, sequences, length, config.block_size, sizes, bare_root, root is not None
+    )
 
 
 def _accepted(planner: Planner) -> Plan:
@@ -73,13 +93,14 @@ def _accepted(planner: Planner) -> Plan:
     return planner.plan
 
 
-def plan_in_place(model: GPT, length: int | None, sequences: int) -> Plan:
+def plan_in_place(model: Decoder, length: int | None, sequences: int) -> Plan:
     """The plan for a model that stays where it is."""
     check_length(length or model.max_seq_length, model.config)
     runs = [(device, len(list(run))) for device, run in groupby(next(b.parameters()).device for b in model.blocks)]
+    sequences = 1 if isinstance(model, General) else sequences
     runs = runs if runs[0][0] == model.root else [(model.root, 0), *runs]
     rooms, sizes = rooms_for([device for device, _ in runs], None, model), [size for _, size in runs]
-    forms = Loaded(model).forms()
+    forms = origin_of(model, None, LoadOptions()).forms()
     return _accepted(Planner(model.config, forms, LoadOptions(), rooms, sequences, length, model.max_seq_length, sizes))
 
 
@@ -96,7 +117,7 @@ def spill_notice(planner: Planner, download: int) -> str | None:
 
 
 def place(
-    model: GPT,
+    model: Decoder,
     source: Source | None,
     options: LoadOptions,
     length: int | None,
@@ -105,7 +126,7 @@ def place(
 ) -> Plan:
     """Plan, then give the model its weights, rotary tables and hooks. It is left without a cache."""
     model.check_not_lent()
-    origin: Origin = Checkpoint(model, source) if source else Random(model) if is_on_meta(model) else Loaded(model)
+    origin = origin_of(model, source, options)
     forecast = origin.forms()
     model.clear_kv_cache()
     planner = planner_for(model, forecast, options, length, sequences, root=root)
@@ -117,7 +138,7 @@ def place(
     forms = forecast
     if isinstance(origin, Checkpoint) and (forms := origin.fetch()) != forecast:
         plan = _accepted(planner_for(model, forms, options, length, sequences, root=root))
-    if type(origin) is Random:
+    if source is None and is_on_meta(model):
         warnings.warn("The model is on the meta device and has no checkpoint, so it gets random weights.", stacklevel=3)
 
     final = {stage.device: forms_on(stage.device, forms, options) for stage in plan.stages}

@@ -1,19 +1,32 @@
 """Match a checkpoint's tensors to a model's parameters, accounting for every one on both sides."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from litgen.checkpoints.quantised import StoredCodes
 from litgen.checkpoints.tensors import StoredTensor
 from litgen.errors import LitgenError
 from litgen.model import GPT, Config
-from litgen.model.families.family import Family, Stored, stored
+from litgen.model.families import OTHER_PARTS
+from litgen.model.families.family import Family, stored
+from litgen.ops.packed import Codes
 from litgen.placement.forms import EMBEDDING, HEAD, Form, named_weights
+
+_SLICE = 1 << 22  # weights
+
+
+class Piece(NamedTuple):
+    """Some of a parameter's rows, as a checkpoint should have them."""
+
+    name: str
+    count: int  # the rows that the stored tensor has
+    rows: np.ndarray | None  # those that are ours, in our order; `None` is all
 
 
 @dataclass(frozen=True)
@@ -21,8 +34,9 @@ class Match:
     """The stored tensors that make up one parameter."""
 
     parts: list[Any]  # all `StoredTensor`, or all `StoredCodes`
-    how: Stored
+    pieces: list[Piece]
     shape: tuple[int, ...]
+    transposed: bool
 
     @property
     def form(self) -> Form:
@@ -31,29 +45,21 @@ class Match:
         dtypes = {part.dtype for part in self.parts}
         return Form(self.shape, dtypes.pop() if len(dtypes) == 1 and torch.float64 not in dtypes else torch.float32)
 
-    @property
-    def is_transposed(self) -> bool:
-        return self.how.transposed and len(self.shape) == 2 and isinstance(self.parts[0], StoredTensor)
-
-    def slices(self, config: Config) -> Iterator[tuple[int, Any]]:
+    def slices(self) -> Iterator[tuple[int, Any]]:
         """The parameter's rows in bounded lots, each with the index of its first."""
-        if self.is_transposed:
-            yield 0, self.parts[0].read().t()
+        if self.transposed:
+            yield 0, self.parts[0].read().flatten(0, -2).t()
             return
-        runs = [(part, 0, part.shape[0]) for part in self.parts]
-        if self.how.interleaved:
-            groups = config.n_query_groups
-            edges = list(accumulate((rows // groups for rows in _qkv_rows(config)), initial=0))
-            starts = range(0, groups * edges[-1], edges[-1])
-            runs = [(self.parts[0], start + a, start + b) for a, b in pairwise(edges) for start in starts]
-        done = 0
-        for part, start, end in runs:
-            yield from ((done + offset, rows) for offset, rows in part.slices(start, end))
-            done += end - start
-
-
-def _qkv_rows(config: Config) -> list[int]:
-    return [heads * config.head_size for heads in (config.n_head, config.n_query_groups, config.n_query_groups)]
+        done, step = 0, max(1, _SLICE // math.prod(self.shape[1:]))
+        for part, piece in zip(self.parts, self.pieces, strict=True):
+            index = np.arange(piece.count) if piece.rows is None else piece.rows
+            for wanted in np.split(index, range(step, len(index), step)):
+                rows = part.rows(slice(int(wanted.min()), int(wanted.max()) + 1))
+                if (np.diff(wanted) != 1).any():
+                    chosen = torch.from_numpy(wanted - wanted.min())
+                    rows = Codes(*(values[chosen] for values in rows)) if isinstance(rows, Codes) else rows[chosen]
+                yield done, rows
+                done += len(wanted)
 
 
 def some(names: Iterable[str]) -> str:
@@ -62,32 +68,40 @@ def some(names: Iterable[str]) -> str:
     return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
 
 
-def _spellings(name: str, family: Family) -> list[tuple[list[str], Stored]]:
-    """The stored names that a parameter may have, the usual ones first."""
+def spellings(name: str, shape: tuple[int, ...], family: Family, config: Config) -> list[tuple[list[Piece], bool]]:
+    """The ways that a parameter may be stored, the usual one first, each with whether it is transposed."""
     module, _, kind = name.rpartition(".")
     numbers, pattern = re.findall(r"(?<=\.)\d+(?=\.)", module), re.sub(r"(?<=\.)\d+(?=\.)", "{}", module)
-    ways = [family.modules.get(pattern, stored(pattern)), family.other_spellings.get(pattern)]
-    return [([f"{part.format(*numbers)}.{kind}" for part in how.names], how) for how in ways if how is not None]
+    ways = []
+    for how in filter(None, [family.modules.get(pattern, stored(pattern)), family.other_spellings.get(pattern)]):
+        parts = how.parts * (config.n_expert if "{expert}" in how.parts[0].name else 1)
+        sizes = config.qkv_rows if len(how.parts) == 3 else [shape[0] // len(parts)] * len(parts)
+        pieces = []
+        for index, (part, size) in enumerate(zip(parts, sizes, strict=True)):
+            stored_name = part.name.format(*numbers, expert=index) + ("" if part.is_bare else f".{kind}")
+            pieces.append(Piece(stored_name, *(part.rows(config) if part.rows else (size, None))))
+        ways.append((pieces, how.transposed and len(shape) == 2))
+    return ways
 
 
 def _storage(part: StoredTensor | StoredCodes) -> object:
     return isinstance(part, StoredCodes) and (part.packing, part.order is not None and part.order.tolist())
 
 
-def _check(match: Match, config: Config) -> None:
-    shape = match.shape[::-1] if match.is_transposed else match.shape
-    for part, rows in zip(match.parts, shape[:1] if len(match.parts) == 1 else _qkv_rows(config), strict=True):
+def _check(match: Match) -> None:
+    for part, piece in zip(match.parts, match.pieces, strict=True):
         where = f"{part.name} in {part.file.path}"
         if isinstance(part, StoredTensor) and not part.is_float:
             raise LitgenError(f"{where} is {part.dtype}, but with no quantization_config weights must be floats.")
-        if part.shape != (rows, *shape[1:]):
-            raise LitgenError(f"{where} has shape {part.shape}, but the config needs {(rows, *shape[1:])}.")
+        needed = match.shape[::-1] if match.transposed else (piece.count, *match.shape[1:])
+        if needed != ((math.prod(part.shape[:-1]), part.shape[-1]) if len(part.shape) == 3 else part.shape):
+            raise LitgenError(f"{where} has shape {part.shape}, but the config needs {needed}.")
         if _storage(part) != _storage(match.parts[0]):
-            raise LitgenError(f"{where} is not quantised like {match.parts[0].name}, with which it is multiplied.")
+            raise LitgenError(f"{where} is not quantised like {match.parts[0].name}, with which it is stacked.")
 
 
-def _same_values(first: Any, second: Any) -> bool:
-    if _storage(first) or _storage(second) or first.dtype != second.dtype:
+def _same_values(first: Match, second: Match) -> bool:
+    if first.form != second.form or first.form.packing:
         return False
     return all(torch.equal(a, b) for (_, a), (_, b) in zip(first.slices(), second.slices(), strict=True))
 
@@ -101,26 +115,29 @@ def _is_filler(name: str, tensors: dict[str, Any]) -> bool:
 def match_tensors(model: GPT, tensors: dict[str, Any], family: Family, where: str) -> dict[str, Match]:
     """A match for each parameter. A tied head has none, unless the checkpoint's head differs from its embedding."""
     prefix = re.compile(rf"(?:^|(?<=\.))(?:{'|'.join(map(re.escape, family.prefixes))})")
-    unused: dict[str, Any] = {}
+    found: dict[str, Any] = {}
     for name, tensor in tensors.items():
-        if not name.endswith(family.not_weights) and unused.setdefault(prefix.sub("", name), tensor) is not tensor:
-            raise LitgenError(
-                f"{where} holds one weight under two names: {name} and {unused[prefix.sub('', name)].name}."
-            )
+        short = prefix.sub("", name)
+        is_weight = not name.endswith(family.not_weights) and not short.startswith(OTHER_PARTS)
+        if is_weight and found.setdefault(short, tensor) is not tensor:
+            raise LitgenError(f"{where} holds one weight under two names: {name} and {found[short].name}.")
 
-    matches, missing = {}, {}
+    matches, missing, unused = {}, {}, dict(found)
     for name, parameter in named_weights(model).items():
-        spellings = _spellings(name, family)
-        names, how = next((way for way in spellings if way[0][0] in unused), spellings[0])
-        parts = [unused.pop(part) for part in names if part in unused]
-        if len(parts) < len(names):
-            missing[name] = [part for part in names if not any(found.name.endswith(part) for found in parts)]
+        ways = spellings(name, tuple(parameter.shape), family, model.config)
+        pieces, transposed = next((way for way in ways if way[0][0].name in found), ways[0])
+        parts = [found[piece.name] for piece in pieces if piece.name in found]
+        for piece in pieces:
+            unused.pop(piece.name, None)
+        if len(parts) < len(pieces):
+            missing[name] = [piece.name for piece in pieces if piece.name not in found]
         else:
-            matches[name] = Match(parts, how, tuple(parameter.shape))
-            _check(matches[name], model.config)
+            is_transposed = transposed and isinstance(parts[0], StoredTensor)
+            matches[name] = Match(parts, pieces, tuple(parameter.shape), is_transposed)
+            _check(matches[name])
 
     if model.config.tie_embeddings and HEAD in matches:
-        if missing.pop(EMBEDDING, None) or _same_values(matches[HEAD].parts[0], matches[EMBEDDING].parts[0]):
+        if missing.pop(EMBEDDING, None) or _same_values(matches[HEAD], matches[EMBEDDING]):
             matches[EMBEDDING] = matches.pop(HEAD)
     elif model.config.tie_embeddings:
         del missing[HEAD]

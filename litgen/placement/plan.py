@@ -1,5 +1,6 @@
 """Which blocks go on which device, and the memory that each stage takes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -25,7 +26,7 @@ class StagePlan:
 class Plan:
     stages: tuple[StagePlan, ...]  # the first is on the root, and also holds everything outside the blocks
     length: int  # of the longest sequence
-    pages: int  # in each block's pool
+    pools: Mapping[str, int]  # the pages of each kind of block; for a recurrent one, its slots
     shortfall: int  # bytes
 
     @property
@@ -38,7 +39,7 @@ class Plan:
 
     @property
     def cache_tokens(self) -> int:
-        return self.pages * PAGE_SIZE
+        return self.pools["full"] * PAGE_SIZE
 
     @property
     def spilt(self) -> int:

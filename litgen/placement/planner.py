@@ -11,12 +11,13 @@ from litgen.model import Config
 from litgen.ops.batch import PAGE_SIZE, pages_for
 from litgen.options import QUANTISATIONS, LoadOptions, spell_size
 from litgen.placement.forms import Forms, forms_on
-from litgen.placement.needs import Needs
+from litgen.placement.needs import Needs, step_tokens, window_pages
 from litgen.placement.partition import Slot, partition
 from litgen.placement.plan import Plan, StagePlan
 from litgen.placement.rooms import Room
 
 _USEFUL_CONTEXT = 1024  # blocks go to the CPU to make room for this much context, and no more unless it is asked for
+_FEWEST_SEQUENCES = 4  # windows and states for so many come before a longer context
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Planner:
     longest: int  # if not
     sizes: Sequence[int] | None = None  # blocks for each stage, if that is not the planner's to choose
     bare_root: bool = False  # the first stage takes no blocks
+    keeps_all: bool = False  # sliding blocks keep every key, as they do outside an engine
 
     @cached_property
     def _needs(self) -> list[Needs]:
@@ -88,14 +90,28 @@ class Planner:
             f"it is {spell_size(plan.shortfall)} short. {cure}"
         )
 
+    def _pools(self, length: int, spare: int, fewest: int = _FEWEST_SEQUENCES) -> dict[str, int]:
+        """For one whole context and `spare` more pages, which bring room for more sequences with them."""
+        pages, window = pages_for(length) + spare, self.config.sliding_window_size or length
+        if self.keeps_all:
+            return {"full": pages, "sliding": pages, "recurrent": 1}
+
+        def sequences(each: int) -> int:
+            return min(self.sequences, fewest + spare // pages_for(min(length, each)))
+
+        step = step_tokens(all(room.device.type == "cpu" for room in self.rooms), self.sequences)
+        sliding = sequences(window) * window_pages(window, length) + pages_for(step)
+        return {"full": pages, "sliding": sliding, "recurrent": 2 * sequences(_USEFUL_CONTEXT) + 3}
+
     def _slots(self, length: int) -> list[Slot]:
         sharers, root = Counter(room.pool for room in self.rooms[self.bare_root :]), self._needs[0]
         has_gpu = any(room.device.type != "cpu" for room in self.rooms)
         slots: list[Slot] = []
+        least = self._pools(length, 0)
         for room, needs in list(zip(self.rooms, self._needs, strict=True))[self.bare_root :]:
             is_root = room.pool == self.rooms[0].pool
             size = (room.size - is_root * (root.root_bytes + root.logit_bytes)) // sharers[room.pool]
-            blocks = [weights + pages_for(length) * needs.page_bytes for weights in needs.block_bytes]
+            blocks = [weights + needs.cache_bytes(block, least) for block, weights in enumerate(needs.block_bytes)]
             work = 0 if slots or self.bare_root else root.head_work
             slots.append(Slot(size, blocks, needs.working_bytes(length), work, has_gpu and room.device.type == "cpu"))
         return slots
@@ -103,24 +119,26 @@ class Planner:
     def _at(self, length: int) -> Plan:
         sizes = [0] * self.bare_root + list(self.sizes or partition(self._needs[0].block_work, self._slots(length)))
         stages: list[StagePlan] = []
-        page_bytes = []
         for room, needs, size, end in zip(self.rooms, self._needs, sizes, accumulate(sizes), strict=True):
             weights, working = sum(needs.block_bytes[end - size : end]), needs.working_bytes(length) * bool(size)
             if not stages:
                 weights, working = weights + needs.root_bytes, working + needs.logit_bytes
             stages.append(StagePlan(room.device, range(end - size, end), weights, 0, working, room.size))
-            page_bytes.append(size * needs.page_bytes)
 
-        spare: dict[Hashable, int] = {room.pool: room.size for room in self.rooms}
-        per_page: Counter[Hashable] = Counter()
-        for room, stage, size in zip(self.rooms, stages, page_bytes, strict=True):
-            spare[room.pool] -= stage.total_bytes
-            per_page[room.pool] += size
-        least = pages_for(length)
-        pages = max(least, min(self.sequences * least, *(spare[pool] // size for pool, size in (+per_page).items())))
-        shortfall = sum(max(0, least * per_page[pool] - size) for pool, size in spare.items())
-        caches = [
-            size * (least if s.device.type == "cpu" else pages) for s, size in zip(stages, page_bytes, strict=True)
-        ]
-        stages = [replace(stage, cache_bytes=cache) for stage, cache in zip(stages, caches, strict=True)]
-        return Plan(tuple(stages), length, pages, shortfall)
+        def cached(pools: dict[str, int], on_cpu: dict[str, int]) -> list[StagePlan]:
+            sizes = (
+                sum(needs.cache_bytes(block, on_cpu if stage.device.type == "cpu" else pools) for block in stage.blocks)
+                for stage, needs in zip(stages, self._needs, strict=True)
+            )
+            return [replace(stage, cache_bytes=size) for stage, size in zip(stages, sizes, strict=True)]
+
+        def shortfall(spare: int) -> int:
+            left: dict[Hashable, int] = {room.pool: room.size for room in self.rooms}
+            pools = self._pools(length, spare)
+            for room, stage in zip(self.rooms, cached(pools, pools), strict=True):
+                left[room.pool] -= stage.total_bytes
+            return sum(max(0, -size) for size in left.values())
+
+        spares = range((self.sequences - 1) * pages_for(length) + 1)
+        pools = self._pools(length, max(bisect_left(spares, 1, key=shortfall) - 1, 0))
+        return Plan(tuple(cached(pools, self._pools(length, 0, 1))), length, pools, shortfall(0))

@@ -12,13 +12,15 @@ from litgen.ops.packed import Codes, Packed, Packing
 _CPU_PIECE = 1 << 18  # weights worked on at a time, so that they stay in cache
 _SMALLEST_SCALE = 2.0**-24  # of float16
 _ENDS = ("transformer.wte.weight", "lm_head.weight")  # four bits here would add a quarter to the error
+# Small, or read otherwise than by a product, or deciding a choice.
+_KEPT = tuple(f"{name}.weight" for name in ("wpe", "conv", "forget", "learn", "mlp.gate", "shared_gate"))
 _TOLERANT = ("attn.proj.weight", "fc_1.weight")  # these lose little from larger groups
 
 Slices = Callable[[], Iterable[tuple[int, Tensor]]]  # rows of a matrix, each lot with the index of its first
 
 
 def packing_for(name: str, shape: tuple[int, ...], quantize: str | None) -> Packing | None:
-    if quantize is None or len(shape) < 2 or name == "transformer.wpe.weight":
+    if quantize is None or len(shape) < 2 or name.endswith(_KEPT):
         return None
     if quantize == "int8" or name in _ENDS:
         return Packing("int8", next((size for size in (128, 64) if not shape[-1] % size), 32))

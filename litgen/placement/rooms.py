@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 
 from litgen.errors import LitgenError
-from litgen.model import GPT
+from litgen.model.decoder import Decoder
 from litgen.ops.memory import free_memory
 from litgen.options import LoadOptions
-from litgen.placement.forms import own_weights
+from litgen.placement.forms import named_weights
 
 _MOST_HEADROOM = 1536 << 20
 
@@ -27,11 +27,11 @@ def _less_headroom(size: int) -> int:
 
 
 def rooms_for(
-    devices: Sequence[torch.device], limits: Sequence[int | None] | int | None, model: GPT, *, here: bool = True
+    devices: Sequence[torch.device], limits: Sequence[int | None] | int | None, model: Decoder, *, here: bool = True
 ) -> list[Room]:
     """`limits` has a size for each stage, or one for every device. Unless `here`, they need not be free."""
     held: Counter[torch.device] = Counter()
-    for weight in own_weights(model).values():
+    for weight in set(named_weights(model.module).values()):
         held[weight.device] += weight.nbytes  # the plan counts these again
     is_each = isinstance(limits, Sequence)
     each = list(limits) if isinstance(limits, Sequence) else [limits] * len(devices)

@@ -116,10 +116,10 @@ class Checkpoint:
                     previous.close()
                 previous, target = match.parts[0].file, weights[name]
                 if match.form.packing is None:
-                    _write(name, partial(match.slices, self._model.config), target)
+                    _write(name, match.slices, target)
                     continue
                 assert isinstance(target, Packed)
-                for start, codes in match.slices(self._model.config):
+                for start, codes in match.slices():
                     target.write(start, codes)
                 if target.order is not None:
                     target.order.copy_(match.parts[0].order)
@@ -146,7 +146,7 @@ class Random:
                 elif weight.dim() > 1:
                     weight.normal_(std=0.02)
                 elif name.endswith(".weight"):  # a norm's
-                    weight.fill_(1)
+                    weight.fill_(1 - self._model.config.norm_offset / 2)
 
 
 def _slices_on(weight: Tensor, device: torch.device) -> Iterator[tuple[int, Tensor]]:

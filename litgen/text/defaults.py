@@ -8,7 +8,9 @@ _FOLLOWED = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repeti
 
 
 def end_ids(source: Source, tokenizer_end: int | None) -> frozenset[int]:
-    found = [source.settings(file).get("eos_token_id") for file in ("generation_config.json", "config.json")]
+    config = source.settings("config.json")
+    places = (source.settings("generation_config.json"), config, config.get("text_config") or {})
+    found = [settings.get("eos_token_id") for settings in places]
     listed = (token for ids in (*found, tokenizer_end) for token in (ids if isinstance(ids, list) else [ids]))
     return frozenset(token for token in listed if token is not None)
 

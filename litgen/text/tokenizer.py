@@ -4,13 +4,13 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import tokenizers
 
 from litgen.errors import LitgenError
-from litgen.source import Source, as_source, read_text
+from litgen.source import BPE_FILES, Source, as_source, read_text
 from litgen.text.template import ChatTemplate, Message, clean_messages
 
 
@@ -30,6 +30,36 @@ def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool
     return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
 
+def _byte_level_bpe(files: list[str], settings: dict[str, Any], named: dict[str, str]) -> tokenizers.Tokenizer:
+    """GPT-2's kind of tokenizer, from the two files that repositories had before `tokenizer.json`."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(*files))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")))
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    for index, token in sorted((int(key), value) for key, value in settings.get("added_tokens_decoder", {}).items()):
+        tokenizer.add_tokens([tokenizers.AddedToken(**token)])
+        if tokenizer.token_to_id(token["content"]) != index:
+            raise LitgenError(f"{token['content']} is not token {index}, as tokenizer_config.json says")
+    tokenizer.add_special_tokens([token for token in named.values() if tokenizer.token_to_id(token) is not None])
+    if settings.get("add_bos_token"):
+        start = [(named["bos_token"], tokenizer.token_to_id(named["bos_token"]))]
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing([start[0][0], "$A"], special_tokens=start)
+    return tokenizer
+
+
+def _read(source: Source, settings: dict[str, Any], named: dict[str, str]) -> tokenizers.Tokenizer:
+    is_gpt2s = str(settings.get("tokenizer_class") or "GPT2").startswith("GPT2")  # others split words differently
+    if "tokenizer.json" in source:
+        read = partial(tokenizers.Tokenizer.from_str, read_text(source.path("tokenizer.json")))
+    elif is_gpt2s and all(file in source for file in BPE_FILES):
+        read = partial(_byte_level_bpe, list(map(str, source.paths(BPE_FILES))), settings, named)
+    else:
+        raise LitgenError(f"{source.name} has no tokenizer.json. Set tokenizer to a Hub id or folder that has one.")
+    try:
+        return read()
+    except Exception as error:  # the library has no error class of its own
+        raise LitgenError(f"Cannot parse the tokenizer files of {source.name}: {error}") from None
+
+
 class Tokenizer:
     """Text to token ids and back, exactly as the checkpoint's `tokenizer.json` says."""
 
@@ -41,15 +71,6 @@ class Tokenizer:
         revision: str | None = None,
     ) -> None:
         self.source = source = as_source(checkpoint, revision)
-        if "tokenizer.json" not in source:
-            raise LitgenError(f"{source.name} has no tokenizer.json. Set tokenizer to a Hub id or folder that has one.")
-        text = read_text(source.path("tokenizer.json"))
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library has no error class of its own
-            raise LitgenError(f"Cannot parse {source.path('tokenizer.json')}: {error}") from None
-        self._tokenizer.no_truncation()  # left over from training in some files
-        self._tokenizer.no_padding()
         self.template = ChatTemplate(source, chat_template)
 
         settings = source.settings("special_tokens_map.json") | {
@@ -59,6 +80,9 @@ class Tokenizer:
         self._named = {
             name: value for name, value in named.items() if name.endswith("_token") and isinstance(value, str)
         }
+        self._tokenizer = _read(source, settings, self._named)
+        self._tokenizer.no_truncation()  # left over from training in some files
+        self._tokenizer.no_padding()
         self.bos_id, self.eos_id = (self.token_to_id(self._named.get(name, "")) for name in ("bos_token", "eos_token"))
         self._added: dict[int, Any] = self._tokenizer.get_added_tokens_decoder()
         self.vocab_size: int = max(self._tokenizer.get_vocab_size(False), max(self._added, default=0) + 1)

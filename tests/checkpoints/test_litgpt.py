@@ -24,7 +24,7 @@ def pythia(tmp_path):
     return shutil.copytree(FIXTURES / "pythia", tmp_path / "pythia")
 
 
-@pytest.mark.parametrize("name", ["pythia", "llama", "phi"])
+@pytest.mark.parametrize("name", ["pythia", "llama", "phi", "gemma", "qwen-moe"])
 def test_logits(name):
     check(FIXTURES / name)
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from litgen import LLM, SamplingParams
@@ -25,9 +26,14 @@ PARAMS = [
 ]
 
 
+@pytest.fixture(scope="module", params=["llama", "gemma3", "qwen3_5_moe"])
+def name(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def alone(checkpoint):
-    with LLM(checkpoint(), devices="cpu", speculate=False, prefix_cache=False, max_batch_size=1) as llm:
+def alone(checkpoint, name):
+    with LLM(checkpoint(name), devices="cpu", speculate=False, prefix_cache=False, max_batch_size=1) as llm:
         return [
             result for prompt, params in zip(PROMPTS, PARAMS, strict=True) for result in llm.generate(prompt, params)
         ]
@@ -51,13 +57,13 @@ def chunks(monkeypatch):
 @pytest.mark.parametrize(
     "limits", [{}, {"run_ahead": True}, {"step_tokens": 17}, {"pages": 12}, {"pages": 13, "prefix_cache": False}]
 )
-def test_the_same_bits_however_requests_are_run(checkpoint, alone, chunks, monkeypatch, limits, micro_batches):
+def test_the_same_bits_however_requests_are_run(checkpoint, name, alone, chunks, monkeypatch, limits, micro_batches):
     usual = engine.limits_for
     monkeypatch.setattr(engine, "limits_for", lambda *a: replace(usual(*a), micro_batches=micro_batches, **limits))
     monkeypatch.setattr(
         engine, "Pipeline", lambda stages, **_: Pipeline(stages, threads=limits != {} or micro_batches > 1)
     )
-    with LLM(checkpoint(), devices="cpu,cpu,cpu") as llm:
+    with LLM(checkpoint(name), devices="cpu,cpu,cpu") as llm:
         assert llm.generate(PROMPTS, PARAMS) == alone
         assert llm.generate(PROMPTS, PARAMS) == alone
     assert any(chunk.draft for chunk in chunks)
@@ -71,6 +77,25 @@ def test_a_prefix_is_read_once_across_samples_and_turns(checkpoint, chunks):
         chunks.clear()
         llm.generate(SHARED + first.token_ids + [1], PARAMS[-1])
     assert [(chunk.start, len(chunk.tokens)) for chunk in chunks] == [(128, 13)]
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3_5"])
+def test_a_next_turn_does_not_read_the_history_again(checkpoint, chunks, family):
+    with LLM(checkpoint(family), devices="cpu", max_batch_size=1) as llm:
+        answer = llm.generate(SHARED * 2, BASE)[0].token_ids
+        for history, reused in ((SHARED * 2 + answer, 288), ((SHARED * 2)[:-4] + [1] * 50, 192)):  # kept, or reworded
+            chunks.clear()
+            llm.generate([*history, 1], PARAMS[-1])
+            assert chunks[0].start == reused
+
+
+def test_sliding_blocks_keep_only_their_window(checkpoint):
+    with LLM(checkpoint("gemma3", max_position_embeddings=8192), devices="cpu", max_batch_size=1) as llm:
+        assert [len(block.attn.kv_cache.k) for block in llm.model.blocks] == [12, 256, 12]
+        assert llm.plan.stages[0].cache_bytes == sum(b.nbytes for n, b in llm.model.named_buffers() if "kv_cache" in n)
+        prompt = SHARED * 10
+        token = llm.generate(prompt, PARAMS[-1])[0].token_ids
+        assert token == [llm.model(torch.tensor([prompt]))[0, -1, :259].argmax()]
 
 
 def test_speculation_takes_fewer_steps_on_text_that_repeats(checkpoint, chunks):
@@ -87,8 +112,8 @@ def test_a_long_prompt_does_not_stall_a_stream(checkpoint):
         assert running.token_count == 3
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_recorded_step_holds_nothing_but_kernels(checkpoint, monkeypatch, name):
+@pytest.mark.parametrize("family", MODELS)
+def test_a_recorded_step_holds_nothing_but_kernels(checkpoint, monkeypatch, family):
     """Any other tensor operation would run once, while recording, and be lost in replay."""
     recording, stray = [], set()
 
@@ -101,7 +126,7 @@ def test_a_recorded_step_holds_nothing_but_kernels(checkpoint, monkeypatch, name
     enter, leave, programs = Recording.__enter__, Recording.__exit__, []
     monkeypatch.setattr(Recording, "__enter__", lambda self: recording.append(self) or enter(self))
     monkeypatch.setattr(Recording, "__exit__", lambda self, *_: programs.append(recording.pop()) or leave(self))
-    with LLM.from_model(load(checkpoint(name)), checkpoint(name)) as llm, Watch():
+    with LLM.from_model(load(checkpoint(family)), checkpoint(family)) as llm, Watch():
         llm.generate(SHARED, PARAMS[-1])
     assert len(programs) == 2 and not stray
 

@@ -23,6 +23,10 @@ limits = st.builds(
     draft_tokens=st.sampled_from([0, 12]),
     micro_batches=st.integers(1, 4),
     prefix_cache=st.booleans(),
+    window=st.sampled_from([0, 1, 40]),
+    window_pages=st.integers(13, 30),
+    states=st.sampled_from([0, 5, 12]),
+    rope_switch=st.sampled_from([0, 64, 70]),
     run_ahead=st.booleans(),
     preallocated=st.booleans(),
 )
@@ -56,19 +60,43 @@ class Simulation:
             for chunk in chunks
         ]
         for chunk, text in zip(chunks, texts, strict=True):
-            for position in range(chunk.start, len(text)):
-                self.slots[chunk.pages[position // PAGE_SIZE], position % PAGE_SIZE] = text[: position + 1]
+            assert chunk.angle_offset == limits.rope_switch * (
+                max(len(text), len(chunk.request.tokens)) > limits.rope_switch
+            )
+            for group, table in enumerate(chunk.tables):
+                for position in range(chunk.start, len(text)):
+                    self.slots[group, table[position // PAGE_SIZE], position % PAGE_SIZE] = (
+                        chunk.angle_offset,
+                        text[: position + 1],
+                    )
         for chunk, text in zip(chunks, texts, strict=True):
-            for position in range(len(text)):
-                assert self.slots[chunk.pages[position // PAGE_SIZE], position % PAGE_SIZE] == text[: position + 1]
+            for group, table in enumerate(chunk.tables):
+                for position in range(max(0, chunk.start - limits.window + 1) * group, len(text)):
+                    assert self.slots[group, table[position // PAGE_SIZE], position % PAGE_SIZE] == (
+                        chunk.angle_offset,
+                        text[: position + 1],
+                    )
+        if limits.states:
+            self._carry_states(chunks, texts)
         drawn = [
             text[: len(text) - back] for c, text in zip(chunks, texts, strict=True) for back in range(c.draws)[::-1]
         ]
         step.picked = torch.tensor([next_token(text) for text in drawn])
         self.in_flight.append(step)
 
+    def _carry_states(self, chunks, texts):
+        """Sequences run side by side, so none may touch a slot that another writes."""
+        writers = {}
+        for chunk, text in zip(chunks, texts, strict=True):
+            read, writes = chunk.states
+            assert self.slots.get(read, (chunk.angle_offset, ())) == (chunk.angle_offset, text[: chunk.start])
+            for length, slot in writes.items():
+                assert writers.setdefault(slot, chunk) is chunk
+                self.slots[slot] = chunk.angle_offset, text[:length]
+        assert all(writers.get(chunk.states[0], chunk) is chunk for chunk in chunks)
 
-@settings(max_examples=60)
+
+@settings(max_examples=150)
 @given(limits, st.integers(0, 1000))
 def test_no_page_is_leaked_or_wrongly_shared_and_no_request_starves(limits, seed):
     draw, simulation, requests = random.Random(seed), Simulation(limits), []
@@ -89,7 +117,9 @@ def test_no_page_is_leaked_or_wrongly_shared_and_no_request_starves(limits, seed
         assert request.error or len(request.tokens) == request.max_length
         for position in range(request.prompt_length, len(request.tokens)):
             assert request.tokens[position] == next_token(request.tokens[:position])
-    assert simulation.scheduler.pages.available == limits.pages
+    simulation.scheduler.retire()
+    for owner in (simulation.scheduler, *simulation.scheduler.groups):
+        assert owner.pages.available == owner.pages.count
 
 
 def test_micro_batches_share_out_streams_and_a_long_prompt():

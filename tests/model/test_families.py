@@ -6,9 +6,23 @@ from itertools import pairwise
 
 import pytest
 import torch
+import transformers
+from safetensors.torch import save_file
 
 from litgen import LLM, Config, LitgenError, SamplingParams
-from tests.support.tiny import MODELS, assert_close, edit_json, load, random_ids, their_greedy, their_logits
+from litgen.placement.forms import own_weights
+from tests.support.tiny import (
+    MODELS,
+    assert_close,
+    edit_json,
+    load,
+    random_ids,
+    randomise,
+    their_greedy,
+    their_logits,
+    theirs,
+    write_checkpoint,
+)
 
 every_model = pytest.mark.parametrize("name", MODELS)
 
@@ -54,6 +68,11 @@ def test_int8(checkpoint, name):
 def _as_version_4(settings):
     rope = settings.pop("rope_parameters", None)
     settings["torch_dtype"] = settings.pop("dtype")
+    if "gemma3" in settings["model_type"]:
+        settings |= {"rope_local_base_freq": rope["sliding_attention"]["rope_theta"], "sliding_window_pattern": 2}
+        rope = rope["full_attention"]
+    if settings.pop("layer_types", None) and "qwen3_5" in settings["model_type"]:
+        settings["full_attention_interval"] = 2
     if rope:
         base, share = ("rotary_emb_base", "rotary_pct") if settings["model_type"] == "gpt_neox" else _USUAL
         settings |= {base: rope.pop("rope_theta"), share: rope.pop("partial_rotary_factor", 1.0)}
@@ -94,3 +113,67 @@ def test_unsupported_settings_are_named(folder, change, named):
     edit_json(folder / "config.json", **change)
     with pytest.raises(LitgenError, match=named):
         Config.from_checkpoint(folder)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_5_moe"])
+def test_experts_that_are_stored_stacked(checkpoint, name, tmp_path):
+    save_file(theirs(str(checkpoint(name))).state_dict(), tmp_path / "model.safetensors")
+    shutil.copy(checkpoint(name) / "config.json", tmp_path)
+    assert_close(load(tmp_path)(random_ids(1, 9)), their_logits(checkpoint(name), random_ids(1, 9)))
+
+
+def test_experts_are_quantised_too(checkpoint):
+    sizes = [
+        sum(
+            weight.nbytes
+            for name, weight in own_weights(load(checkpoint("mixtral"), quantize=q)).items()
+            if "experts" in name
+        )
+        for q in ("int4", None)
+    ]
+    assert sizes[0] < 0.16 * sizes[1]
+
+
+_VISION = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+_QWEN_VISION = dict(hidden_size=16, intermediate_size=16, depth=1, num_heads=2, out_hidden_size=64)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "vision"),
+    [
+        ("gemma3", "gemma3", _VISION),
+        ("mistral3", "mistral", _VISION),
+        ("llava", "llama", _VISION),
+        ("qwen3_5", "qwen3_5", _QWEN_VISION),
+        ("qwen3_5_moe", "qwen3_5_moe", _QWEN_VISION),
+    ],
+)
+def test_a_multimodal_checkpoint_loads_its_text_decoder(checkpoint, tmp_path, kind, name, vision):
+    text = json.loads((checkpoint(name) / "config.json").read_text())
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=dict(vision))
+    model, ids = (
+        randomise(transformers.AutoModelForImageTextToText.from_config(config)),
+        random_ids(1, 20).clamp(min=11),
+    )
+    model.save_pretrained(tmp_path)
+    assert_close(load(tmp_path)(ids), model(ids).logits)
+
+
+def test_longrope_turns_a_whole_sequence_anew_once_it_is_long(tmp_path):
+    factors = dict(short_factor=[1.0, 1.1, 1.2, 1.3], long_factor=[1.5, 2.0, 4.0, 8.0])
+    write_checkpoint(
+        tmp_path, "phi3", rope_scaling=dict(type="longrope", **factors), original_max_position_embeddings=40
+    )
+    model, ids = load(tmp_path), random_ids(1, 41)
+    for length in (40, 41):
+        assert_close(model(ids[:, :length]), their_logits(tmp_path, ids[:, :length]))
+    with LLM.from_model(model, tmp_path) as llm:
+        (result,) = llm.generate(ids[0, :35], SamplingParams(temperature=0, max_new_tokens=12, ignore_eos=True))
+    assert result.token_ids == their_greedy(tmp_path, ids[0, :35].tolist(), 12)
+
+
+def test_a_recurrent_state_cannot_be_rewound(checkpoint):
+    model = load(checkpoint("qwen3_5"))
+    model(random_ids(1, 5), torch.arange(5))
+    with pytest.raises(LitgenError, match="cannot go back"):
+        model(random_ids(1, 1), torch.tensor([3]))

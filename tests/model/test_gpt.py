@@ -8,7 +8,7 @@ from litgen.model.presets import PRESETS
 from tests.support.tiny import assert_close, load, random_ids, their_logits, theirs
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bloom", "mistral", "qwen3_5"])
 def test_padding_on_either_side_changes_no_logits(checkpoint, name):
     model, ids = load(checkpoint(name), 2), random_ids(3, 12)
     mask = torch.tensor([[1] * 12, [0] * 5 + [1] * 7, [1] * 4 + [0] * 8])

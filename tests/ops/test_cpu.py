@@ -9,7 +9,8 @@ import torch
 
 from litgen.ops import cpu, reference
 from litgen.ops.reference import ACTIVATIONS, Draw
-from tests.support.paging import attention_case
+from tests.support.packing import PACKINGS, experts_case
+from tests.support.paging import attention_case, recurrence_case
 from tests.support.tiny import assert_close
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -37,7 +38,7 @@ def test_every_16_bit_value_widens_exactly(dtype):
 @pytest.mark.parametrize("width", [2, 33, 576])
 def test_norm(centre, width):
     x, weight, bias = torch.randn(2, 3, width) + 3, torch.randn(width), torch.randn(width) if centre else None
-    assert_close(cpu.norm(x, weight, bias, 1e-2, centre), reference.norm(x, weight, bias, 1e-2, centre), 1e-5)
+    assert_close(cpu.norm(x, weight, bias, 1e-2, centre, 1.0), reference.norm(x, weight, bias, 1e-2, centre, 1.0), 1e-5)
 
 
 @pytest.mark.parametrize("kind", ACTIVATIONS)
@@ -57,6 +58,18 @@ def test_attention_ignores_unused_slots(heads, spans, reach):
     (ours, our_pool), (expected, pool) = case.run(cpu.attention), case.run(reference.attention)
     assert_close(ours, expected, 1e-5)
     torch.testing.assert_close(our_pool, pool, equal_nan=True)
+
+
+def test_recurrence():
+    torch.testing.assert_close(recurrence_case(cpu.recur), recurrence_case(reference.recur), equal_nan=True)
+
+
+@pytest.mark.parametrize("packing", [None, PACKINGS[0], PACKINGS[4]], ids=str)
+@pytest.mark.parametrize("rows", [1, 23])
+def test_experts(packing, rows):
+    arguments = experts_case(packing, rows)
+    expected = reference.experts(*arguments)
+    assert_close(cpu.experts(*arguments), expected, 1e-4 * expected.abs().max())
 
 
 def test_bits_do_not_depend_on_threads():

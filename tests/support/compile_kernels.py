@@ -11,10 +11,10 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from litgen.ops import cuda, reference
-from litgen.ops.cuda import launch, matmul, packed, paged, rowwise
+from litgen.ops.cuda import launch, matmul, packed, paged, recurrent, rowwise
 from litgen.ops.packed import Packed
 from tests.support.packing import PACKINGS
-from tests.support.paging import attention_case
+from tests.support.paging import attention_case, recurrence_case
 
 SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 90: 227 << 10}  # for one block
 
@@ -28,14 +28,18 @@ def launch_all(dtype):
     if dtype != torch.float32:
         matmul.product(blank(2, 300), blank(50, 300), blank(50))
         rowwise.lookup(x, torch.zeros(2, dtype=torch.int32))
-        rowwise.add_and_norm(x, x, x, gain, gain, 1e-5, True)
-        rowwise.add_and_norm(x, None, None, gain, None, 1e-5, False)
+        rowwise.add_and_norm(x, x, x, gain, gain, 1e-5, True, 0.0)
+        rowwise.add_and_norm(x, None, None, gain, None, 1e-5, False, 1.0)
+        rowwise.norm_heads(x, gain[:128], gain[:128], 16, 8, 1e-5, 0.0)
         for kind in reference.ACTIVATIONS:
             rowwise.activate(x, kind, x)
-    for packing, height in (
-        zip(PACKINGS, (16, 64, 0, 16, 16), strict=True) if dtype == torch.float16 else [(PACKINGS[0], 16)]
-    ):
-        packed.linear(x, Packed((64, 4096), packing, dtype, x.device), None, height)
+    height, starts = matmul.height_for(x, 64), torch.zeros(129, dtype=torch.int32)
+    for packing in (PACKINGS[2], PACKINGS[4]) if dtype == torch.float16 else PACKINGS[:1]:
+        matmul.product(x, Packed((64, 4096), packing, dtype, x.device), None)
+    if dtype == torch.float16:
+        matmul.product(x, Packed((128 * 64, 4096), PACKINGS[0], dtype, x.device), None, height, starts)
+        matmul.product(x, blank(128 * 64, 4096), None, height, starts)
+        recurrence_case(recurrent.recur, dtype)
     packed.lookup(Packed((64, 4096), PACKINGS[2], dtype, x.device), torch.zeros(2, dtype=torch.int32))
     shapes = {torch.bfloat16: [(32, 8, 128, 64, 0)], torch.float16: [(7, 1, 80, 10, 8), (8, 4, 256, 128, 0)]}
     for *heads, window in shapes.get(dtype, [(12, 12, 64, 0, 0)]):

@@ -11,9 +11,9 @@ from litgen import GPT, LLM, Config, SamplingParams
 from litgen.generate.bench import write_number_tokenizer
 from litgen.generate.sequentially import chunk_sizes
 from litgen.ops import reference
-from litgen.ops.cuda import matmul, packed, paged, rowwise
-from tests.support.packing import PACKINGS, packed_case
-from tests.support.paging import attention_case
+from litgen.ops.cuda import matmul, mixture, packed, paged, recurrent, rowwise
+from tests.support.packing import PACKINGS, experts_case, packed_case
+from tests.support.paging import attention_case, recurrence_case
 
 # Of the largest value: four roundings of the dtype, and float32's error in sums.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -44,10 +44,12 @@ def check_rowwise(device, dtype):
     assert torch.equal(rowwise.lookup(table, ids), table[ids.clamp(min=0)])
     for width, centre in ((33, True), (1100, False)):
         x, y, total = (noise(2, 3, width) + 1 for _ in range(3))
-        norming = (noise(width), noise(width) if centre else None, 1e-2, centre)
+        norming = (noise(width), noise(width) if centre else None, 1e-2, centre, float(centre))
         fused = rowwise.add_and_norm(x, y, total, *norming)
         assert torch.equal(total, x + y) and torch.equal(fused, rowwise.add_and_norm(total, None, None, *norming))
         close(fused, reference.norm(total.float(), *norming), dtype)
+    x, norming = noise(2, 11 * 24), (noise(24), noise(24), 7, 2, 1e-2, 1.0)
+    close(rowwise.norm_heads(x, *norming), reference.norm_heads(x.float(), *norming), dtype)
     for kind in reference.ACTIVATIONS:
         x = noise(2, 1100) * 4
         for times in (None, noise(2, 1100)):
@@ -65,10 +67,23 @@ def check_packed(device, dtype):
     noise = _noise(device, dtype)
     for packing in PACKINGS:
         (weight, values), x, bias = packed_case(packing, 21, 300, dtype, device), noise(3, 300), noise(21)
-        for height in (0, 16, 64):
-            close(packed.linear(x, weight, bias, height), x.cpu().double() @ values.T + bias.cpu(), dtype)
+        for found in (packed.by_slabs(x, weight, bias), *(matmul.product(x, weight, bias, m) for m in (16, 64))):
+            close(found, x.cpu().double() @ values.T + bias.cpu(), dtype)
         if not packing.ordered:
             close(packed.lookup(weight, torch.tensor([[20, -1]], device=device)), values[[20, 0]][None], dtype)
+
+
+def check_experts(device, dtype):
+    for packing, rows, height in ((None, 1, 16), (None, 50, 16), (PACKINGS[0], 50, 64)):
+        arguments = experts_case(packing, rows, dtype, device)
+        close(mixture.experts(*arguments, height), reference.experts(*arguments), dtype)
+
+
+def check_recurrence(device, dtype):
+    for found, expected in zip(
+        recurrence_case(recurrent.recur, dtype, device), recurrence_case(reference.recur), strict=True
+    ):
+        close(found, expected, dtype)
 
 
 def check_attention(device, dtype, cases=ATTENTION_CASES):
@@ -81,10 +96,18 @@ def check_attention(device, dtype, cases=ATTENTION_CASES):
                 close(found, wanted, dtype)
 
 
-def write_model(folder):
+# A recurrent block, a sliding one with experts and a full one, with most of the other choices.
+MIXED = dict(
+    block_kinds=["recurrent", "sliding", "full"], sliding_window_size=8, rope_local_base_freq=100, norm_qk=True,
+    attention_gate=True, scale_embeddings=True, n_expert=3, n_expert_per_token=2, shared_expert_size=8,
+    dense_blocks=[0, 2], recurrent_key_heads=1, recurrent_value_heads=1, recurrent_key_size=8, recurrent_value_size=8,
+)  # fmt: skip
+
+
+def write_model(folder, **changes):
     shape = dict(n_layer=3, n_embd=32, n_head=2, n_query_groups=1, intermediate_size=24, vocab_size=32, block_size=128)
     config, generator = (
-        Config.from_name("Llama-3.2-1B", **shape, tie_embeddings=False),
+        Config.from_name("Llama-3.2-1B", **shape, **changes, tie_embeddings=False),
         torch.Generator().manual_seed(0),
     )
     state = GPT(config).state_dict()
@@ -94,13 +117,13 @@ def write_model(folder):
     write_number_tokenizer(folder, config.vocab_size)
 
 
-def generate(devices, new_tokens=7, **options):
+def generate(devices, new_tokens=7, changes=None, **options):
     """A prompt that crosses a page, beside short ones that end at other times; then the same again, penalised."""
     params = SamplingParams(temperature=0, max_new_tokens=new_tokens, logprobs=0)
     prompts = [[token % 31 for token in range(0, 35 * 7, 7)], [3], [4, 5]]
     each = [params, replace(params, temperature=1.0, top_k=5, seed=1), replace(params, max_new_tokens=2)]
     with tempfile.TemporaryDirectory() as folder:
-        write_model(folder)
+        write_model(folder, **changes or {})
         options["split"] = chunk_sizes(3, len(devices))
         with LLM(folder, devices=devices, **options) as llm:
             return llm.generate(prompts, each) + llm.generate(prompts[0], replace(each[2], repetition_penalty=1.5))

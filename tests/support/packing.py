@@ -3,6 +3,7 @@
 import torch
 
 from litgen.ops.packed import Codes, Packed, Packing
+from litgen.ops.reference import Choice
 
 PACKINGS = [
     Packing("int4", 32, balanced=True),
@@ -33,3 +34,14 @@ def packed_case(packing, outputs, inputs, dtype=torch.float32, device="cpu"):
     if packing.ordered:
         values = values[:, packed.order.copy_(torch.randperm(inputs)).cpu().argsort()]
     return packed, values
+
+
+def experts_case(packing, rows, dtype=torch.float32, device="cpu"):
+    """Arguments for five experts whose rows do not fill whole panels."""
+    shapes = [(5 * 24, 40), (5 * 24, 40), (5 * 40, 24)]
+    matrices = [
+        packed_case(packing, *s, dtype, device)[0] if packing else torch.randn(s).div(5).to(device, dtype)
+        for s in shapes
+    ]
+    logits = torch.rand(rows, 5).argsort() / 2  # with no ties
+    return torch.randn(rows, 40).to(device, dtype), logits.to(device, dtype), *matrices, Choice(2, rows > 1, "silu")

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
-from litgen.ops.batch import PAGE_SIZE, Batch, Heads, Layout, page_pool, pages_for
+from litgen.ops.batch import PAGE_SIZE, Batch, Heads, Layout, Recurrence, lay_out, page_pool, pages_for, state_pool
 
 
 @dataclass
@@ -42,7 +41,24 @@ def attention_case(heads, kv_heads, size, pairs, spans, window=0, sloped=False):
         positions += range(cached, cached + new)
         sequences += [sequence * columns] * new
     pages = torch.stack([table.flatten() * 0, table.flatten()], 1).int().numpy()
-    layout = Layout(np.int32([*positions, -1]), np.int32([*sequences, 0]), np.int32([0]), pages)
+    layout = lay_out([*positions, -1], [*sequences, 0], pages)
     spec = Heads(heads, kv_heads, 0.17, window, tuple(0.5**head for head in range(heads)) if sloped else (), group=1)
     qkv = torch.randn(len(positions) + 1, (heads + 2 * kv_heads) * size).bfloat16().float()
     return AttentionCase(qkv, layout, torch.rand(len(qkv), pairs) * 6, (keys, values), spec)
+
+
+def recurrence_case(recur, dtype=torch.float32, device="cpu"):
+    """The output and the pool, for a fresh sequence, one that goes on and one with a hole that writes a snapshot."""
+    shape, generator = Recurrence(2, 4, 12, 40, 3), torch.Generator().manual_seed(0)
+
+    def noise(*size):
+        return torch.randn(size, generator=generator).bfloat16().to(device, dtype)
+
+    positions = [0, 1, 7, 30, 31, -1, 32, 33, -1]
+    states = [(2, -1, -1), (0, -1, 0), (1, 1, 1), (5, 2, -1), (0, -1, 4), *[(0, -1, -1)] * 2, (0, -1, 3), (0, -1, -1)]
+    batch = Batch.on(torch.device(device), lay_out(positions, [0, 0, 1, 2, 2, 2, 2, 2, 0], [[0]], states=states))
+    pool = tuple(tensor.fill_(torch.nan) for tensor in state_pool(6, shape, torch.device(device)))
+    for tensor in pool:
+        tensor[1:3] = noise(2, *tensor.shape[1:])
+    inputs = [noise(9, size) for size in (shape.channels, 4, 4)]
+    return recur(inputs, [noise(3, shape.channels), noise(4) - 2, noise(4)], batch, pool, shape), *pool

@@ -23,6 +23,13 @@ _SHAPE = dict(
 _GROUPED = dict(num_key_value_heads=2)
 _LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, rope_theta=500.0)
 _SHORT = dict(original_max_position_embeddings=64)
+_WINDOW = dict(sliding_window=8, **_GROUPED)
+_EXPERTS = dict(num_experts=5, num_experts_per_tok=2, moe_intermediate_size=24, **_GROUPED)
+_HYBRID = dict(
+    layer_types=["linear_attention", "full_attention", "linear_attention"], head_dim=16, linear_num_key_heads=2,
+    linear_num_value_heads=4, linear_key_head_dim=12, linear_value_head_dim=40, **_GROUPED,
+)  # fmt: skip
+_GEMMA = dict(head_dim=24, query_pre_attn_scalar=20, sliding_window_pattern=2, **_WINDOW)
 
 # By name: a `model_type` and the settings that differ from the shape above.
 MODELS = {
@@ -36,6 +43,21 @@ MODELS = {
     "gpt_neox-serial": ("gpt_neox", dict(use_parallel_residual=False, attention_bias=False, rotary_pct=0.5)),
     "gpt2": ("gpt2", {}),
     "gpt2-scaled": ("gpt2", dict(scale_attn_by_inverse_layer_idx=True, activation_function="relu", n_inner=40)),
+    "opt": ("opt", dict(ffn_dim=96)),
+    "opt-350m": ("opt", dict(ffn_dim=96, word_embed_proj_dim=32, do_layer_norm_before=False)),
+    "bloom": ("bloom", dict(hidden_size=48, num_attention_heads=6)),
+    "gptj": ("gptj", dict(rotary_dim=6)),
+    "gpt_neo": ("gpt_neo", dict(attention_types=[[["local", "global", "local"], 1]], window_size=8, num_layers=3)),
+    "mistral": ("mistral", _WINDOW),
+    "qwen2": ("qwen2", dict(use_sliding_window=True, max_window_layers=2, **_WINDOW)),
+    "qwen3": ("qwen3", dict(head_dim=24, **_GROUPED)),
+    "gemma3": ("gemma3_text", dict(rope_scaling=dict(rope_type="linear", factor=8.0), **_GEMMA)),
+    "phi3": ("phi3", dict(partial_rotary_factor=0.5, sliding_window=40, **_GROUPED)),
+    "mixtral": ("mixtral", dict(num_local_experts=4, **_GROUPED)),
+    "qwen3_moe": ("qwen3_moe", dict(mlp_only_layers=[1], **_EXPERTS)),
+    "qwen3_moe-normalised": ("qwen3_moe", dict(norm_topk_prob=True, **_EXPERTS)),
+    "qwen3_5": ("qwen3_5_text", _HYBRID),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _HYBRID | _EXPERTS | dict(shared_expert_intermediate_size=40)),
 }
 
 
@@ -56,8 +78,8 @@ def randomise(model):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
-            is_gain = weight.dim() == 1 and not name.endswith("bias")
-            weight.copy_(noise * 0.15 + is_gain)
+            is_gain = weight.dim() == 1 and bool(weight.all()) and name.endswith("weight")
+            weight.copy_(noise * 0.15 + is_gain - 3 * name.endswith("A_log"))  # a state that fades slowly
     return model.eval()
 
 

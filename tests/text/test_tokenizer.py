@@ -1,5 +1,9 @@
+import json
+import shutil
+
 import pytest
-from transformers import PreTrainedTokenizerFast
+from huggingface_hub import hf_hub_download
+from transformers import GPT2Tokenizer, PreTrainedTokenizerFast
 
 from litgen import LitgenError, Tokenizer
 from tests.support.tiny import SMALL
@@ -19,6 +23,16 @@ def asking(text):
 def test_ids_follow_the_file(name):
     text = "In 2024,  naïve\n\n🦙 paid $1234.50<|endoftext|>"
     assert Tokenizer(name).encode(text) == PreTrainedTokenizerFast.from_pretrained(name).encode(text)
+
+
+def test_a_folder_with_only_a_vocabulary_and_merges(tmp_path):
+    for file in ("vocab.json", "merges.txt"):
+        shutil.copy(hf_hub_download("openai-community/gpt2", file), tmp_path)
+    named = {"bos_token": {"content": "<|endoftext|>", "__type": "AddedToken"}, "eos_token": "<|endoftext|>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"add_bos_token": True, **named}))  # as OPT's is
+    ours, text = Tokenizer(tmp_path), "In 2024,  naïve\n\n🦙 isn't<|endoftext|>"
+    assert ours.encode(text) == GPT2Tokenizer.from_pretrained(tmp_path).encode(text)
+    assert ours.encode(text)[0] == ours.eos_id == 50256 and ours.decode(ours.encode("a 🦙")) == "a 🦙"
 
 
 def test_chat_ids_follow_the_template():

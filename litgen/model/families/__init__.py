@@ -1,21 +1,79 @@
 """Model families as data: how a checkpoint's config becomes ours, and what it calls each tensor."""
 
 from litgen.errors import LitgenError
-from litgen.model.families import gpt2, gpt_neox, litgpt, llama
+from litgen.model.families import (
+    bloom,
+    gemma3,
+    gpt2,
+    gpt_neo,
+    gpt_neox,
+    gptj,
+    litgpt,
+    llama,
+    mistral,
+    opt,
+    phi3,
+    qwen,
+    qwen3_5,
+    qwen3_moe,
+)
 from litgen.model.families.family import Family, Settings
 from litgen.source import LITGPT_CONFIG, Source, read_settings
 
-FAMILIES = {"gpt2": gpt2.FAMILY, "gpt_neox": gpt_neox.FAMILY, "llama": llama.FAMILY}  # by `model_type`
+FAMILIES = {  # by `model_type`
+    "bloom": bloom.FAMILY,
+    "gemma3_text": gemma3.FAMILY,
+    "gpt2": gpt2.FAMILY,
+    "gpt_neo": gpt_neo.FAMILY,
+    "gpt_neox": gpt_neox.FAMILY,
+    "gptj": gptj.FAMILY,
+    "llama": llama.FAMILY,
+    "mistral": mistral.FAMILY,
+    "mixtral": mistral.MIXTRAL,
+    "opt": opt.FAMILY,
+    "phi3": phi3.FAMILY,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "qwen3_5_moe_text": qwen3_5.MOE,
+    "qwen3_5_text": qwen3_5.FAMILY,
+    "qwen3_moe": qwen3_moe.FAMILY,
+}
+# Multimodal models whose text decoder runs unchanged, each with the decoder that it has by default.
+MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "llava": "llama",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
+# The parts of those, and heads for drafting, that the decoder does without.
+OTHER_PARTS = ("vision_tower.", "vision_model.", "visual.", "multi_modal_projector.", "mtp.")
 
 
-def family_of(source: Source) -> tuple[Family, Settings]:
-    """A checkpoint's family and the contents of its config file."""
-    if source.is_litgpt:
-        return litgpt.FAMILY, read_settings(source.path(LITGPT_CONFIG))
+def _decoder_settings(source: Source) -> Settings:
     if "config.json" not in source:
         raise LitgenError(f"{source.name} is not a checkpoint: it has neither config.json nor {LITGPT_CONFIG}.")
     settings = source.settings("config.json")
-    kind = str(settings.get("model_type"))
-    if kind not in FAMILIES:
-        raise LitgenError(f"{source.name} has model_type {kind!r}; the supported ones are {', '.join(FAMILIES)}.")
-    return FAMILIES[kind], settings
+    if (kind := str(settings.get("model_type"))) not in MULTIMODAL:
+        return settings
+    decoder = {"model_type": MULTIMODAL[kind], **(settings.get("text_config") or {})}
+    if settings.get("tie_word_embeddings", kind == "mistral3"):  # a stored head that differs is kept all the same
+        decoder["tie_word_embeddings"] = True
+    return decoder
+
+
+def is_native(source: Source) -> bool:
+    return source.is_litgpt or str(_decoder_settings(source).get("model_type")) in FAMILIES
+
+
+def family_of(source: Source) -> tuple[Family, Settings]:
+    """A checkpoint's family and its decoder's settings."""
+    if source.is_litgpt:
+        return litgpt.FAMILY, read_settings(source.path(LITGPT_CONFIG))
+    settings = _decoder_settings(source)
+    if not is_native(source):
+        raise LitgenError(
+            f"{source.name} has model_type {settings.get('model_type')!r}, which litgen.GPT does not cover. "
+            "LLM runs it through transformers, and sequential() takes a transformers model."
+        )
+    return FAMILIES[settings["model_type"]], settings

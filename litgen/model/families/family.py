@@ -1,27 +1,39 @@
 """What a model family is made of, and readers for the settings that Hugging Face configs share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from litgen.errors import LitgenError
 
 Settings = dict[str, Any]
+Rows = Callable[[Any], tuple[int, np.ndarray]]  # from a `Config`: the rows that a stored tensor has, and ours in order
 
 _ACTIVATIONS = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+_LAYER_TYPES = {"full_attention": "full", "sliding_attention": "sliding", "linear_attention": "recurrent"}
+TRAINED = "original_max_position_embeddings"
+
+
+class Part(NamedTuple):
+    """A stored module. `{}` stands for a block's number, and `{expert}` for each expert's in turn."""
+
+    name: str
+    rows: Rows | None = None  # by default all of them
+    is_bare: bool = False  # the name is the weight's own, with no `.weight`
 
 
 @dataclass(frozen=True)
 class Stored:
-    """How a checkpoint stores one of our modules. `{}` stands for a block's number."""
+    """How a checkpoint stores one of our modules."""
 
-    names: tuple[str, ...]  # modules whose rows are stacked, in order
+    parts: tuple[Part, ...]  # whose rows are stacked, in order
     transposed: bool = False  # the matrix is `(inputs, outputs)`
-    interleaved: bool = False  # each KV head's queries, key and value lie together
 
 
-def stored(*names: str, transposed: bool = False, interleaved: bool = False) -> Stored:
-    return Stored(names, transposed, interleaved)
+def stored(*parts: str | Part, transposed: bool = False) -> Stored:
+    return Stored(tuple(Part(part) if isinstance(part, str) else part for part in parts), transposed)
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,32 @@ class Family:
     other_spellings: Mapping[str, Stored] = field(default_factory=dict)  # tried where a checkpoint lacks the usual name
     prefixes: tuple[str, ...] = ()  # dropped from stored names, wherever one starts a component
     not_weights: tuple[str, ...] = ()  # endings of stored names to pass over
+
+
+def in_blocks(prefix: str, modules: Mapping[str, str | Part | Stored]) -> dict[str, Stored]:
+    """Entries for the modules of a block, whose stored names all start with `prefix`."""
+    each = {name: how if isinstance(how, Stored) else stored(how) for name, how in modules.items()}
+    return {
+        f"transformer.h.{{}}.{name}": Stored(tuple(p._replace(name=prefix + p.name) for p in how.parts), how.transposed)
+        for name, how in each.items()
+    }
+
+
+def by_kv_head(config: Any) -> tuple[int, np.ndarray]:
+    """For a `qkv` in which each KV head's queries, key and value lie together."""
+    rows = np.arange(sum(config.qkv_rows)).reshape(config.n_query_groups, -1)
+    parts = np.split(rows, [-2 * config.head_size, -config.head_size], 1)
+    return rows.size, np.concatenate([part.ravel() for part in parts])
+
+
+def half(which: int, sizes: Callable[[Any], tuple[int, int]]) -> Rows:
+    """For two matrices that take turns: `sizes` gives the number of turns, and the rows in each."""
+
+    def rows(config: Any) -> tuple[int, np.ndarray]:
+        turns, size = sizes(config)
+        return 2 * turns * size, np.arange(2 * turns * size).reshape(turns, 2, size)[:, which].ravel()
+
+    return rows
 
 
 def activation(name: str) -> str:
@@ -44,15 +82,23 @@ def refuse(settings: Settings, *names: str) -> None:
             raise LitgenError(f"The checkpoint's config sets {name} to {settings[name]!r}, which is not supported.")
 
 
+def block_kinds(settings: Settings, otherwise: Callable[[int], str]) -> Sequence[str]:
+    """From `layer_types`. Transformers 4 has none, and each family has its own rule."""
+    if settings.get("layer_types"):
+        return [_LAYER_TYPES.get(kind, kind) for kind in settings["layer_types"]]
+    return [otherwise(index) for index in range(settings["num_hidden_layers"])]
+
+
 def rotary(settings: Settings, base: float, fraction: float) -> Settings:
     """Rotary fields from either spelling: transformers 4 has `rope_scaling`, and 5 puts all in `rope_parameters`."""
     given = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    scaling = {name: value for name, value in given.items() if value is not None}
+    # The sections of an image's positions all turn alike for text.
+    scaling = {name: value for name, value in given.items() if value is not None and not name.startswith("mrope_")}
     base, fraction = scaling.pop("rope_theta", base), scaling.pop("partial_rotary_factor", fraction)
     kind = scaling.setdefault("rope_type", scaling.pop("type", None if scaling else "default"))
-    if kind in ("llama3", "yarn"):
-        longest, trained = settings.get("max_position_embeddings", 2048), "original_max_position_embeddings"
-        scaling[trained] = settings.get(trained) or scaling.get(trained, longest)
-        if kind == "yarn":
-            scaling.setdefault("factor", longest / scaling[trained])
+    if kind in ("llama3", "yarn", "longrope"):
+        longest = settings.get("max_position_embeddings", 2048)
+        scaling[TRAINED] = settings.get(TRAINED) or scaling.get(TRAINED, longest)
+        if kind != "llama3":
+            scaling.setdefault("factor", longest / scaling[TRAINED])
     return {"rope_base": base, "rotary_percentage": fraction, "rope_scaling": None if kind == "default" else scaling}

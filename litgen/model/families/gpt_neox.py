@@ -1,6 +1,6 @@
 """GPT-NeoX and Pythia."""
 
-from litgen.model.families.family import Family, Settings, activation, rotary, stored
+from litgen.model.families.family import Family, Part, Settings, activation, by_kv_head, rotary, stored
 
 
 def read_config(settings: Settings) -> Settings:
@@ -26,7 +26,7 @@ FAMILY = Family(
     {
         "transformer.wte": stored("embed_in"),
         "transformer.h.{}.norm_1": stored("layers.{}.input_layernorm"),
-        "transformer.h.{}.attn.qkv": stored("layers.{}.attention.query_key_value", interleaved=True),
+        "transformer.h.{}.attn.qkv": stored(Part("layers.{}.attention.query_key_value", by_kv_head)),
         "transformer.h.{}.attn.proj": stored("layers.{}.attention.dense"),
         "transformer.h.{}.norm_2": stored("layers.{}.post_attention_layernorm"),
         "transformer.h.{}.mlp.fc": stored("layers.{}.mlp.dense_h_to_4h"),

@@ -1,19 +1,13 @@
 """Folders in LitGPT's layout, whose tensors have our own names. A dumped `Config` of ours reads the same way."""
 
 from litgen.errors import LitgenError
-from litgen.model.families.family import Family, Settings, refuse, stored
+from litgen.model.families.family import TRAINED, Family, Part, Settings, by_kv_head, in_blocks, refuse
 
 _UNSUPPORTED = (
-    "post_attention_norm", "post_mlp_norm", "norm_qk", "attention_logit_softcapping", "sliding_window_size",
-    "latent_attention", "rope_interleave", "rope_local_base_freq", "n_expert", "scale_embeddings",
-    "final_logit_softcapping",
+    "attention_logit_softcapping", "latent_attention", "rope_interleave", "final_logit_softcapping", "n_shared_expert",
+    "n_expert_groups", "n_topk_groups", "n_topk_scores_per_group", "first_k_dense_replace",
 )  # fmt: skip
-# These matter only beside one of the above, or not at all.
-_INERT = (
-    "hf_config", "norm_qk_type", "sliding_window_indices", "rope_indices", "n_expert_per_token",
-    "moe_intermediate_size", "n_shared_expert", "n_expert_groups", "n_topk_groups", "n_topk_scores_per_group",
-    "first_k_dense_replace", "routed_scaling_factor", "norm_topk_prob",
-)  # fmt: skip
+_ONLY_AS = {"norm_1": True, "norm_2": True, "norm_qk_type": "default", "routed_scaling_factor": 1}
 
 
 def _rope_scaling(adjustments: Settings, condense_ratio: float) -> Settings | None:
@@ -24,31 +18,54 @@ def _rope_scaling(adjustments: Settings, condense_ratio: float) -> Settings | No
         )
     if adjustments.keys() & {"low_freq_factor", "high_freq_factor"}:
         refuse({"rope_condense_ratio": condense_ratio != 1 and condense_ratio}, "rope_condense_ratio")
-        renamed = {"original_max_seq_len": "original_max_position_embeddings"}
+        renamed = {"original_max_seq_len": TRAINED}
         return {"rope_type": "llama3", **{renamed.get(name, name): value for name, value in adjustments.items()}}
     factor = adjustments.get("factor", 1) * condense_ratio
     return None if factor == 1 else {"rope_type": "linear", "factor": factor}
 
 
+def _windows(values: Settings) -> Settings:
+    count, local = values.get("n_layer", 16), values.pop("rope_indices", None)
+    slides = (values.pop("sliding_window_indices", None) or [1] * count)[:count]
+    slides = [bool(flag and values.get("sliding_window_size")) for flag in slides]
+    if values.get("rope_local_base_freq") and list(map(bool, local or [1] * count))[:count] != slides:
+        raise LitgenError("rope_indices that differ from sliding_window_indices are not supported.")
+    return {"block_kinds": ["sliding" if flag else "full" for flag in slides]}
+
+
 def read_config(settings: Settings) -> Settings:
+    if "activation" in settings:  # a field that only our own config has
+        return settings
     refuse(settings, *_UNSUPPORTED)
-    values = {name: value for name, value in settings.items() if name not in _UNSUPPORTED + _INERT}
+    for name, value in _ONLY_AS.items():
+        refuse({name: settings.get(name, value) != value and str(settings[name])}, name)
+    values = {name: value for name, value in settings.items() if name not in (*_UNSUPPORTED, *_ONLY_AS, "hf_config")}
     name, norm = str(values.get("name")), values.get("norm_class_name", "LayerNorm")
-    if ("Gemma" in name and norm == "RMSNorm") or ("OLMo" in name and norm == "LayerNorm"):
+    if "OLMo" in name and norm == "LayerNorm":
         raise LitgenError(f"LitGPT changes the norm of a model named {name!r}, which is not supported.")
-    for norm in ("norm_1", "norm_2"):
-        if not values.pop(norm, True):
-            raise LitgenError(f"The checkpoint's config turns {norm} off, which is not supported.")
-    if values.pop("gelu_approximate", "none") == "tanh" and values.get("mlp_class_name") != "LLaMAMLP":
-        values["activation"] = "gelu_tanh"
-    if scaling := _rope_scaling(values.pop("rope_adjustments", None) or {}, values.pop("rope_condense_ratio", 1)):
-        values["rope_scaling"] = scaling
-    return values
+    mlp, gelu = values.get("mlp_class_name", "GptNeoxMLP"), values.pop("gelu_approximate", "none")
+    if mlp in ("GptNeoxMLP", "GemmaMLP"):
+        values["activation"] = "gelu_tanh" if gelu == "tanh" else "gelu"
+    windows = _windows(values)
+    scaling = _rope_scaling(values.pop("rope_adjustments", None) or {}, values.pop("rope_condense_ratio", 1))
+    return values | windows | dict(
+        rope_scaling=scaling,
+        norm_offset=float("Gemma" in name and norm == "RMSNorm"),
+        mlp_class_name="LLaMAMLP" if mlp in ("GemmaMLP", "LLaMAMoE") else mlp,
+        n_expert=values.get("n_expert", 0) * (mlp == "LLaMAMoE"),
+        norm_topk_prob=True,  # its softmax is over the chosen experts
+    )  # fmt: skip
 
 
 FAMILY = Family(
     read_config,
     {},
-    other_spellings={"transformer.h.{}.attn.qkv": stored("transformer.h.{}.attn.attn", interleaved=True)},
+    other_spellings=in_blocks(
+        "transformer.h.{}.",
+        {
+            "attn.qkv": Part("attn.attn", by_kv_head),
+            **{f"mlp.experts.{name}": f"mlp.experts.{{expert}}.{name}" for name in ("fc_1", "fc_2", "proj")},
+        },
+    ),
     prefixes=("_orig_mod.", "_forward_module."),
 )

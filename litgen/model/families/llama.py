@@ -1,6 +1,8 @@
-"""Llama 1 to 3, and the many models that share their layout."""
+"""Llama 1 to 3, and what the many families that share their layout build on."""
 
-from litgen.model.families.family import Family, Settings, activation, refuse, rotary, stored
+from collections.abc import Callable, Mapping
+
+from litgen.model.families.family import Family, Part, Settings, Stored, activation, in_blocks, refuse, rotary, stored
 
 ARCHITECTURE: Settings = dict(
     norm_class_name="RMSNorm",
@@ -10,42 +12,54 @@ ARCHITECTURE: Settings = dict(
     rotary_percentage=1.0,
     padding_multiple=1,
 )
+DEFAULTS: Settings = dict(
+    max_position_embeddings=2048, vocab_size=32000, num_hidden_layers=32, hidden_size=4096, num_attention_heads=32,
+    intermediate_size=11008, hidden_act="silu", rms_norm_eps=1e-6, rope_theta=10000,
+)  # fmt: skip
+BLOCK: dict[str, str | Part | Stored] = {
+    "norm_1": "input_layernorm",
+    "attn.qkv": stored("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "attn.norm_q": "self_attn.q_norm",
+    "attn.norm_k": "self_attn.k_norm",
+    "attn.proj": "self_attn.o_proj",
+    "norm_2": "post_attention_layernorm",
+    "mlp.fc_1": "mlp.gate_proj",
+    "mlp.fc_2": "mlp.up_proj",
+    "mlp.proj": "mlp.down_proj",
+}
 
 
-def read_config(settings: Settings) -> Settings:
+def read_config(settings: Settings, *, partly_rotary: bool = False) -> Settings:
+    settings = DEFAULTS | settings
     refuse(settings, "rope_interleaved")
-    positions = rotary(settings, settings.get("rope_theta", 10000), settings.get("partial_rotary_factor") or 1.0)
-    refuse({"partial_rotary_factor": positions["rotary_percentage"] % 1}, "partial_rotary_factor")
+    positions = rotary(settings, settings["rope_theta"], settings.get("partial_rotary_factor") or 1.0)
+    refuse({"partial_rotary_factor": not partly_rotary and positions["rotary_percentage"] % 1}, "partial_rotary_factor")
     return ARCHITECTURE | positions | dict(
-        block_size=settings.get("max_position_embeddings", 2048),
-        vocab_size=settings.get("vocab_size", 32000),
-        n_layer=settings.get("num_hidden_layers", 32),
-        n_embd=settings.get("hidden_size", 4096),
-        n_head=settings.get("num_attention_heads", 32),
+        block_size=settings["max_position_embeddings"],
+        vocab_size=settings["vocab_size"],
+        n_layer=settings["num_hidden_layers"],
+        n_embd=settings["hidden_size"],
+        n_head=settings["num_attention_heads"],
         n_query_groups=settings.get("num_key_value_heads"),
         head_size=settings.get("head_dim"),
-        intermediate_size=settings.get("intermediate_size", 11008),
-        activation=activation(settings.get("hidden_act", "silu")),
-        norm_eps=settings.get("rms_norm_eps", 1e-6),
+        intermediate_size=settings["intermediate_size"],
+        activation=activation(settings["hidden_act"]),
+        norm_eps=settings["rms_norm_eps"],
         bias=settings.get("attention_bias", False),
         mlp_bias=settings.get("mlp_bias", False),
         tie_embeddings=settings.get("tie_word_embeddings", False),
     )  # fmt: skip
 
 
-FAMILY = Family(
-    read_config,
-    {
-        "transformer.wte": stored("embed_tokens"),
-        "transformer.h.{}.norm_1": stored("layers.{}.input_layernorm"),
-        "transformer.h.{}.attn.qkv": stored(*(f"layers.{{}}.self_attn.{part}_proj" for part in "qkv")),
-        "transformer.h.{}.attn.proj": stored("layers.{}.self_attn.o_proj"),
-        "transformer.h.{}.norm_2": stored("layers.{}.post_attention_layernorm"),
-        "transformer.h.{}.mlp.fc_1": stored("layers.{}.mlp.gate_proj"),
-        "transformer.h.{}.mlp.fc_2": stored("layers.{}.mlp.up_proj"),
-        "transformer.h.{}.mlp.proj": stored("layers.{}.mlp.down_proj"),
-        "transformer.ln_f": stored("norm"),
-    },
-    prefixes=("model.",),
-    not_weights=(".inv_freq",),
-)
+def family(
+    read: Callable[[Settings], Settings],
+    block: Mapping[str, str | Part | Stored] | None = None,
+    other_spellings: Mapping[str, str | Part | Stored] | None = None,
+) -> Family:
+    """A family whose tensors have Llama's names, but for those in `block`."""
+    ends = {"transformer.wte": stored("embed_tokens"), "transformer.ln_f": stored("norm")}
+    modules, others = (in_blocks("layers.{}.", table) for table in ({**BLOCK, **(block or {})}, other_spellings or {}))
+    return Family(read, ends | modules, others, prefixes=("model.", "language_model."), not_weights=(".inv_freq",))
+
+
+FAMILY = family(read_config)

@@ -8,16 +8,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from litgen.ops.batch import PAGE_SIZE, Batch, Heads, page_pool
-from litgen.ops.cpu import matmul, packed, paged, rowwise
+from litgen.ops.batch import PAGE_SIZE, Batch, Heads, Recurrence, page_pool, state_pool
+from litgen.ops.cpu import matmul, mixture, packed, paged, recurrent, rowwise
 from litgen.ops.cpu.program import empty, launch
 from litgen.ops.cpu.replay import Replay, narrow
 from litgen.ops.cpu.sampling import sample
 from litgen.ops.cpu.simd import WIDTH
 from litgen.ops.packed import Packed, Weight
+from litgen.ops.reference import Choice
 from litgen.ops.transfer import constant
 
-__all__ = ["Replay", "activate", "add", "attention", "keep", "linear", "lookup", "norm", "sample", "takes"]
+__all__ = ["Replay", "sample"]  # besides those defined here
 
 _WORDS = {"int4": torch.uint8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _WEIGHTS = (torch.float32, torch.bfloat16, torch.float16)
@@ -71,17 +72,25 @@ def keep(x: Tensor, batch: Batch) -> Tensor:
     return lookup(x, batch.indices.kept)
 
 
-def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    outputs, inputs = len(weight), x.shape[-1]
-    _expect((outputs, inputs), weight)
-    _expect((outputs,), bias)
-    out = empty(*x.shape[:-1], outputs)
-    parts = max(1, weight.nbytes // _BYTES_PER_PART // torch.get_num_threads())
+def _product(x: Tensor, weight: Weight, starts: Tensor | None = None, experts: int = 1) -> Tensor:
+    outputs, inputs = len(weight) // experts, x.shape[-1]
+    _expect((experts * outputs, inputs), weight)
+    out, parts = (
+        empty(*x.shape[:-1], outputs),
+        max(1, weight.nbytes // experts // _BYTES_PER_PART // torch.get_num_threads()),
+    )
     if isinstance(weight, Packed):
-        ready = _inputs_for(weight, x)
-        launch(packed.matmul, _rows(x), out, ready, ready.shape[-1], outputs, *_matrix(weight), parts_per_thread=parts)
+        x = _inputs_for(weight, x)
+        kernel, matrix = packed.matmul, (x.shape[-1], outputs, *_matrix(weight))
     else:
-        launch(matmul.matmul, _rows(x), out, x, weight, outputs, inputs, parts_per_thread=parts)
+        kernel, matrix = matmul.matmul, (weight, outputs, inputs)  # type: ignore[assignment]
+    launch(kernel, _rows(x), out, x, starts, experts, *matrix, parts_per_thread=parts)
+    return out
+
+
+def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    out, outputs = _product(x, weight), len(weight)
+    _expect((outputs,), bias)
     if bias is not None:
         launch(rowwise.add, _rows(x), out, out, bias, outputs, 0)
     return out
@@ -94,10 +103,26 @@ def add(x: Tensor, y: Tensor) -> Tensor:
     return out
 
 
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool) -> Tensor:
+def scale(x: Tensor, factor: Tensor | float) -> Tensor:
+    out, is_each = empty(*x.shape), isinstance(factor, Tensor)
+    _expect((*x.shape[:-1], 1), factor if isinstance(factor, Tensor) else None)
+    launch(rowwise.scale, _rows(x), out, x, factor, x.shape[-1], int(is_each))
+    return out
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float) -> Tensor:
     _expect(x.shape[-1:], weight, bias)
     out = empty(*x.shape)
-    launch(rowwise.norm, _rows(x), out, x, weight, bias, x.shape[-1], float(eps), int(centre))
+    launch(rowwise.norm, _rows(x), out, x, weight, bias, x.shape[-1], float(eps), int(centre), float(offset))
+    return out
+
+
+def norm_heads(
+    x: Tensor, first: Tensor, second: Tensor, firsts: int, seconds: int, eps: float, offset: float
+) -> Tensor:
+    _expect(first.shape, second)
+    out, heads = empty(*x.shape), x.unflatten(-1, (-1, len(first))).shape[-2:]
+    launch(rowwise.norm_heads, _rows(x), out, x, first, second, firsts, seconds, *heads, float(eps), float(offset))
     return out
 
 
@@ -124,4 +149,37 @@ def attention(qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, hea
     launch(paged.attend, rows, partials, queries, *paging, *reach, parts_per_thread=6)
     out = empty(*qkv.shape[:-1], count * size)
     launch(paged.merge, rows, out, partials, positions, count, size)
+    return out
+
+
+def recur(
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    batch: Batch,
+    pool: tuple[Tensor, Tensor] | None,
+    shape: Recurrence,
+) -> Tensor:
+    (x, *gates), (conv, *rates) = inputs, weights
+    paging, rows = (batch.indices.positions, batch.indices.states), len(batch.layout.positions)
+    windows, states = pool or state_pool(len(x), shape, x.device)
+    _expect((rows, shape.channels), x.flatten(0, -2))
+    _expect((*x.shape[:-1], shape.value_heads), *gates)
+    _expect((shape.taps, shape.channels), conv)
+    _expect((shape.value_heads,), *rates)
+    mixed, out = empty(*x.shape), empty(*x.shape[:-1], shape.value_heads * shape.value_size)
+    launch(recurrent.convolve, rows, mixed, x, conv, windows, *paging, shape.taps, shape.channels)
+    launch(recurrent.delta_rule, rows, out, mixed, *gates, *rates, states, *paging, *shape[:4])
+    return out
+
+
+def experts(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, choice: Choice) -> Tensor:
+    rows, count, k = _rows(x), logits.shape[-1], choice.count
+    _expect((*x.shape[:-1], count), logits)
+    starts, chosen, places, tokens = (empty(size).view(torch.int32) for size in (count + 1, *[rows * k] * 3))
+    weights, out = empty(rows * k), empty(*x.shape[:-1], len(proj) // count)
+    launch(mixture.choose, rows, chosen, weights, logits, count, k, int(choice.normalise))
+    launch(mixture.sort, rows * k, starts, places, tokens, chosen, count, k)
+    x = lookup(x.flatten(0, -2), tokens)
+    hidden = activate(_product(x, fc_1, starts, count), choice.activation, _product(x, fc_2, starts, count))
+    launch(mixture.combine, rows, out, _product(hidden, proj, starts, count), places, weights, k, out.shape[-1])
     return out

@@ -20,6 +20,7 @@ from litgen.ops.cpu.simd import (
     IS_X86,
     WIDTH,
     at,
+    bounds,
     call,
     emit_prefetch,
     load,
@@ -133,9 +134,8 @@ def _tiles(out: Any, x: Any, weight: Any, rows: int, outputs: int, inputs: int, 
                     _tile(min(TILE_ROWS, rows - row), arguments)
 
 
-def matmul(part: int, parts: int, rows: int, out: Any, x: Any, weight: Any, outputs: int, inputs: int) -> None:
-    if not rows:
-        return
+@njit(error_model="numpy")
+def _product(part: int, parts: int, rows: int, out: Any, x: Any, weight: Any, outputs: int, inputs: int) -> None:
     first, last = share((outputs + TILE_OUTPUTS - 1) // TILE_OUTPUTS, part, parts)
     first, last = first * TILE_OUTPUTS, min(last * TILE_OUTPUTS, outputs)
     # A tile takes matrix rows that are far apart, so that memory is read as a few long streams.
@@ -149,3 +149,23 @@ def matmul(part: int, parts: int, rows: int, out: Any, x: Any, weight: Any, outp
             weights = load(at(weight, n * inputs), tail, inputs)
             for row in range(rows):
                 out[row * outputs + n] += total(weights * load(at(x, row * inputs), tail, inputs))
+
+
+def matmul(
+    part: int,
+    parts: int,
+    rows: int,
+    out: Any,
+    x: Any,
+    starts: Any,
+    experts: int,
+    weight: Any,
+    outputs: int,
+    inputs: int,
+) -> None:
+    """With `starts`, the matrix is a stack of experts', and each expert's rows of `x` start there."""
+    for expert in range(experts):
+        first, end = bounds(starts, expert, rows)
+        if first < end:
+            target, own = at(out, first * outputs), at(weight, expert * outputs * inputs)
+            _product(part, parts, end - first, target, at(x, first * inputs), own, outputs, inputs)

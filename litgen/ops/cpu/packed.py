@@ -24,6 +24,7 @@ from litgen.ops.cpu.simd import (
     ROUNDER,
     WIDTH,
     at,
+    bounds,
     call,
     emit_prefetch,
     first_lanes,
@@ -129,7 +130,7 @@ def _fp8(builder: Any, word: Any, index: int) -> Any:
 
 
 def _emit_tile(builder: Any, kind: Any, scale_kind: Any, rows: int, spread: int, arguments: list[Any]) -> None:
-    out, x, words, scales, zeros, gap, visible, outputs, pitch, padded, group, block = arguments
+    out, x, words, scales, zeros, gap, hidden, visible, outputs, pitch, padded, group, block = arguments
     bits, is_float = 4 if kind == INT4 else 8, kind == FP8
     per_word, groups = 32 // bits, builder.udiv(padded, group)
     strips = [(panel, lane) for panel in range(spread) for lane in range(0, PANEL, _LANES)]
@@ -202,11 +203,13 @@ def _emit_tile(builder: Any, kind: Any, scale_kind: Any, rows: int, spread: int,
     for row, (panel, lane) in cells:
         column = builder.add(builder.mul(gap, I64(panel * PANEL)), I64(lane))
         target = builder.bitcast(offset(out, (outputs, row), (column, 1)), _FLOATS.as_pointer())
-        mask, value = (
-            first_lanes(builder, builder.sub(visible, column), _LANES),
+        before = first_lanes(builder, builder.sub(hidden, column), _LANES)
+        mask = builder.and_(first_lanes(builder, builder.sub(visible, column), _LANES), builder.not_(before))
+        value, ends = (
             builder.load(totals[row, (panel, lane)]),
+            [builder.extract_element(mask, I32(i)) for i in (0, _LANES - 1)],
         )
-        with builder.if_else(builder.extract_element(mask, I32(_LANES - 1)), likely=True) as (whole, part):
+        with builder.if_else(builder.and_(*ends), likely=True) as (whole, part):
             with whole:
                 builder.store(value, target, align=4)
             with part:
@@ -227,27 +230,37 @@ def _tile(_: Any, rows: Any, arguments: Any) -> Any:
 
 
 @njit(error_model="numpy")
-def _multiply(rows: int, panel: int, gap: int, out: Any, x: Any, matrix: Any, outputs: int, pitch: int) -> None:
-    words, scales, zeros, padded, group, block = matrix
+def _multiply(rows: int, panel: int, gap: int, out: Any, x: Any, matrix: Any, pitch: int) -> None:
+    words, scales, zeros, padded, group, block, first_row, outputs = matrix
     row, first = panel * PANEL, panel * PANEL * (padded // group)
     words, scales, zeros = at(words, row * padded * 4 // _codes_per_word(words)), at(scales, first), at(zeros, first)
-    _tile(rows, (at(out, row), x, words, scales, zeros, gap, outputs - row, outputs, pitch, padded, group, block))
+    hidden = first_row - row  # rows of the panel that belong to the expert before
+    sizes = (gap, hidden, hidden + outputs, outputs, pitch, padded, group, block)
+    _tile(rows, (at(out, -hidden), x, words, scales, zeros) + sizes)  # noqa: RUF005
 
 
 def matmul(
-    part: int, parts: int, rows: int, out: Any, x: Any, pitch: int, outputs: int,
+    part: int, parts: int, rows: int, out: Any, x: Any, starts: Any, experts: int, pitch: int, outputs: int,
     words: Any, scales: Any, zeros: Any, padded: int, group: int, block: int,
 ) -> None:  # fmt: skip
-    matrix = (words, scales, zeros, padded, group, block)
-    first, last = share((outputs + PANEL - 1) // PANEL, part, parts)
-    gap = (last - first) // _SPREAD if rows == 1 else 0
-    for panel in range(first, first + gap):
-        _multiply(0 * gap, panel, gap, out, x, matrix, outputs, pitch)
-    for start in range(first + gap * _SPREAD, last, _PANELS_IN_CACHE):
-        for row in range(0, rows, _TILE_ROWS):
-            count, target, values = min(_TILE_ROWS, rows - row), at(out, row * outputs), at(x, row * pitch)
-            for panel in range(start, min(start + _PANELS_IN_CACHE, last)):
-                _multiply(count, panel, gap, target, values, matrix, outputs, pitch)
+    """With `starts`, the matrix is a stack of experts', and each expert's rows of `x` start there."""
+    for expert in range(experts):
+        begin, end = bounds(starts, expert, rows)
+        if begin == end:
+            continue
+        matrix, base = (
+            (words, scales, zeros, padded, group, block, expert * outputs, outputs),
+            expert * outputs // PANEL,
+        )
+        first, last = share(((expert + 1) * outputs + PANEL - 1) // PANEL - base, part, parts)
+        gap = (last - first) // _SPREAD if end - begin == 1 else 0
+        for panel in range(base + first, base + first + gap):
+            _multiply(0 * gap, panel, gap, at(out, begin * outputs), at(x, begin * pitch), matrix, pitch)
+        for start in range(base + first + gap * _SPREAD, base + last, _PANELS_IN_CACHE):
+            for row in range(begin, end, _TILE_ROWS):
+                count, target, values = min(_TILE_ROWS, end - row), at(out, row * outputs), at(x, row * pitch)
+                for panel in range(start, min(start + _PANELS_IN_CACHE, base + last)):
+                    _multiply(count, panel, gap, target, values, matrix, pitch)
 
 
 @intrinsic

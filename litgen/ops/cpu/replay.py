@@ -57,6 +57,7 @@ class Replay:
         with Recording() as self._recording:
             self._out = forward(inputs, Batch(self._layout, Layout(*map(torch.from_numpy, self._layout))))
         self._instructions = np.array(self._recording.instructions, np.int64)
+        self._per_token = self._instructions[:, program.ROWS] // bounds.rows  # experts take several rows for each
 
     def __call__(self, x: Tensor, layout: Layout[np.ndarray]) -> Tensor:
         for buffer, values in zip((self._inputs, *self._layout), (x.numpy(), *layout), strict=True):
@@ -64,5 +65,6 @@ class Replay:
         self._instructions[:, program.ROWS] = len(x)
         if self._recording.narrowed is not None:
             self._instructions[self._recording.narrowed :, program.ROWS] = len(layout.kept)
+        self._instructions[:, program.ROWS] *= self._per_token
         program.run(self._instructions)
         return self._out

@@ -8,7 +8,7 @@ from numba import njit
 
 from litgen.ops.cpu.simd import WIDTH, at, exp, fma, keep, load, share, splat, store, total, where_less
 
-ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "relu")  # `activate` takes an index into this
+ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "sigmoid", "relu")  # `activate` takes an index into this
 
 
 def lookup(part: int, parts: int, rows: int, out: Any, table: Any, ids: Any, width: int) -> None:
@@ -25,25 +25,51 @@ def add(part: int, parts: int, rows: int, out: Any, x: Any, y: Any, width: int, 
             store(target, i, width, load(left, i, width) + load(right, i, width))
 
 
-def norm(
-    part: int, parts: int, rows: int, out: Any, x: Any, weight: Any, bias: Any, width: int, eps: Any, centre: int
-) -> None:
+def scale(part: int, parts: int, rows: int, out: Any, x: Any, factors: Any, width: int, stride: int) -> None:
     for row in range(*share(rows, part, parts)):
-        source, target = at(x, row * width), at(out, row * width)
-        sums = squares = splat(0.0)
-        if centre:
-            for i in range(0, width, WIDTH):
-                sums = sums + load(source, i, width)
-        mean = total(sums) / width
         for i in range(0, width, WIDTH):
-            centred = keep(load(source, i, width) - mean, width - i, np.float32(0))
-            squares = fma(centred, centred, squares)
-        scale = 1 / math.sqrt(total(squares) / width + eps[0])
+            store(at(out, row * width), i, width, load(at(x, row * width), i, width) * factors[row * stride])
+
+
+@njit(forceinline=True, error_model="numpy")
+def _norm(target: Any, source: Any, weight: Any, bias: Any, width: int, eps: float, centre: int, offset: float) -> None:
+    sums = squares = splat(0.0)
+    if centre:
         for i in range(0, width, WIDTH):
-            value = (load(source, i, width) - mean) * scale * load(weight, i, width)
-            if bias is not None:
-                value = value + load(bias, i, width)
-            store(target, i, width, value)
+            sums = sums + load(source, i, width)
+    mean = total(sums) / width
+    for i in range(0, width, WIDTH):
+        centred = keep(load(source, i, width) - mean, width - i, np.float32(0))
+        squares = fma(centred, centred, squares)
+    factor = 1 / math.sqrt(total(squares) / width + eps)
+    for i in range(0, width, WIDTH):
+        value = (load(source, i, width) - mean) * factor * (load(weight, i, width) + offset)
+        if bias is not None:
+            value = value + load(bias, i, width)
+        store(target, i, width, value)
+
+
+def norm(
+    part: int, parts: int, rows: int, out: Any, x: Any, weight: Any, bias: Any,
+    width: int, eps: Any, centre: int, offset: Any,
+) -> None:  # fmt: skip
+    for row in range(*share(rows, part, parts)):
+        _norm(at(out, row * width), at(x, row * width), weight, bias, width, eps[0], centre, offset[0])
+
+
+def norm_heads(
+    part: int, parts: int, rows: int, out: Any, x: Any, first: Any, second: Any,
+    firsts: int, seconds: int, heads: int, size: int, eps: Any, offset: Any,
+) -> None:  # fmt: skip
+    for head in range(*share(rows * heads, part, parts)):
+        source, target = at(x, head * size), at(out, head * size)
+        if head % heads < firsts:
+            _norm(target, source, first, None, size, eps[0], 0, offset[0])
+        elif head % heads < firsts + seconds:
+            _norm(target, source, second, None, size, eps[0], 0, offset[0])
+        else:
+            for i in range(0, size, WIDTH):
+                store(target, i, size, load(source, i, size))
 
 
 @njit(forceinline=True)
@@ -66,6 +92,8 @@ def activate(part: int, parts: int, rows: int, out: Any, x: Any, times: Any, wid
             value = value / (1.0 + exp(value * fma(value * value, 0.044715, 1.0) * -math.sqrt(8 / math.pi)))
         elif kind == 2:
             value = value * _normal_cdf(value)
+        elif kind == 3:
+            value = 1.0 / (1.0 + exp(0.0 - value))
         else:
             value = where_less(value, 0.0, 0.0, value)
         if times is not None:

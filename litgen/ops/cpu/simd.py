@@ -262,3 +262,11 @@ def prefetch(_: Any, pointer: Any) -> Any:
 def share(count: int, part: int, parts: int) -> tuple[int, int]:
     """The start and end of one part's even share of `count` items."""
     return count * part // parts, count * (part + 1) // parts
+
+
+@njit(forceinline=True)
+def bounds(starts: Any, group: int, rows: int) -> tuple[int, int]:
+    """The rows of one group. With no `starts`, there is one group."""
+    if starts is None:
+        return 0 * rows, rows
+    return int(starts[group]), int(starts[group + 1])

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from litgen.ops import reference
-from litgen.ops.batch import Batch, Heads, page_pool
-from litgen.ops.cuda import fusion, matmul, packed, paged, rowwise, trust
+from litgen.ops.batch import Batch, Heads, Recurrence, page_pool, state_pool
+from litgen.ops.cuda import fusion, matmul, mixture, packed, paged, recurrent, rowwise, trust
 from litgen.ops.cuda.fusion import add
-from litgen.ops.cuda.probe import attention_agrees
+from litgen.ops.cuda.probe import attention_agrees, recurrence_agrees
 from litgen.ops.cuda.replay import Replay
 from litgen.ops.packed import Packed, Weight
-from litgen.ops.reference import sample
+from litgen.ops.reference import Choice, sample
 
-__all__ = ["Replay", "activate", "add", "attention", "keep", "linear", "lookup", "norm", "sample", "takes"]
+__all__ = ["Replay", "add", "sample"]  # besides those defined here
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -34,7 +34,10 @@ def _plain_add_and_norm(x: Tensor, y: Tensor | None, total: Tensor | None, *norm
 
 _lookup = trust.checked(rowwise.lookup, reference.lookup)
 _packed_lookup = trust.checked(packed.lookup, reference.lookup)
-_packed_linear = trust.checked(packed.linear, lambda x, weight, bias, _: reference.linear(x, weight, bias))
+_packed_product = trust.checked(matmul.product, lambda x, weight, bias, _: reference.linear(x, weight, bias))
+_by_slabs = trust.checked(packed.by_slabs, reference.linear)
+_experts = trust.checked(mixture.experts, lambda *arguments: reference.experts(*arguments[:-1]))
+_norm_heads = trust.checked(rowwise.norm_heads, reference.norm_heads)
 _add_and_norm = trust.checked(rowwise.add_and_norm, _plain_add_and_norm)
 _activate = trust.checked(rowwise.activate, reference.activate)
 
@@ -55,9 +58,11 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     fusion.settle()
     if not x.numel() or x.shape[-1] != weight.shape[1]:
         return reference.linear(x, weight, bias)
+    rows = x.shape[:-1].numel()
     if isinstance(weight, Packed):
-        return _packed_linear(x, weight, bias, packed.tile_rows(x))
-    if x.shape[:-1].numel() <= matmul.FEW_ROWS:
+        is_few = rows <= matmul.MOST_ROWS
+        return _packed_product(x, weight, bias, matmul.height_for(x, rows)) if is_few else _by_slabs(x, weight, bias)
+    if rows <= matmul.FEW_ROWS:
 
         def agrees() -> bool:
             return trust.agree(matmul.product(x, weight, bias), reference.linear(x, weight, bias))
@@ -68,10 +73,22 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     return reference.linear(x, weight, bias)
 
 
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool) -> Tensor:
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float) -> Tensor:
     if x.shape[-1:] != weight.shape:
         raise RuntimeError(f"Expected rows of {len(weight)} values, not {x.shape[-1]}.")
-    return _add_and_norm(*fusion.terms(x), weight, bias, eps, centre)
+    return _add_and_norm(*fusion.terms(x), weight, bias, float(eps), centre, float(offset))
+
+
+def norm_heads(
+    x: Tensor, first: Tensor, second: Tensor, firsts: int, seconds: int, eps: float, offset: float
+) -> Tensor:
+    fusion.settle()
+    return _norm_heads(x, first, second, firsts, seconds, float(eps), float(offset))
+
+
+def scale(x: Tensor, factor: Tensor | float) -> Tensor:
+    fusion.settle()
+    return x * factor
 
 
 def activate(x: Tensor, kind: str, times: Tensor | None) -> Tensor:
@@ -96,3 +113,25 @@ def attention(qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, hea
         raise RuntimeError(f"A tensor of shape {tuple(qkv.shape)} does not suit this batch and cache.")
     pool = pool or page_pool(len(batch.layout.pages), heads.keys, size, qkv.dtype, qkv.device)
     return paged.attention(qkv, batch, pool, heads, splits)
+
+
+def recur(
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    batch: Batch,
+    pool: tuple[Tensor, Tensor] | None,
+    shape: Recurrence,
+) -> Tensor:
+    fusion.settle()
+    x = inputs[0]
+    if not trust.passes("recurrence", (shape, x.dtype), x.device, lambda: recurrence_agrees(weights, shape)):
+        return reference.recur(inputs, weights, batch, pool, shape)
+    return recurrent.recur(inputs, weights, batch, pool or state_pool(len(x), shape, x.device), shape)
+
+
+def experts(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, choice: Choice) -> Tensor:
+    fusion.settle()
+    if not x.numel():
+        return x
+    rows_each = 2 * x.shape[:-1].numel() * choice.count // logits.shape[-1]  # the busier experts get twice the mean
+    return _experts(x, logits, fc_1, fc_2, proj, choice, matmul.height_for(x, rows_each))

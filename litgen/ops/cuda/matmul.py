@@ -1,4 +1,4 @@
-"""A few rows times a matrix, which is a matter of reading the matrix once at full speed."""
+"""Rows times a plain or packed matrix, or times their experts' parts of one. For few rows, it is read at full speed."""
 
 from collections.abc import Hashable
 from pathlib import Path
@@ -12,40 +12,74 @@ from triton.language import constexpr, tensor
 from triton.runtime.cache import get_cache_manager
 from triton.testing import do_bench
 
-from litgen.ops.cuda.launch import launch
+from litgen.ops.cuda.launch import has_tensor_cores, launch
+from litgen.ops.cuda.packed import buffers, describe, unpack_tile
 from litgen.ops.cuda.trust import setting_up
+from litgen.ops.packed import Packed, Weight
 
-FEW_ROWS = 16
+FEW_ROWS, MOST_ROWS = 16, 64  # the heights of a tile
 _verdicts: dict[Hashable, bool] = {}
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _product(
-    out: tensor, x: tensor, weight: tensor, bias: tensor, rows: tensor,
-    OUTPUTS: constexpr, INPUTS: constexpr, M: constexpr, N: constexpr, K: constexpr,
+    out: tensor, x: tensor, bias: tensor, rows: tensor, starts: tensor,
+    weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
+    OUTPUTS: constexpr, INPUTS: constexpr, EXPERTS: constexpr, E: constexpr, M: constexpr, N: constexpr, K: constexpr,
+    KIND: constexpr = None, PADDED: constexpr = None, GROUP: constexpr = None, BLOCK: constexpr = None,
 ) -> None:  # fmt: skip
-    m, n = tl.arange(0, M), tl.program_id(0) * N + tl.arange(0, N)
-    sums = tl.zeros((N, M), tl.float32)
-    for start in range(0, INPUTS, K):
-        k = start + tl.arange(0, K)
-        inside = (n < OUTPUTS)[:, None] & (k < INPUTS)[None, :]
-        weights = tl.load(weight + n.to(tl.int64)[:, None] * INPUTS + k[None, :], inside, other=0.0)
-        values = tl.load(x + m[None, :] * INPUTS + k[:, None], (m < rows)[None, :] & (k < INPUTS)[:, None], other=0.0)
-        sums = tl.dot(weights, values, sums, input_precision="ieee")
-    if bias is not None:
-        sums += tl.load(bias + n, n < OUTPUTS).to(tl.float32)[:, None]
-    tl.store(out + m[None, :] * OUTPUTS + n[:, None], sums, (m < rows)[None, :] & (n < OUTPUTS)[:, None])
+    first, end, expert = tl.program_id(1) * M, rows, 0
+    if starts is not None:  # each expert's rows make their own tiles; find whose this one is
+        e = tl.arange(0, E)
+        lows, highs = tl.load(starts + e, e < EXPERTS, other=0), tl.load(starts + e + 1, e < EXPERTS, other=0)
+        padded = tl.cdiv(highs - lows, M) * M
+        before = tl.cumsum(padded, 0) - padded
+        is_mine = (before <= first) & (first < before + padded)
+        expert, end = tl.sum(tl.where(is_mine, e, 0)), tl.sum(tl.where(is_mine, highs, 0))
+        first = tl.sum(tl.where(is_mine, lows + first - before, 0))
+    if first < end:
+        m, column = first + tl.arange(0, M), tl.program_id(0) * N + tl.arange(0, N)
+        n, live = expert * OUTPUTS + tl.minimum(column, OUTPUTS - 1), (m < end)[None, :]
+        if OUTPUTS % N == 0:  # which lets the compiler see that the rows are consecutive
+            n = expert * OUTPUTS + column
+        sums = tl.zeros((N, M), tl.float32)
+        for start in range(0, INPUTS, K):
+            k = start + tl.arange(0, K)
+            if KIND is None:
+                weights = tl.load(
+                    weight + n.to(tl.int64)[:, None] * INPUTS + k[None, :], (k < INPUTS)[None, :], other=0.0
+                )
+            else:
+                weights = unpack_tile(weight, scales, zeros, gains, n, start, INPUTS, KIND, PADDED, GROUP, BLOCK, N, K)
+            values = tl.load(x + m.to(tl.int64)[None, :] * INPUTS + k[:, None], live & (k < INPUTS)[:, None], other=0.0)
+            sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
+        if bias is not None:
+            sums += tl.load(bias + n).to(tl.float32)[:, None]
+        tl.store(out + m.to(tl.int64)[None, :] * OUTPUTS + column[:, None], sums, live & (column < OUTPUTS)[:, None])
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For at most `FEW_ROWS` rows."""
-    outputs = len(weight)
+def height_for(x: Tensor, rows: int) -> int:
+    return MOST_ROWS if rows > FEW_ROWS and has_tensor_cores(x) else FEW_ROWS
+
+
+def product(
+    x: Tensor, weight: Weight, bias: Tensor | None, height: int = FEW_ROWS, starts: Tensor | None = None
+) -> Tensor:
+    """With `starts`, the matrix is a stack of experts', and each expert's rows of `x` start there."""
+    experts, rows = 1 if starts is None else len(starts) - 1, x.shape[:-1].numel()
+    outputs, is_packed = len(weight) // experts, isinstance(weight, Packed)
     out = x.new_empty(*x.shape[:-1], outputs)
     # Narrow tiles give every multiprocessor work; deep ones keep enough bytes in flight.
-    width = 16 if outputs <= 4096 else 32
-    tile = {"M": FEW_ROWS, "N": width, "K": 512 // x.itemsize, "num_warps": width // 8, "num_stages": 4}
-    grid, rows = (triton.cdiv(outputs, width),), x.shape[:-1].numel()
-    launch(_product, grid, out, x, weight, bias, rows, OUTPUTS=outputs, INPUTS=x.shape[-1], **tile)
+    width = 64 if height > FEW_ROWS and experts > 1 else 16 if outputs <= 4096 or is_packed else 32
+    depth = 8192 // height // x.itemsize
+    matrix, tile = (weight, None, None, None), {"INPUTS": x.shape[-1], "K": depth}
+    if isinstance(weight, Packed):
+        x = x if weight.order is None else x.index_select(-1, weight.order)
+        matrix, tile = buffers(weight), describe(weight, depth)  # type: ignore[assignment]
+    tile |= {"M": height, "N": width, "num_warps": 2 if width == 16 and not is_packed else 4, "num_stages": 4}
+    stack = {"OUTPUTS": outputs, "EXPERTS": experts, "E": triton.next_power_of_2(experts)}
+    grid = (triton.cdiv(outputs, width), min(rows, triton.cdiv(rows, height) + experts - 1))
+    launch(_product, grid, out, x, bias, rows, starts, *matrix, **stack, **tile)
     return out
 
 

@@ -1,4 +1,4 @@
-"""Read packed matrices: multiply a few rows by one as it is unpacked, or unpack slabs of it for cuBLAS."""
+"""Unpack tiles, rows and slabs of a packed matrix."""
 
 from typing import Any
 
@@ -12,7 +12,6 @@ from triton.language import constexpr, tensor
 from litgen.ops.cuda.launch import launch
 from litgen.ops.packed import PANEL, SLAB, Packed
 
-FEW_ROWS = 64
 _PANEL = constexpr(PANEL)
 _TWO_TO_23 = constexpr(0x4B000000)  # as float32 bits; a byte put in them converts faster than by an instruction
 
@@ -48,25 +47,6 @@ def unpack_tile(
     return weights
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _product(
-    out: tensor, x: tensor, bias: tensor, rows: tensor, words: tensor, scales: tensor, zeros: tensor, gains: tensor,
-    OUTPUTS: constexpr, INPUTS: constexpr, M: constexpr,
-    KIND: constexpr, PADDED: constexpr, GROUP: constexpr, BLOCK: constexpr,
-    N: constexpr, K: constexpr,
-) -> None:  # fmt: skip
-    m, n = tl.arange(0, M), tl.program_id(0) * N + tl.arange(0, N)
-    sums = tl.zeros((N, M), tl.float32)
-    for start in range(0, INPUTS, K):
-        k = start + tl.arange(0, K)
-        weights = unpack_tile(words, scales, zeros, gains, n, start, INPUTS, KIND, PADDED, GROUP, BLOCK, N, K)
-        values = tl.load(x + m[None, :] * INPUTS + k[:, None], (m < rows)[None, :] & (k < INPUTS)[:, None], other=0.0)
-        sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
-    if bias is not None:
-        sums += tl.load(bias + n, n < OUTPUTS).to(tl.float32)[:, None]
-    tl.store(out + m[None, :] * OUTPUTS + n[:, None], sums, (m < rows)[None, :] & (n < OUTPUTS)[:, None])
-
-
 @triton.jit(do_not_specialize=["first", "rows"])
 def _rows(
     out: tensor, ids: tensor, first: tensor, rows: tensor, words: tensor, scales: tensor, zeros: tensor,
@@ -83,11 +63,11 @@ def _rows(
     tl.store(out + row.to(tl.int64)[:, None] * INPUTS + k[None, :], weights, inside)
 
 
-def _buffers(weight: Packed) -> tuple[Tensor | None, ...]:
+def buffers(weight: Packed) -> tuple[Tensor | None, ...]:
     return weight.words, weight.scales, weight.zeros, weight.gains
 
 
-def _describe(weight: Packed, depth: int) -> dict[str, Any]:
+def describe(weight: Packed, depth: int) -> dict[str, Any]:
     kind, group = weight.packing.kind, weight.packing.group
     sizes = {"INPUTS": weight.shape[-1], "PADDED": weight.padded_inputs, "N": PANEL, "K": depth}
     return {"KIND": kind, "GROUP": group, "BLOCK": min(weight.block, depth), **sizes}
@@ -96,7 +76,7 @@ def _describe(weight: Packed, depth: int) -> dict[str, Any]:
 def _unpacked(weight: Packed, ids: Tensor | None, first: int, rows: int) -> Tensor:
     out = weight.like.new_empty(rows, weight.shape[-1])
     grid = (triton.cdiv(rows, PANEL), triton.cdiv(weight.shape[-1], 256))
-    launch(_rows, grid, out, ids, first, rows, *_buffers(weight), **_describe(weight, 256))
+    launch(_rows, grid, out, ids, first, rows, *buffers(weight), **describe(weight, 256))
     return out
 
 
@@ -104,20 +84,10 @@ def lookup(table: Packed, ids: Tensor) -> Tensor:
     return _unpacked(table, ids, 0, ids.numel()).view(*ids.shape, -1)
 
 
-def tile_rows(x: Tensor) -> int:
-    """The height of the tile for these rows; 0 for so many that unpacking the matrix first is quicker."""
-    rows = x.shape[:-1].numel()
-    return 16 if rows <= 16 else FEW_ROWS if rows <= FEW_ROWS else 0
-
-
-def linear(x: Tensor, weight: Packed, bias: Tensor | None, height: int) -> Tensor:
+def by_slabs(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    """For many rows, unpacking first and calling cuBLAS is quicker."""
     outputs, inputs = weight.shape
     x = x if weight.order is None else x.index_select(-1, weight.order)
-    if height:
-        out, tile = x.new_empty(*x.shape[:-1], outputs), _describe(weight, 8192 // height // x.itemsize)
-        arguments = (x, bias, x.shape[:-1].numel(), *_buffers(weight))
-        launch(_product, (triton.cdiv(outputs, PANEL),), out, *arguments, OUTPUTS=outputs, M=height, **tile)
-        return out
     step, pieces = max(SLAB // inputs // PANEL, 1) * PANEL, []
     for first in range(0, outputs, step):
         slab = _unpacked(weight, None, first, min(step, outputs - first))

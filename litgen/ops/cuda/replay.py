@@ -25,10 +25,11 @@ def _bucket(rows: int) -> int:
 
 
 def _padded(layout: Layout[np.ndarray], rows: int) -> Layout[np.ndarray]:
-    def extended(array: np.ndarray, filler: int) -> np.ndarray:
-        return np.concatenate([array, np.full(rows - len(array), filler, np.int32)])
+    def extended(array: np.ndarray, filler: int = 0) -> np.ndarray:
+        return np.concatenate([array, np.full((rows - len(array), *array.shape[1:]), filler, np.int32)])
 
-    return Layout(extended(layout.positions, -1), extended(layout.tables, 0), extended(layout.kept, 0), layout.pages)
+    positions, *others, pages = layout
+    return Layout._make([extended(positions, -1), *map(extended, others), pages])
 
 
 @dataclass

@@ -26,7 +26,7 @@ def lookup(table: Tensor, ids: Tensor) -> Tensor:
 
 @triton.jit
 def _add_and_norm(
-    out: tensor, x: tensor, y: tensor, total: tensor, weight: tensor, bias: tensor, eps: tensor,
+    out: tensor, x: tensor, y: tensor, total: tensor, weight: tensor, bias: tensor, eps: tensor, offset: tensor,
     CENTRE: constexpr, WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     i = tl.arange(0, BLOCK)
@@ -38,19 +38,49 @@ def _add_and_norm(
         value = rounded.to(tl.float32)  # so that a cut between the two changes no bit
     if CENTRE:
         value = tl.where(inside, value - tl.sum(value) / WIDTH, 0.0)
-    value = value * tl.rsqrt(tl.sum(value * value) / WIDTH + eps) * tl.load(weight + i, inside).to(tl.float32)
+    value = value * tl.rsqrt(tl.sum(value * value) / WIDTH + eps)
+    value *= tl.load(weight + i, inside).to(tl.float32) + offset
     if bias is not None:
         value += tl.load(bias + i, inside).to(tl.float32)
     tl.store(out + at, value, inside)
 
 
 def add_and_norm(
-    x: Tensor, y: Tensor | None, total: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, centre: bool
+    x: Tensor,
+    y: Tensor | None,
+    total: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    centre: bool,
+    offset: float,
 ) -> Tensor:
     """The norm of `x + y`, whose sum also goes to `total`; or of `x` alone."""
     out, block = x.new_empty(x.shape), triton.next_power_of_2(x.shape[-1])
     shape = {"CENTRE": centre, "WIDTH": x.shape[-1], "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
-    launch(_add_and_norm, (x.shape[:-1].numel(),), out, x, y, total, weight, bias, eps, **shape)
+    launch(_add_and_norm, (x.shape[:-1].numel(),), out, x, y, total, weight, bias, eps, offset, **shape)
+    return out
+
+
+@triton.jit
+def _norm_heads(
+    out: tensor, x: tensor, first: tensor, second: tensor, eps: tensor, offset: tensor,
+    FIRSTS: constexpr, SECONDS: constexpr, HEADS: constexpr, SIZE: constexpr, H: constexpr, D: constexpr,
+) -> None:  # fmt: skip
+    head, d = (tl.program_id(1) * H + tl.arange(0, H))[:, None], tl.arange(0, D)[None, :]
+    inside, at = (head < HEADS) & (d < SIZE), (tl.program_id(0).to(tl.int64) * HEADS + head) * SIZE + d
+    value = tl.load(x + at, inside, other=0.0).to(tl.float32)
+    gain = tl.where(head < FIRSTS, tl.load(first + d, d < SIZE), tl.load(second + d, d < SIZE)).to(tl.float32) + offset
+    normed = value * tl.rsqrt(tl.sum(value * value, 1) / SIZE + eps)[:, None] * gain
+    tl.store(out + at, tl.where(head < FIRSTS + SECONDS, normed, value), inside)
+
+
+def norm_heads(
+    x: Tensor, first: Tensor, second: Tensor, firsts: int, seconds: int, eps: float, offset: float
+) -> Tensor:
+    out, (heads, size) = x.new_empty(x.shape), x.unflatten(-1, (-1, len(first))).shape[-2:]
+    shape = {"FIRSTS": firsts, "SECONDS": seconds, "HEADS": heads, "SIZE": size, "D": triton.next_power_of_2(size)}
+    launch(_norm_heads, (x.shape[:-1].numel(), triton.cdiv(heads, 8)), out, x, first, second, eps, offset, H=8, **shape)
     return out
 
 
@@ -65,6 +95,8 @@ def _activate(out: tensor, x: tensor, times: tensor, KIND: constexpr, WIDTH: con
         value *= tl.sigmoid(1.5957691216057308 * value * (1 + 0.044715 * value * value))
     elif KIND == "gelu":
         value *= 0.5 + 0.5 * tl.erf(value * 0.7071067811865476)
+    elif KIND == "sigmoid":
+        value = tl.sigmoid(value)
     else:
         value = tl.where(value < 0, 0.0, value)
     if times is not None:

@@ -8,7 +8,7 @@ from litgen.engine.pipeline import Pipeline
 from litgen.ops import cuda
 from litgen.ops.cuda import paged, rowwise, trust
 from tests.support import queued
-from tests.support.gpu_checks import generate, same_answers, write_model
+from tests.support.gpu_checks import MIXED, generate, same_answers, write_model
 from tests.support.tiny import assert_close, load, random_ids
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::RuntimeWarning")
@@ -34,6 +34,14 @@ def test_the_right_tokens_in_any_order_of_work(fake_cuda, expected, seed, device
     with fake_cuda(seed) as mode:
         same_answers(generate(devices, speculate=speculate), expected)
     assert mode.runtime.replays
+
+
+def test_experts_windows_and_states_are_captured_with_no_wait_for_the_device(fake_cuda):
+    """The double refuses to synchronise during a capture, which would end in a warning."""
+    with fake_cuda() as mode:
+        found = generate(["sim:0", "sim:1"], changes=MIXED)
+    assert mode.runtime.replays
+    same_answers(found, generate(["cpu"], changes=MIXED))
 
 
 def test_quantised_weights_in_captured_steps(fake_cuda):

@@ -1,0 +1,33 @@
+"""A config of about half a billion parameters for each family, and a smaller one for the general path."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from benchmarks.peers import HOME
+
+_COMMON = dict(vocab_size=49152, hidden_size=1280, num_attention_heads=20, num_hidden_layers=20, pad_token_id=None)
+_GATED = dict(intermediate_size=4096, num_key_value_heads=4, head_dim=64)
+_EXPERTS = dict(_GATED, num_experts=16, num_experts_per_tok=4, moe_intermediate_size=384, num_hidden_layers=14)
+_HYBRID = dict(linear_num_key_heads=8, linear_num_value_heads=8)
+NATIVE: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma3_text", "phi3"), _GATED),
+    "gpt_neox": dict(intermediate_size=5120),
+    "opt": dict(ffn_dim=5120),
+    "gpt_neo": dict(num_layers=20, attention_types=[[["global", "local"], 10]]),
+    **{kind: {} for kind in ("gpt2", "bloom", "gptj")},
+    "mixtral": dict(_GATED, intermediate_size=1024, num_hidden_layers=11),
+    "qwen3_moe": _EXPERTS,
+    "qwen3_5_text": _GATED | _HYBRID,
+    "qwen3_5_moe_text": _EXPERTS | _HYBRID,
+}
+GENERAL: dict[str, dict[str, Any]] = {"olmo2": dict(_GATED, num_hidden_layers=8)}
+
+
+def config_folder(kind: str) -> Path:
+    from transformers import AutoConfig
+
+    folder = HOME / "shapes" / kind
+    settings = json.loads(json.dumps(_COMMON | (NATIVE | GENERAL)[kind]))
+    AutoConfig.for_model(kind, **settings, dtype="bfloat16").save_pretrained(folder)
+    return folder

@@ -1,0 +1,58 @@
+"""Qwen 3.5, dense or with experts: most blocks keep a recurrent state in place of keys and values."""
+
+from litgen.model.families import llama, qwen3_moe
+from litgen.model.families.family import Part, Settings, Stored, block_kinds, half, refuse, stored
+
+DEFAULTS: Settings = llama.DEFAULTS | dict(
+    max_position_embeddings=32768, vocab_size=248320, intermediate_size=12288, num_attention_heads=16,
+    num_key_value_heads=4, head_dim=256, partial_rotary_factor=0.25, full_attention_interval=4,
+)  # fmt: skip
+_MOE_DEFAULTS: Settings = dict(
+    hidden_size=2048, num_hidden_layers=40, num_key_value_heads=2, moe_intermediate_size=512, num_experts=256,
+    num_experts_per_tok=8, shared_expert_intermediate_size=512,
+)  # fmt: skip
+_QUERY, _GATE = (Part("self_attn.q_proj", half(which, lambda c: (c.n_head, c.head_size))) for which in (0, 1))
+_BLOCK: dict[str, str | Part | Stored] = {
+    "attn.qkv": stored(_QUERY, "self_attn.k_proj", "self_attn.v_proj"),
+    "attn.gate": _GATE,
+    "attn.mix": "linear_attn.in_proj_qkv",
+    "attn.conv": stored("linear_attn.conv1d", transposed=True),
+    "attn.forget": "linear_attn.in_proj_a",
+    "attn.learn": "linear_attn.in_proj_b",
+    "attn.log_rate": Part("linear_attn.A_log", is_bare=True),
+    "attn.forget_bias": Part("linear_attn.dt_bias", is_bare=True),
+    "attn.norm": "linear_attn.norm",
+    "attn.out_gate": "linear_attn.in_proj_z",
+    "attn.out": "linear_attn.out_proj",
+    **qwen3_moe.EXPERTS,
+    "mlp.shared.fc_1": "mlp.shared_expert.gate_proj",
+    "mlp.shared.fc_2": "mlp.shared_expert.up_proj",
+    "mlp.shared.proj": "mlp.shared_expert.down_proj",
+    "mlp.shared_gate": "mlp.shared_expert_gate",
+}
+
+
+def read_config(settings: Settings) -> Settings:
+    settings = DEFAULTS | settings
+    refuse({"hidden_act": settings["hidden_act"] not in ("silu", "swish") and settings["hidden_act"]}, "hidden_act")
+    period = settings["full_attention_interval"]
+    return llama.read_config(settings, partly_rotary=True) | dict(
+        block_kinds=block_kinds(settings, lambda block: "recurrent" if (block + 1) % period else "full"),
+        norm_qk=True,
+        norm_offset=1.0,
+        attention_gate=True,
+        recurrent_key_heads=settings.get("linear_num_key_heads", 16),
+        recurrent_value_heads=settings.get("linear_num_value_heads", 32),
+        recurrent_key_size=settings.get("linear_key_head_dim", 128),
+        recurrent_value_size=settings.get("linear_value_head_dim", 128),
+        conv_size=settings.get("linear_conv_kernel_dim", 4),
+    )  # fmt: skip
+
+
+def read_moe(settings: Settings) -> Settings:
+    settings = _MOE_DEFAULTS | settings
+    shared = dict(norm_topk_prob=True, shared_expert_size=settings["shared_expert_intermediate_size"])
+    return read_config(settings) | qwen3_moe.experts(settings) | shared
+
+
+FAMILY, MOE = llama.family(read_config, _BLOCK), llama.family(read_moe, _BLOCK, qwen3_moe.FUSED_EXPERTS)

@@ -1,0 +1,90 @@
+"""Any other causal language model, as transformers builds it. This is the slower, general path."""
+
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from litgen.errors import LitgenError
+from litgen.model.config import Config
+from litgen.model.decoder import Decoder
+from litgen.source import Source
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_USUAL_CONTEXT = 8192  # for a model that states no limit
+
+
+def is_general(module: object) -> bool:
+    return "transformers" in sys.modules and isinstance(module, sys.modules["transformers"].GenerationMixin)
+
+
+def build_on_meta(source: Source) -> "General":
+    kind = source.settings("config.json").get("model_type")
+    try:
+        import transformers
+    except ImportError:
+        raise LitgenError(
+            f"{source.name} has model_type {kind!r}, which litgen runs through transformers. "
+            "Install that extra from litgen's folder: pip install '.[transformers]'"
+        ) from None
+    known = transformers.CONFIG_MAPPING
+    if not isinstance(kind, str) or kind not in known or known[kind] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise LitgenError(
+            f"{source.name} has model_type {kind!r}, which is not a causal language model that litgen or transformers "
+            f"{transformers.__version__} knows. A newer transformers may; a checkpoint's own code is never run."
+        )
+    try:
+        config = known[kind].from_pretrained(Path(source.path("config.json")).parent)
+        with torch.device("meta"):
+            return General(transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False))
+    except Exception as error:  # transformers has no error class of its own
+        raise LitgenError(f"transformers cannot build {source.name}: {' '.join(str(error).split())}") from None
+
+
+class General(Decoder):
+    def __init__(self, module: Any) -> None:
+        self._module, text = module, module.config.get_text_config()
+        lists = {name: child for name, child in module.named_modules() if isinstance(child, nn.ModuleList)}
+        if not lists or getattr(module.config, "is_encoder_decoder", False):
+            raise LitgenError(f"{type(module).__name__} is not a decoder with a list of blocks.")
+        self.prefix = max(lists, key=lambda name: sum(weight.numel() for weight in lists[name].parameters()))
+        self._blocks, (rows, width) = list(lists[self.prefix]), module.get_input_embeddings().weight.shape
+
+        def size(name: str, otherwise: int) -> int:
+            value = vars(text).get(text.attribute_map.get(name, name))
+            return value if type(value) is int and value > 0 else otherwise
+
+        heads = size("num_key_value_heads", size("num_attention_heads", 1))
+        self.config = Config(  # only to plan the cache and working memory by
+            block_size=size("max_position_embeddings", _USUAL_CONTEXT),
+            n_layer=len(self._blocks),
+            n_embd=width,
+            vocab_size=rows,
+            padding_multiple=1,
+            n_head=heads,
+            head_size=size("qk_head_dim", size("head_dim", max(width // size("num_attention_heads", 1), 1))),
+            rotary_percentage=0.0,
+        )
+        self._accepted = inspect.signature(module.forward).parameters
+
+    @property
+    def module(self) -> Any:
+        return self._module
+
+    @property
+    def blocks(self) -> list[Any]:
+        return self._blocks
+
+    @property
+    def root(self) -> torch.device:
+        return self._module.get_input_embeddings().weight.device
+
+    def extend(self, token_ids: Tensor, cache: Any, wanted: int) -> tuple[Tensor, Any]:
+        """Logits for the last `wanted` tokens, and the cache to go on from if the model has one."""
+        name = next((name for name in _CACHE_NAMES if name in self._accepted), "")
+        options = {name: cache, "use_cache": True, "logits_to_keep": max(wanted, 1)}
+        out = self._module(token_ids[None], **{key: value for key, value in options.items() if key in self._accepted})
+        return out.logits[0, out.logits.shape[1] - wanted :], out.get(name)

@@ -1,0 +1,87 @@
+"""The part of a block that looks back at earlier tokens: attention, or a recurrence."""
+
+import math
+
+from torch import Tensor, nn
+
+from litgen import ops
+from litgen.model.config import Config
+from litgen.model.modules import KVCache, Linear, Weights
+from litgen.ops.batch import Batch, Heads, Recurrence, page_pool, state_pool
+from litgen.ops.memory import compute_dtype
+
+
+def alibi_slopes(heads: int) -> tuple[float, ...]:
+    """A geometric series for the largest power of two, and every other term of the next one's for the rest."""
+    even = 1 << heads.bit_length() - 1
+    steps = [*range(1, even + 1), *(index + 0.5 for index in range(heads - even))]
+    return tuple(2 ** (-8 * step / even) for step in steps)
+
+
+class Mixer(nn.Module):
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.kind = kind
+        self.kv_cache: KVCache | None = None
+
+    def build_kv_cache(self, pages: int) -> KVCache:
+        raise NotImplementedError
+
+    def _pool(self, batch: Batch) -> tuple[Tensor, Tensor] | None:
+        return (self.kv_cache.k, self.kv_cache.v) if batch.cached and self.kv_cache is not None else None
+
+
+class Attention(Mixer):
+    def __init__(self, config: Config, block_index: int) -> None:
+        super().__init__(config.block_kinds[block_index])
+        scale = 1 / math.sqrt(config.attention_scores_scalar or config.head_size)
+        if config.scale_attention_by_layer:
+            scale /= block_index + 1
+        slides, width = self.kind == "sliding", config.n_head * config.head_size
+        window, slopes = slides * (config.sliding_window_size or 0), alibi_slopes(config.n_head) * config.alibi
+        self.heads = Heads(config.n_head, config.n_query_groups, scale, window, slopes, group=int(slides))
+        self.head_size, self.eps, self.offset = config.head_size, config.norm_eps, config.norm_offset
+        self.qkv = Linear(config.n_embd, sum(config.qkv_rows), bias=config.bias or config.attn_bias)
+        self.norm_q, self.norm_k = (
+            Weights(config.head_size, fill=1 - config.norm_offset) if config.norm_qk else None for _ in range(2)
+        )
+        self.gate = Linear(config.n_embd, width, bias=config.bias) if config.attention_gate else None
+        self.proj = Linear(width, config.n_embd, bias=config.proj_bias)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        qkv, heads = self.qkv(x), self.heads  # all queries, then all keys, then all values
+        if self.norm_q is not None and self.norm_k is not None:
+            gains = self.norm_q.weight, self.norm_k.weight
+            qkv = ops.norm_heads(qkv, *gains, heads.queries, heads.keys, self.eps, self.offset)
+        out = ops.attention(qkv, batch.local or batch if heads.window else batch, self._pool(batch), heads)
+        return self.proj(out if self.gate is None else ops.activate(self.gate(x), "sigmoid", out))
+
+    def build_kv_cache(self, pages: int) -> KVCache:
+        weight = self.proj.weight
+        dtype = compute_dtype(weight.device, weight.dtype)
+        return KVCache(*page_pool(pages, self.heads.keys, self.head_size, dtype, weight.device))
+
+
+class DeltaNet(Mixer):
+    """Gated DeltaNet: each head keeps a matrix from keys to values, which every token fades and corrects."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__("recurrent")
+        self.shape, self.eps = config.recurrence, config.norm_eps
+        heads, width = self.shape.value_heads, self.shape.value_heads * self.shape.value_size
+        self.mix = Linear(config.n_embd, self.shape.channels, bias=False)  # queries, keys and values
+        self.conv = Weights(self.shape.taps, self.shape.channels)
+        self.forget, self.learn = (Linear(config.n_embd, heads, bias=False) for _ in range(2))
+        self.log_rate, self.forget_bias = Weights(heads, fill=0), Weights(heads, fill=0)
+        self.norm = Weights(self.shape.value_size, fill=1)
+        self.out_gate, self.out = Linear(config.n_embd, width, bias=False), Linear(width, config.n_embd, bias=False)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        shape: Recurrence = self.shape
+        weights = self.conv.weight, self.log_rate.weight, self.forget_bias.weight
+        out = ops.recur((self.mix(x), self.forget(x), self.learn(x)), weights, batch, self._pool(batch), shape)
+        out = ops.norm_heads(out, self.norm.weight, self.norm.weight, shape.value_heads, 0, self.eps, 0.0)
+        return self.out(ops.activate(self.out_gate(x), "silu", out))
+
+    def build_kv_cache(self, pages: int) -> KVCache:
+        return KVCache(*state_pool(pages, self.shape, self.conv.weight.device))

@@ -1,0 +1,19 @@
+"""A mixture of experts whose shapes do not depend on the choices, so that the host never has to read them."""
+
+import torch
+from torch import Tensor
+
+from litgen.ops.cuda import matmul, rowwise
+from litgen.ops.packed import Weight
+from litgen.ops.reference import Choice, route
+
+
+def experts(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, choice: Choice, height: int) -> Tensor:
+    chosen, weights = route(logits, choice)
+    ranked, pairs = chosen.flatten().sort(stable=True)  # a pair is one of a token's choices
+    starts = torch.searchsorted(ranked, torch.arange(logits.shape[-1] + 1, device=x.device), out_int32=True)
+    rows = x.flatten(0, -2).index_select(0, pairs // choice.count)
+    gate, up = (matmul.product(rows, matrix, None, height, starts) for matrix in (fc_1, fc_2))
+    results = matmul.product(rowwise.activate(gate, choice.activation, up), proj, None, height, starts)
+    by_token = torch.empty_like(results).index_copy_(0, pairs, results).view(*weights.shape, -1)
+    return (by_token * weights[..., None]).sum(1).to(x.dtype).view(x.shape)

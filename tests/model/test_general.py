@@ -1,0 +1,118 @@
+"""Architectures that litgen has no family for, through transformers."""
+
+import json
+import sys
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from litgen import LLM, LitgenError, SamplingParams, sequential
+from litgen.cli.main import main
+from tests.support import tiny
+from tests.support.tiny import assert_close, edit_json, random_ids, their_logits, theirs
+
+GREEDY = SamplingParams(temperature=0, max_new_tokens=12, ignore_eos=True)
+_EXPERTS = dict(num_experts_per_tok=2, num_key_value_heads=4)
+OTHERS = {
+    "gpt_oss": dict(num_local_experts=4, head_dim=16, sliding_window=8, **_EXPERTS),
+    "gemma4_text": dict(
+        head_dim=16, global_head_dim=32, num_key_value_heads=2, sliding_window=8, vocab_size_per_layer_input=272,
+        hidden_size_per_layer_input=8,
+    ),
+    "deepseek_v3": dict(
+        n_routed_experts=4, n_group=1, topk_group=1, moe_intermediate_size=16, first_k_dense_replace=1, q_lora_rank=16,
+        kv_lora_rank=16, qk_rope_head_dim=8, qk_nope_head_dim=8, v_head_dim=12, **_EXPERTS,
+    ),
+    "mamba": dict(state_size=4),
+    "falcon": dict(alibi=True),
+    "lfm2": dict(num_key_value_heads=2, full_attn_idxs=[1]),
+}  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def _known(monkeypatch):
+    monkeypatch.setattr(tiny, "MODELS", {kind: (kind, settings) for kind, settings in OTHERS.items()})
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_greedy_tokens_split_in_three(checkpoint, caplog, kind):
+    prompts = [random_ids(length, seed=length).tolist() for length in (20, 3)]
+    with LLM(checkpoint(kind), devices="cpu,cpu,cpu") as llm:
+        results = llm.generate(prompts, GREEDY)
+        assert isinstance(llm.model, transformers.PreTrainedModel) and len(llm.plan.stages) == 3
+    assert len([line for line in caplog.messages if "general path" in line]) == 1
+    settings = dict(max_new_tokens=12, do_sample=False, suppress_tokens=range(259, 272), eos_token_id=None)
+    for prompt, result in zip(prompts, results, strict=True):
+        assert (
+            result.token_ids
+            == theirs(str(checkpoint(kind))).generate(torch.tensor([prompt]), **settings)[0, -12:].tolist()
+        )
+
+
+@pytest.mark.parametrize("kind", ["gemma4_text", "mamba", "falcon", "lfm2"])
+def test_sequential_on_simulated_devices(checkpoint, kind):
+    from tests.support.simulated import Simulation
+
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(checkpoint(kind)))
+    ids = random_ids(1, 12)
+    expected = their_logits(checkpoint(kind), ids)
+    with Simulation():
+        assert sequential(model, "sim:0", 32, 3, checkpoint=checkpoint(kind)) is model
+        assert len({weight.device for weight in model.parameters()}) == 3
+        with LLM.from_model(model, checkpoint(kind)) as llm:
+            assert llm.generate(ids[0], GREEDY)[0].token_ids == tiny.their_greedy(checkpoint(kind), ids[0].tolist(), 12)
+        assert_close(sequential(model, "sim:1", 32, 2)(ids.to("sim:1")).logits.cpu(), expected)
+
+
+def test_prompt_logprobs_of_a_long_prompt(checkpoint):
+    ids = random_ids(1, 300)
+    with LLM(checkpoint("lfm2")) as llm:
+        (result,) = llm.generate(ids[0], SamplingParams(max_new_tokens=0, prompt_logprobs=0))
+    expected = their_logits(checkpoint("lfm2"), ids)[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])
+    assert_close(torch.tensor([list(entry.values()) for entry in result.prompt_logprobs[1:]]), expected)
+
+
+def test_the_commands(checkpoint, capsys):
+    folder = str(checkpoint("gpt_oss"))
+    assert main(["generate_sequentially", folder, "--json", "--ignore_eos"]) == main(["plan", folder, "--json"]) == 0
+    completion, plan = map(json.loads, capsys.readouterr().out.split("\n")[:2])
+    assert len(completion["token_ids"]) == 50 and plan["fits"]
+    assert main(["generate_sequentially", folder, "--speculate"]) == 1
+
+
+@pytest.mark.parametrize("option", [{"quantize": "int8"}, {"speculate": True}, {"prefix_cache": True}])
+def test_options_that_it_cannot_honour(checkpoint, option):
+    with pytest.raises(LitgenError, match=f"{next(iter(option))}.* general path"):
+        LLM(checkpoint("mamba"), **option)
+
+
+def test_a_missing_tensor_is_named(tmp_path):
+    tensors = load_file(tiny.write_checkpoint(tmp_path, "mamba") / "model.safetensors")
+    del tensors["backbone.layers.1.mixer.D"]
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(LitgenError, match=r"lacks backbone\.layers\.1\.mixer\.D"):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["mamba", "home_made"])
+def test_a_checkpoints_own_code_never_runs(tmp_path, kind):
+    tiny.write_checkpoint(tmp_path, "mamba")
+    (tmp_path / "own.py").write_text("raise SystemExit('it ran')")
+    edit_json(
+        tmp_path / "config.json", model_type=kind, auto_map={"AutoConfig": "own.A", "AutoModelForCausalLM": "own.B"}
+    )
+    if kind == "mamba":
+        assert len(LLM(tmp_path).generate([1], GREEDY)[0].token_ids) == 12
+    else:
+        with pytest.raises(LitgenError, match=r"home_made.*never run"):
+            LLM(tmp_path)
+
+
+def test_without_the_extra(checkpoint, monkeypatch):
+    folder = checkpoint("mamba")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(LitgenError, match=r"'mamba'.*\.\[transformers\]"):
+        LLM(folder)
