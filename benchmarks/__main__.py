@@ -158,6 +158,22 @@ def overheads(table: Table) -> None:
     table.decode("135M decode, default sampling", prompts, 128, sampled, {"greedy": [plain]})
 
 
+def adapters(table: Table) -> None:
+    folders = {str(seed): str(models.adapter(seed)) for seed in range(4)}
+    base, prompts = {"the base model": [table.litgen("135M")]}, random_prompts(16, DECODE_PROMPT_TOKENS, VOCABULARY)
+    peft = [
+        Worker("transformers", models.hugging_face("135M"), dtype=d, adapter=folders["0"])
+        for d in ("float32", "bfloat16")
+    ]
+    for title, streams, used, others in (
+        ("one stream", 1, ["0"], {"PEFT": list(map(table.workers.enter_context, peft))}),
+        ("16 streams over 4", 16, list(folders), {}),
+        ("loaded and unused", 1, [None], {}),
+    ):
+        ours = table.litgen("135M", adapters=folders, sampling={"adapters": used})
+        table.decode(f"135M adapters, {title}", prompts[:streams], 64, ours, base | others)
+
+
 def start_up(table: Table) -> None:
     def run(command: list[Any]) -> float:
         start = time.perf_counter()
@@ -237,6 +253,7 @@ GROUPS: dict[str, Callable[[Table], None]] = {
         for f in (
             divergence,
             families,
+            adapters,
             overheads,
             start_up,
             streams,

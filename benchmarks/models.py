@@ -69,3 +69,17 @@ def litgpt_small() -> Path:
         )
 
     return _once("SmolLM2-135M-Instruct", convert)
+
+
+def adapter(seed: int) -> Path:
+    """For the small model: rank 16 on all its projections."""
+
+    def write(folder: Path) -> None:
+        import peft
+        from transformers import AutoModelForCausalLM
+
+        torch.manual_seed(seed)
+        config = peft.LoraConfig(r=16, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
+        peft.get_peft_model(AutoModelForCausalLM.from_pretrained(SMALL), config).save_pretrained(folder)
+
+    return _once(f"adapter-{seed}", write)

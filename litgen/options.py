@@ -89,6 +89,7 @@ class SamplingParams:
         seed: Makes sampling repeatable.
         logprobs: Report each new token's log-probability, and those of this many of the likeliest.
         prompt_logprobs: The same for the prompt's tokens.
+        adapter: The name of one of the loaded adapters. By default the base model answers.
     """
 
     max_new_tokens: int | None = None
@@ -105,6 +106,7 @@ class SamplingParams:
     seed: int | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    adapter: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("max_new_tokens", "top_k", "logprobs", "prompt_logprobs"):
@@ -118,6 +120,8 @@ class SamplingParams:
         check_number(self, "presence_penalty", float, -math.inf)
         check_number(self, "frequency_penalty", float, -math.inf)
         check_switches(self, "ignore_eos")
+        if not isinstance(self.adapter, str | None):
+            raise LitgenError(f"adapter must be the name of a loaded adapter, not {self.adapter!r}.")
         stop = (self.stop,) if isinstance(self.stop, str) else () if self.stop is None else self.stop
         if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
             raise LitgenError(f"stop must be a string or a list of strings, none of them empty, not {self.stop!r}.")
@@ -139,6 +143,7 @@ class LoadOptions:
         max_memory: The most to take on each device, such as 24GiB,12GiB, or one size for all. By default what is free.
         quantize: int8 or int4 rounds the weights as they load.
         precision: 32-true, bf16-true or 16-true. By default the checkpoint's own.
+        merge_adapter: A LoRA adapter to fold into the weights.
         revision: A branch, tag or commit of a model on the Hub.
     """
 
@@ -147,6 +152,7 @@ class LoadOptions:
     max_memory: int | str | Sequence[int | str] | None = None
     quantize: str | None = None
     precision: str | None = None
+    merge_adapter: str | os.PathLike[str] | None = None
     revision: str | None = None
 
     def __post_init__(self) -> None:
@@ -165,6 +171,21 @@ class LoadOptions:
         if isinstance(given, list | tuple):
             return [parse_size(size) for size in given]
         return None if given is None else parse_size(given)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterOptions:
+    """Adapters for requests to choose from.
+
+    Args:
+        adapters: LoRA adapters by name, such as sql=PATH poems=HUB_ID.
+    """
+
+    adapters: Mapping[str, str | os.PathLike[str]] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.adapters, Mapping | None):
+            raise LitgenError(f"adapters must map names to checkpoints, not {self.adapters!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,7 +234,7 @@ class EngineOptions:
         check_switches(self, "prefix_cache", "speculate")
 
 
-LLM_OPTIONS = (LoadOptions, TextOptions, ContextOptions, EngineOptions)
+LLM_OPTIONS = (LoadOptions, AdapterOptions, TextOptions, ContextOptions, EngineOptions)
 
 
 def pick(kind: type[Options], values: Mapping[str, Any]) -> Options:

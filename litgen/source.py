@@ -16,6 +16,7 @@ from litgen.errors import LitgenError
 from litgen.options import spell_size
 
 LITGPT_CONFIG, LITGPT_WEIGHTS = "model_config.yaml", "lit_model.pth"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -161,7 +162,10 @@ class Source:
         """Fetch all that a run needs, to the Hub's cache or to `into/org/name`, and return the folder."""
         if not self.on_hub:
             raise LitgenError(f"{self.name} is a local path, so there is nothing to download.")
-        files = self.text_files() + ([] if tokenizer_only else self.weight_files())
+        files = [file for file in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) if file in self and not tokenizer_only][:2]
+        files += self.text_files() + (
+            [] if tokenizer_only or (files and not self._first_weights()) else self.weight_files()
+        )
         if into is None:
             self.paths(files)
             return self._folder

@@ -19,7 +19,9 @@ class Clock:
 
 
 class Transformers:
-    def __init__(self, model: str, threads: int, dtype: str, batch_size: int = 32, random: bool = False) -> None:
+    def __init__(
+        self, model: str, threads: int, dtype: str, batch_size: int = 32, random: bool = False, adapter: str = ""
+    ) -> None:
         torch.set_num_threads(threads)
         self.batch_size = batch_size
         if random:
@@ -29,6 +31,10 @@ class Transformers:
         else:
             self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
         self.model.generation_config.eos_token_id = None
+        if adapter:
+            from peft import PeftModel
+
+            self.model = PeftModel.from_pretrained(self.model, adapter)
 
     def _generate(self, prompts: list[list[int]], new_tokens: int, clock: Clock | None = None) -> None:
         width = max(map(len, prompts))

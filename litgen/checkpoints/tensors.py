@@ -130,9 +130,9 @@ class StoredTensor:
         return self.file.rows(self.name, which)
 
 
-def open_tensors(source: Source) -> dict[str, StoredTensor]:
+def open_tensors(source: Source, files: list[str] | None = None) -> dict[str, StoredTensor]:
     """Every tensor of a checkpoint, by its stored name. Nothing is read but the files' indexes."""
-    paths = source.paths(source.weight_files())
+    paths = source.paths(files or source.weight_files())
     homes = source.settings(paths.pop(0).name)["weight_map"] if paths[0].name.endswith(".index.json") else {}
     tensors = {}
     for path in paths:

@@ -18,6 +18,7 @@ from litgen.options import check_names, names_of, pick
 
 _TEXT_TYPES = (str, str | None, str | os.PathLike[str] | None)
 _TEXTS, _COUNTS = Sequence[str], Sequence[int] | None
+_NAMED = Mapping[str, str | os.PathLike[str]] | None
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def _build_parser(command: str, options: Mapping[str, _Option]) -> ArgumentParse
     }
     for name, option in options.items():
         text = option.help + ("" if option.default in (None, ()) else f" (default: {option.default})")
-        if option.kind == _TEXTS:
+        if option.kind in (_TEXTS, _NAMED):
             shape: dict[str, Any] = {"nargs": "+", "action": "extend"}
         else:  # free text must be a plain `str`, or it is parsed as YAML
             shape = {"type": str if option.kind in _TEXT_TYPES else option.kind}
@@ -71,6 +72,19 @@ def _build_parser(command: str, options: Mapping[str, _Option]) -> ArgumentParse
 def _as_list(value: Any) -> Any:
     """Lets `10,20` stand for `[10, 20]`."""
     return f"[{value}]" if re.fullmatch(r"\d[\d, ]*", str(value)) else value
+
+
+def _by_name(flag: str, words: Sequence[str]) -> dict[str, str]:
+    """From `name=value` words, or a mapping such as `{name: value}`."""
+    pairs: list[Any] = []
+    for word in words:
+        try:
+            pairs += yaml.load(word, yaml.BaseLoader).items() if word.startswith("{") else [word.split("=", 1)]
+        except (yaml.YAMLError, AttributeError, RecursionError):
+            pairs.append([word])
+    if any(len(pair) != 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
+        raise LitgenError(f"--{flag} takes NAME=CHECKPOINT, with a different name for each, not {' '.join(words)}.")
+    return dict(pairs)
 
 
 def _spelt_out(arguments: Sequence[str], options: Mapping[str, _Option]) -> Iterator[str]:
@@ -94,12 +108,14 @@ def _spelt_out(arguments: Sequence[str], options: Mapping[str, _Option]) -> Iter
                 raise LitgenError(f"{flag} needs a value.")
             value = words.pop()
         yield f"--{name}={_as_list(value) if kind == _COUNTS else value}"
-        while kind == _TEXTS and not equals and words and not re.match(r"--?[a-z]", words[-1]):
+        while kind in (_TEXTS, _NAMED) and not equals and words and not re.match(r"--?[a-z]", words[-1]):
             yield f"--{name}={words.pop()}"
 
 
 def _from_file(path: Path, parser: ArgumentParser, options: Mapping[str, _Option]) -> dict[str, Any]:
-    literal = {name for name, option in options.items() if option.kind in (*_TEXT_TYPES, _TEXTS)} | {"checkpoint"}
+    literal = {name for name, option in options.items() if option.kind in (*_TEXT_TYPES, _TEXTS, _NAMED)} | {
+        "checkpoint"
+    }
     values = read_run_file(path, literal)
     try:
         check_names(list(values), ["checkpoint", *options])
@@ -107,8 +123,11 @@ def _from_file(path: Path, parser: ArgumentParser, options: Mapping[str, _Option
             if name not in literal:
                 value = _as_list(value) if options[name].kind == _COUNTS else value
                 values[name] = parser.parse_object({name: value}, defaults=False).get(name)
-            elif isinstance(value, list) and (name == "checkpoint" or options[name].kind != _TEXTS):
-                raise LitgenError(f"{name} must be text, not a list. Put it in quotes.")
+            elif isinstance(value, list | dict):
+                kind = None if name == "checkpoint" else options[name].kind
+                if kind != (_TEXTS if isinstance(value, list) else _NAMED):
+                    wanted = "lines of `name: checkpoint`" if kind == _NAMED else "text. Put it in quotes"
+                    raise LitgenError(f"{name} must be {wanted}.")
     except LitgenError as error:
         raise LitgenError(f"In {path}: {error}") from None
     return values
@@ -131,6 +150,7 @@ def parse(
         print(f"{description.strip()}\n\n{parser.format_help()}", end="")
         return None
 
+    flags |= {name: _by_name(name, flags[name]) for name, o in options.items() if o.kind == _NAMED and name in flags}
     values: dict[str, Any] = {}
     for path in flags.pop("config", None) or ():
         values |= _from_file(Path(path).expanduser(), parser, options)

@@ -19,7 +19,7 @@ from litgen.errors import LitgenError
 from litgen.generate.batch.output import OutputFile
 from litgen.generate.batch.rows import InputFile
 from litgen.options import LLM_OPTIONS, SamplingParams, names_of, pick
-from litgen.source import Source
+from litgen.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 
 if TYPE_CHECKING:
     from litgen.text.tokenizer import Tokenizer
@@ -57,6 +57,11 @@ def _shard(text: str) -> tuple[int, int]:
     return int(parts[1]), int(parts[2])
 
 
+def _digests(adapter: str) -> list[str]:
+    source = Source(adapter)
+    return [source.digest(file) for file in [f for f in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) if f in source][:2]]
+
+
 def _job(values: dict[str, Any], input_digest: str, source: Source, tokenizer: "Tokenizer") -> dict[str, Any]:
     """All that decides the output. An option that is unset is left out, so that adding one does not orphan old jobs."""
     options = [
@@ -68,8 +73,10 @@ def _job(values: dict[str, Any], input_digest: str, source: Source, tokenizer: "
         "quantize",
         "max_seq_length",
     ]
-    text = tokenizer.source
+    text, adapters = tokenizer.source, {name: _digests(path) for name, path in (values["adapters"] or {}).items()}
     return {
+        **({"adapters": adapters} if adapters else {}),
+        **({"merge_adapter": _digests(values["merge_adapter"])} if values["merge_adapter"] else {}),
         "input": input_digest,
         "checkpoint": {f: source.digest(f) for f in (*source.weight_files(), *source.text_files())},
         "tokenizer": {f: text.digest(f) for f in text.text_files() if text is not source},

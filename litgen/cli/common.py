@@ -22,6 +22,10 @@ def open_text(values: Mapping[str, Any]) -> tuple[Source, "Tokenizer"]:
     """The checkpoint and its tokenizer, with which input can be checked before any weight is fetched."""
     from litgen.text.tokenizer import Tokenizer
 
+    if values["adapter"] not in (None, *(values["adapters"] or ())):
+        raise LitgenError(
+            f"There is no adapter {values['adapter']!r}. Load it with --adapters {values['adapter']}=PATH."
+        )
     source = Source(values["checkpoint"], values["revision"])
     return source, Tokenizer(values["tokenizer"] or source, chat_template=values["chat_template"])
 

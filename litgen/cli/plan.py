@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from litgen.options import ContextOptions, LoadOptions, llm_options, spell_size
+from litgen.options import AdapterOptions, ContextOptions, LoadOptions, llm_options, spell_size
 
 _BAR = 40
 _PARTS = {"weight_bytes": "█", "cache_bytes": "▓", "working_bytes": "▒"}
@@ -24,7 +24,7 @@ class PlanOptions:
     json: bool = False
 
 
-OPTIONS = (PlanOptions, LoadOptions, ContextOptions)
+OPTIONS = (PlanOptions, LoadOptions, AdapterOptions, ContextOptions)
 DEFAULTS: dict[str, Any] = {}
 
 

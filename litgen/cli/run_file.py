@@ -15,6 +15,11 @@ _MAX_CHARACTERS = 4 << 20
 def _value(loader: YamlLoader, node: yaml.Node, name: str, literal: bool, *, nested: bool = False) -> Any:
     if isinstance(node, yaml.SequenceNode) and not nested:
         return [_value(loader, item, name, literal, nested=True) for item in node.value]
+    if isinstance(node, yaml.MappingNode) and literal and not nested:
+        named = {str(key.value): _value(loader, item, name, literal, nested=True) for key, item in node.value}
+        if len(named) < len(node.value):
+            raise LitgenError(f"{name} has a name twice.")
+        return named
     if not isinstance(node, yaml.ScalarNode):
         raise LitgenError(f"{name} must be a value or a flat list. If it is text, put it in quotes.")
     return node.value if literal and not node.tag.endswith(":null") else loader.construct_object(node)

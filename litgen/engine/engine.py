@@ -1,12 +1,14 @@
 """The loop: schedule a step, run it through the stages, hand out its tokens."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from litgen.engine.adapters import Adapters
 from litgen.engine.pipeline import Pipeline, micro_batches_for
 from litgen.engine.request import Request
 from litgen.engine.sampler import Sampler
@@ -14,14 +16,15 @@ from litgen.engine.scheduler import Limits, Scheduler
 from litgen.engine.stages import GeneralStage, ModuleStage, build_stages
 from litgen.engine.step import Step
 from litgen.engine.turns import Turns
-from litgen.engine.watch import hooks_registered, state_of
-from litgen.errors import LitgenError
+from litgen.engine.watch import ModelState, hooks_registered, state_of
+from litgen.errors import LitgenError, RequestError
 from litgen.model import Config
 from litgen.model.decoder import Decoder
 from litgen.model.general import General
 from litgen.ops.memory import memory_errors
 from litgen.ops.streams import RUNTIMES
 from litgen.options import EngineOptions
+from litgen.placement.adapter_matching import Adapter
 from litgen.placement.needs import step_tokens
 from litgen.placement.plan import Plan
 
@@ -75,8 +78,8 @@ class Engine:
         dtypes = sorted({str(weight.dtype).removeprefix("torch.") for weight in model.module.parameters()})
         self._sampler = Sampler(vocabulary, " and ".join(dtypes))
         self._arrivals: deque[Request] = deque()
-        self._turns = Turns()
-        self._state: object = None
+        self._turns, self.adapters = Turns(), Adapters()
+        self._state: ModelState | None = None
         self._hooks_seen = -1
         self.closed = False
 
@@ -91,6 +94,29 @@ class Engine:
             request.fail(LitgenError("The request was cancelled."))
         self._turns.take(self.scheduler.retire)  # or else the step that is running does it
 
+    def add_adapters(self, adapters: Mapping[str, Adapter]) -> None:
+        self._turns.take(lambda: self._change_model(lambda: self.adapters.add(self._model, adapters)), wait=True)
+
+    def remove_adapter(self, name: str) -> None:
+        """Its weights go once no request has it."""
+        self._turns.take(lambda: self.adapters.remove(name), wait=True)
+        self._turns.take(self._unload_adapters, wait=True)
+
+    def _unload_adapters(self) -> None:
+        requests = (*list(self._arrivals), *self.scheduler.waiting, *self.scheduler.running)
+        if unused := self.adapters.leaving - {request.adapter for request in requests if not request.done}:
+            self._change_model(lambda: self.adapters.unload(self._model, unused))
+
+    def _change_model(self, change: Callable[[], None]) -> None:
+        """For a change that leaves the cache true, so that running requests go on from where they are."""
+        with self._guarded():
+            self._follow_model()
+            while self.pipeline.in_flight:
+                self._sampler.apply(self.pipeline.collect())
+        change()
+        self._state = state_of(self._model.module)
+        self._build_pipeline(self._state.customised)
+
     def close(self) -> None:
         self._turns.take(self._close, wait=True)
 
@@ -99,21 +125,32 @@ class Engine:
             self.closed = True
             self.pipeline.close()
             self.pipeline = Pipeline([])
+            self.adapters.unload(self._model, {*self.adapters.leaving, *self.adapters.slots.values()})
             self._model.take_back_kv_cache()
             if self._model.max_seq_length != self._own_length:
                 self._model.max_seq_length = self._own_length
             del self._model
 
     def _step(self) -> None:
+        with self._guarded():
+            arrivals = len(self._arrivals)
+            if arrivals or self._hooks_seen != hooks_registered():
+                self._follow_model()
+            for request in (self._arrivals.popleft() for _ in range(arrivals)):
+                if request.adapter not in (0, *self.adapters.slots.values(), *self.adapters.leaving):
+                    request.fail(RequestError(f"The adapter {request.params.adapter!r} was removed."))
+                self.scheduler.waiting.append(request)
+            run_step(self.scheduler, self.pipeline, self._sampler)
+        if self.adapters.leaving:
+            self._unload_adapters()
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
         if self.closed:
             raise LitgenError("This LLM is closed.")
         try:
             with torch.no_grad(), memory_errors(_MEMORY_CURE):
-                arrivals = len(self._arrivals)
-                if arrivals or self._hooks_seen != hooks_registered():
-                    self._follow_model()
-                self.scheduler.waiting.extend(self._arrivals.popleft() for _ in range(arrivals))
-                run_step(self.scheduler, self.pipeline, self._sampler)
+                yield
         except BaseException:
             # The cache may be half written. The caller cancels its own requests; the others' start over.
             self._state, self._hooks_seen = None, -1
@@ -123,20 +160,22 @@ class Engine:
     def _follow_model(self) -> None:
         """Build the stages, and again whenever the model is no longer what they were built from."""
         self._hooks_seen, state = hooks_registered(), state_of(self._model.module)
-        if state == self._state:
-            return
+        if state != self._state:
+            self.scheduler.restart(self._build_pipeline(state.customised))
+            self._state = state
+
+    @torch.no_grad()
+    def _build_pipeline(self, as_module: bool) -> Limits:
         self.pipeline.close()
         limits = self.limits
         model: Any = self._model
-        if state.customised:
-            limits = replace(limits, sequences=1, draft_tokens=0, micro_batches=1, prefix_cache=False, run_ahead=False)
-            is_general = isinstance(model, General)
-            limits = replace(limits, step_tokens=self._plan.length) if is_general else limits
-            self.pipeline = Pipeline(
-                [(GeneralStage if is_general else ModuleStage)(model, self._sampler)], own_streams=False
-            )
-        else:
+        if not as_module:
             stages = build_stages(model, self._plan, limits, self._sampler)
             self.pipeline = Pipeline(stages, threads=limits.micro_batches > 1 and not limits.run_ahead)
-        self.scheduler.restart(limits)
-        self._state = state
+            return limits
+        is_general = isinstance(model, General)
+        self.pipeline = Pipeline(
+            [(GeneralStage if is_general else ModuleStage)(model, self._sampler)], own_streams=False
+        )
+        limits = replace(limits, sequences=1, draft_tokens=0, micro_batches=1, prefix_cache=False, run_ahead=False)
+        return replace(limits, step_tokens=self._plan.length) if is_general else limits

@@ -19,6 +19,7 @@ class Request:
     randomness: str = ""  # with a position, this decides the draw
     end_ids: frozenset[int] = frozenset()
     text: TextStream | None = None
+    adapter: int = 0  # its slot
 
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])  # nothing predicts the first token
@@ -58,7 +59,7 @@ class Request:
         keys = self.page_keys
         while len(keys) <= index:
             tokens = self.tokens[len(keys) * PAGE_SIZE : (len(keys) + 1) * PAGE_SIZE]
-            keys.append(page_key(keys[-1] if keys else str(self.angle_offset).encode(), tokens))
+            keys.append(page_key(keys[-1] if keys else f"{self.angle_offset}/{self.adapter}/".encode(), tokens))
         return keys[index]
 
     @property

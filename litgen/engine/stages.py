@@ -36,20 +36,25 @@ class _RecordedStage:
         weights = [weight for module in modules for weight in module.parameters()]
         self.device = weights[0].device
         self._dtype = compute_dtype(self.device, weights[0].dtype)
-        self._record = partial(ops.backend((), weights).Replay, forward, bounds=bounds)
-        self._replay: Any = None
+        self._forward, self._bounds, self._backend = forward, bounds, ops.backend((), weights)
+        self._replays: dict[bool, Any] = {}  # a step with no adapter pays nothing for those that are loaded
 
-    def _forward(self, x: Tensor, layout: Layout[np.ndarray]) -> Tensor:
-        x = x.to(self._dtype) if x.is_floating_point() else x
-        if self._replay is None:  # here, so that it happens on the stage's own thread and stream
-            self._replay = self._record(x[:1])
-        return self._replay(x, layout)
+    def _replay(self, x: Tensor, layout: Layout[np.ndarray]) -> Tensor:
+        x, adapted = x.to(self._dtype) if x.is_floating_point() else x, bool(layout.adapters.any())
+        if adapted not in self._replays:  # here, so that it happens on the stage's own thread and stream
+            self._replays[adapted] = self._backend.Replay(partial(_call, self._forward, adapted), x[:1], self._bounds)
+        return self._replays[adapted](x, layout)
+
+
+def _call(forward: Forward, adapted: bool, x: Tensor, batch: Batch) -> Tensor:
+    batch.adapted = adapted
+    return forward(x, batch)
 
 
 def _run_blocks(model: GPT, blocks: range, first: bool, tables: list[Tensor], x: Tensor, batch: Batch) -> Tensor:
     batch = ops.with_rotary(batch, tables)
     if first:
-        x = model.embed(x, batch.indices.positions)
+        x = model.embed(x, batch)
     for index in blocks:  # `forward` goes past the hooks, which serve a plain `model(x)`
         x = model.transformer.h[index].forward(x, batch, last=index == len(model.transformer.h) - 1)
     return x
@@ -79,7 +84,7 @@ class BlockStage(_RecordedStage):
         super().__init__(forward, [*model.blocks[blocks.start : blocks.stop], *embeddings], bounds)
 
     def run(self, step: Step, x: Any) -> Tensor:
-        out = self._forward(_token_ids(step, x, self.device) if self._first else x, step.layout)
+        out = self._replay(_token_ids(step, x, self.device) if self._first else x, step.layout)
         return out[: len(step.layout.kept if self._last else step.token_ids)]
 
 
@@ -87,15 +92,15 @@ class HeadStage(_RecordedStage):
     name = "head"
 
     def __init__(self, model: GPT, sampler: Sampler, bounds: Bounds) -> None:
-        super().__init__(lambda x, _: model.head(x), [model.lm_head, *_ends(model)], bounds)
+        super().__init__(model.head, [model.lm_head, *_ends(model)], bounds)
         self._sampler = sampler
 
     def run(self, step: Step, x: Tensor) -> Tensor:
         if not len(x):
             return x
         rows = np.arange(len(x))  # each stands alone now
-        layout = lay_out(rows, rows, step.layout.pages[:0])
-        return self._sampler.pick(step, self._forward(x, layout)[: len(x)])
+        layout = lay_out(rows, rows, step.layout.pages[:0], adapters=step.layout.kept_adapters)
+        return self._sampler.pick(step, self._replay(x, layout)[: len(x)])
 
 
 class ModuleStage:
@@ -108,6 +113,7 @@ class ModuleStage:
 
     def run(self, step: Step, x: None) -> Tensor:
         batch = ops.with_rotary(Batch.on(self.device, step.layout), self._model.rotary_tables)
+        batch.adapted = bool(step.layout.adapters.any())
         logits = self._model(torch.from_numpy(step.token_ids).long()[None], batch=batch)[0]
         return self._sampler.pick(step, logits[len(logits) - len(step.layout.kept) :])
 

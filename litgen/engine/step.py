@@ -19,6 +19,7 @@ class Step:
         positions: list[int] = []
         angles: list[int] = []
         tables: list[int] = []
+        adapters: list[int] = []
         kept: list[int] = []
         pages: list[list[int]] = [[] for _ in chunks[0].tables]
         states = np.full((len(self.token_ids), 3), -1, np.int32)
@@ -28,6 +29,7 @@ class Step:
             positions += range(chunk.start, end)
             angles += range(chunk.start + chunk.angle_offset, end + chunk.angle_offset)
             tables += [len(pages[0])] * len(chunk.tokens)
+            adapters += [chunk.request.adapter] * len(chunk.tokens)
             kept += range(len(positions) - chunk.scored, len(positions))
             for column, table in zip(pages, chunk.tables, strict=True):
                 column += table
@@ -35,4 +37,4 @@ class Step:
                 states[first, SPAN], states[first, READ] = len(chunk.tokens), chunk.states[0]
                 for length, slot in chunk.states[1].items():
                     states[first + length - 1 - chunk.start, WRITE] = slot
-        self.layout = lay_out(positions, tables, np.array(pages, np.int32).T, kept, angles, states)
+        self.layout = lay_out(positions, tables, np.array(pages, np.int32).T, kept, angles, states, adapters)

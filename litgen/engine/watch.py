@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_modules
 
+from litgen.ops.low_rank import LowRank
 from litgen.ops.packed import Packed
 from litgen.placement.hooks import is_ours
 
@@ -18,7 +19,7 @@ class ModelState(NamedTuple):
 
 def _is_customised(module: nn.Module) -> bool:
     kind = type(module)
-    is_stock = kind in (nn.ModuleDict, nn.ModuleList, Packed) or kind.__module__.startswith("litgen.model.")
+    is_stock = kind in (nn.ModuleDict, nn.ModuleList, LowRank, Packed) or kind.__module__.startswith("litgen.model.")
     hooks = chain(module._forward_pre_hooks.values(), module._forward_hooks.values())
     return not is_stock or "forward" in vars(module) or not all(map(is_ours, hooks))
 

@@ -4,8 +4,9 @@ import random
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,7 +56,7 @@ def random_llm(name: str, **options: Any) -> LLM:
         plan = place(model, None, loading, context.max_seq_length, context.max_batch_size)
     with tempfile.TemporaryDirectory() as folder:
         write_number_tokenizer(folder, model.config.vocab_size)
-        return LLM._from_plan(model, plan, Tokenizer(folder), options)
+        return LLM._from_plan(model, plan, Tokenizer(folder), options, {})
 
 
 def random_prompts(count: int, length: int, vocabulary: int) -> list[list[int]]:
@@ -78,10 +79,14 @@ class Decoding(NamedTuple):
     busy: list[float]  # each stage's share of the time
 
 
-def time_decoding(llm: LLM, prompts: list[list[int]], new_tokens: int, **sampling: Any) -> Decoding:
+def time_decoding(
+    llm: LLM, prompts: list[list[int]], new_tokens: int, adapters: Sequence[str | None] = (None,), **sampling: Any
+) -> Decoding:
     """Timed from the moment that the last stream has its first token. The others run on, so the batch stays full."""
     params = SamplingParams(**{"temperature": 0, **sampling}, max_new_tokens=llm.max_seq_length, ignore_eos=True)
-    generations = [llm.start(prompt, params)[0] for prompt in prompts]
+    generations = [
+        llm.start(prompt, replace(params, adapter=name))[0] for prompt, name in zip(prompts, cycle(adapters))
+    ]
 
     def reach(tokens: int) -> tuple[float, int, list[float]]:
         generations[-1].wait_for_tokens(tokens)

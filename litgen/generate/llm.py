@@ -19,6 +19,7 @@ from litgen.model.decoder import Decoder
 from litgen.model.general import General
 from litgen.options import (
     LLM_OPTIONS,
+    AdapterOptions,
     ContextOptions,
     EngineOptions,
     LoadOptions,
@@ -28,6 +29,7 @@ from litgen.options import (
     names_of,
     pick,
 )
+from litgen.placement.adapter_matching import Adapter, read_adapter, read_adapters
 from litgen.placement.build import is_on_meta, model_on_meta, place, plan_in_place
 from litgen.placement.plan import Plan
 from litgen.source import Source, as_source
@@ -64,8 +66,8 @@ class LLM:
     Args:
         checkpoint: A Hub id, a folder, or a weights file in one.
         options: The fields of the option groups in `litgen.options`: `devices`, `split`, `max_memory`, `quantize`,
-            `precision`, `revision`, `tokenizer`, `chat_template`, `max_seq_length`, `max_batch_size`, `prefix_cache`
-            and `speculate`.
+            `precision`, `merge_adapter`, `adapters`, `revision`, `tokenizer`, `chat_template`, `max_seq_length`,
+            `max_batch_size`, `prefix_cache` and `speculate`.
     """
 
     def __init__(self, checkpoint: str | os.PathLike[str] | Source, **options: Any) -> None:
@@ -76,9 +78,10 @@ class LLM:
         model = model_on_meta(source)
         _check_path(model, options)
         tokenizer = open_tokenizer(text.tokenizer or source, text.chat_template)
-        plan = place(model, source, loading, context.max_seq_length, context.max_batch_size)
+        adapters = read_adapters(model, source, pick(AdapterOptions, options))
+        plan = place(model, source, loading, context.max_seq_length, context.max_batch_size, None, adapters.values())
         model.module.eval()
-        self._open(model, tokenizer, source, plan, options)
+        self._open(model, tokenizer, source, plan, options, adapters)
 
     @classmethod
     def from_model(
@@ -91,30 +94,49 @@ class LLM:
     ) -> "LLM":
         """Generate with a model that has its weights, where they are.
 
-        `options` are `max_seq_length`, `max_batch_size`, `prefix_cache` and `speculate`.
+        `options` are `adapters`, `max_seq_length`, `max_batch_size`, `prefix_cache` and `speculate`.
         """
-        check_names(list(options), names_of(ContextOptions, EngineOptions))
+        check_names(list(options), names_of(AdapterOptions, ContextOptions, EngineOptions))
         gpt, context, tokenizer = unwrap(model), pick(ContextOptions, options), open_tokenizer(tokenizer, chat_template)
         _check_path(gpt, options)
         if is_on_meta(gpt):
             raise LitgenError("The model is on the meta device. Give it weights with sequential(..., checkpoint=...).")
         gpt.max_seq_length = gpt.max_seq_length  # drops its cache, and builds tables that assigned weights lack
-        return cls._from_plan(
-            gpt, plan_in_place(gpt, context.max_seq_length, context.max_batch_size), tokenizer, options
-        )
+        adapters = read_adapters(gpt, None, pick(AdapterOptions, options))
+        plan = plan_in_place(gpt, context.max_seq_length, context.max_batch_size, adapters.values())
+        return cls._from_plan(gpt, plan, tokenizer, options, adapters)
 
     @classmethod
-    def _from_plan(cls, model: Decoder, plan: Plan, tokenizer: Tokenizer, options: dict[str, Any]) -> "LLM":
+    def _from_plan(
+        cls, model: Decoder, plan: Plan, tokenizer: Tokenizer, options: dict[str, Any], adapters: dict[str, Adapter]
+    ) -> "LLM":
         llm = cls.__new__(cls)
-        llm._open(model, tokenizer, tokenizer.source, plan, options)
+        llm._open(model, tokenizer, None, plan, options, adapters)
         return llm
 
-    def _open(self, model: Decoder, tokenizer: Tokenizer, source: Source, plan: Plan, options: dict[str, Any]) -> None:
+    def _open(
+        self,
+        model: Decoder,
+        tokenizer: Tokenizer,
+        source: Source | None,
+        plan: Plan,
+        options: dict[str, Any],
+        adapters: dict[str, Adapter],
+    ) -> None:
         self.tokenizer, self.plan, self.max_seq_length, self.config = tokenizer, plan, plan.length, model.config
         self._model: Any = model.module
-        self._requests = RequestMaker(tokenizer, source, model.config.padded_vocab_size, plan.length)
+        self._requests = RequestMaker(
+            tokenizer, source or tokenizer.source, model.config.padded_vocab_size, plan.length
+        )
         sequences = pick(ContextOptions, options).max_batch_size
         self.engine = Engine(model, plan, pick(EngineOptions, options), sequences, tokenizer.vocab_size)
+        self._source = source
+        if adapters:
+            try:
+                self.engine.add_adapters(adapters)
+            except BaseException:
+                self.close()
+                raise
 
     @property
     def model(self) -> Any:
@@ -158,6 +180,20 @@ class LLM:
         """Queue a prompt or a conversation and return at once, with a handle for each sample."""
         return self._submit(self._make([prompt], params))
 
+    @property
+    def adapters(self) -> list[str]:
+        """The names that requests may ask for."""
+        return list(self.engine.adapters.slots)
+
+    def add_adapter(self, name: str, checkpoint: str | os.PathLike[str]) -> None:
+        """Load a PEFT adapter, also while requests run. If that fails, nothing changes."""
+        self.engine.adapters.check_free(name)
+        self.engine.add_adapters({name: read_adapter(unwrap(self.model), self._source, checkpoint)})
+
+    def remove_adapter(self, name: str) -> None:
+        """Requests that already have the adapter finish with it."""
+        self.engine.remove_adapter(name)
+
     def close(self) -> None:
         """Free the cache, and the weights unless something else refers to the model."""
         self.engine.close()
@@ -180,7 +216,7 @@ class LLM:
         requests = []
         for index, (prompt, own) in enumerate(zip(inputs, each, strict=True)):
             try:
-                requests += self._requests.make(prompt, own)
+                requests += self._requests.make(prompt, own, self.engine.adapters)
             except LitgenError as error:
                 raise LitgenError(f"Input {index}: {error}" if len(inputs) > 1 else str(error)) from None
         return requests

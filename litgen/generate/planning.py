@@ -3,8 +3,9 @@
 import os
 from typing import Any
 
-from litgen.options import ContextOptions, LoadOptions, pick
-from litgen.placement.build import model_on_meta, origin_of, planner_for, spill_notice
+from litgen.options import AdapterOptions, ContextOptions, LoadOptions, pick
+from litgen.placement.adapter_matching import read_adapters
+from litgen.placement.build import adapter_to_merge, model_on_meta, origin_of, planner_for, spill_notice, with_adapters
 from litgen.placement.needs import process_bytes
 from litgen.source import Source
 
@@ -14,7 +15,9 @@ def forecast(checkpoint: str | os.PathLike[str], **options: Any) -> dict[str, An
     loading, context = pick(LoadOptions, options), pick(ContextOptions, options)
     source = Source(checkpoint, loading.revision)
     model = model_on_meta(source)
+    adapters = read_adapters(model, source, pick(AdapterOptions, options)).values()
     forms = origin_of(model, source, loading).forms()
+    forms = with_adapters(model, forms, adapters, adapter_to_merge(model, source, loading), loading)
     planner = planner_for(model, forms, loading, context.max_seq_length, context.max_batch_size, here=False)
     plan, download = planner.plan, source.download_bytes()
     stages = [

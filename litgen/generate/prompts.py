@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from litgen.engine.adapters import Adapters
 from litgen.engine.request import Request
 from litgen.errors import LitgenError
 from litgen.options import SamplingParams
@@ -38,7 +39,7 @@ class RequestMaker:
         self._tokenizer, self._embedding_rows, self._max_seq_length = tokenizer, embedding_rows, max_seq_length
         self._defaults, self._end_ids = sampling_defaults(source), end_ids(source, tokenizer.eos_id)
 
-    def make(self, prompt: Prompt | Conversation, params: SamplingParams | None) -> list[Request]:
+    def make(self, prompt: Prompt | Conversation, params: SamplingParams | None, adapters: Adapters) -> list[Request]:
         """A request for each sample."""
         if not isinstance(params, SamplingParams | None):
             raise LitgenError(f"Sampling options must be a SamplingParams, not {type(params).__name__}.")
@@ -51,9 +52,11 @@ class RequestMaker:
         length = context if params.max_new_tokens is None else min(context, len(tokens) + params.max_new_tokens)
         seed = secrets.token_hex(16) if params.seed is None else params.seed
         ends = frozenset() if params.ignore_eos else self._end_ids
-        decode = self._tokenizer.decode
+        decode, slot = self._tokenizer.decode, adapters.slot_of(params.adapter)
         return [
-            Request(list(tokens), length, params, f"{seed}/{sample}", ends, TextStream(decode, tokens, params.stop))
+            Request(
+                list(tokens), length, params, f"{seed}/{sample}", ends, TextStream(decode, tokens, params.stop), slot
+            )
             for sample in range(params.num_samples)
         ]
 

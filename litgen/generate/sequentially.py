@@ -57,7 +57,7 @@ def sequential(
         max_seq_length: The longest sequence to allow for. `None` takes the longest that fits.
         devices: A count of devices of the root's kind, which get even chunks; or "auto" or a list, planned by memory.
         checkpoint: A Hub id or path whose weights stream straight to their devices.
-        options: `split`, `max_memory`, `quantize`, `precision` and `revision`, as for `LLM`.
+        options: `split`, `max_memory`, `quantize`, `precision`, `merge_adapter` and `revision`, as for `LLM`.
     """
     gpt, loading = unwrap(model), build(LoadOptions, {"devices": devices, **options})
     if checkpoint is None and loading.revision is not None:

@@ -11,7 +11,7 @@ from litgen.errors import LitgenError
 from litgen.model.config import Config
 from litgen.model.decoder import Decoder
 from litgen.model.layers import Block
-from litgen.model.modules import Embedding, Linear, Norm
+from litgen.model.modules import Embedding, Linear, Norm, through
 from litgen.model.rotary import rotary_tables
 from litgen.model.rows import Rows
 from litgen.ops.batch import Batch
@@ -85,26 +85,27 @@ class GPT(Decoder, nn.Module):
         with memory_errors("Pass fewer tokens at a time, or lower max_seq_length."):
             if batch is None:
                 batch, rows = self._lay_out(token_ids, input_pos, attention_mask)
-            x = self.embed(token_ids, batch.indices.positions.view(token_ids.shape))
+            x = self.embed(token_ids, batch)
             for block in self.transformer.h:
                 x = block(x, batch)
             if input_pos is not None:
                 self._rows = rows
-            return self.head(x)
+            return self.head(x, batch)
 
-    def embed(self, token_ids: Tensor, positions: Tensor) -> Tensor:
-        x = self._through("project_in", self.transformer.wte(token_ids))
+    def embed(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        x = self._through("project_in", self._through("wte", token_ids, batch), batch)
         if self.config.scale_embeddings:
             x = ops.scale(x, self.config.n_embd**0.5)
         if self.config.learned_positions:
-            x = ops.add(x, self.transformer.wpe(positions))
-        return self._through("ln_e", x)
+            x = ops.add(x, self._through("wpe", batch.indices.positions.view(token_ids.shape), batch))
+        return self._through("ln_e", x, batch)
 
-    def head(self, x: Tensor) -> Tensor:
-        return self.lm_head(self._through("project_out", self._through("ln_f", x)))
+    def head(self, x: Tensor, batch: Batch) -> Tensor:
+        x = self._through("project_out", self._through("ln_f", x, batch), batch)
+        return through(self.lm_head, x, batch.slots())
 
-    def _through(self, name: str, x: Tensor) -> Tensor:
-        return self.transformer[name](x) if name in self.transformer else x
+    def _through(self, name: str, x: Tensor, batch: Batch) -> Tensor:
+        return through(getattr(self.transformer, name, None), x, batch.slots())
 
     @property
     def is_tied(self) -> bool:

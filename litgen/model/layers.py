@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from litgen import ops
 from litgen.model.config import Config
 from litgen.model.mixers import Attention, DeltaNet, Mixer
-from litgen.model.modules import Linear, Norm, Weights
+from litgen.model.modules import Linear, Norm, Weights, through
 from litgen.ops.batch import Batch
 
 
@@ -16,8 +16,8 @@ class MLP(nn.Module):
         self.fc = Linear(config.n_embd, size, bias=config.mlp_bias)
         self.proj = Linear(size, config.n_embd, bias=config.mlp_bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.proj(ops.activate(self.fc(x), self.activation))
+    def forward(self, x: Tensor, slots: Tensor | None = None) -> Tensor:
+        return through(self.proj, ops.activate(through(self.fc, x, slots), self.activation), slots)
 
 
 class GatedMLP(nn.Module):
@@ -28,8 +28,9 @@ class GatedMLP(nn.Module):
         self.fc_2 = Linear(config.n_embd, size, bias=config.mlp_bias)
         self.proj = Linear(size, config.n_embd, bias=config.mlp_bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.proj(ops.activate(self.fc_1(x), self.activation, self.fc_2(x)))
+    def forward(self, x: Tensor, slots: Tensor | None = None) -> Tensor:
+        gate, up = through(self.fc_1, x, slots), through(self.fc_2, x, slots)
+        return through(self.proj, ops.activate(gate, self.activation, up), slots)
 
 
 class Mixture(nn.Module):
@@ -45,15 +46,13 @@ class Mixture(nn.Module):
         self.shared = GatedMLP(config, config.shared_expert_size) if config.shared_expert_size else None
         self.shared_gate = Linear(width, 1, bias=False) if config.shared_expert_size else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        out = ops.experts(x, self.gate(x), [matrix.weight for matrix in self.experts.values()], self.choice)
-        if self.shared is None or self.shared_gate is None:
+    def forward(self, x: Tensor, slots: Tensor | None = None) -> Tensor:
+        matrices = [matrix.weight for matrix in self.experts.values()]
+        out = ops.experts(x, through(self.gate, x, slots), matrices, self.choice)
+        if self.shared is None:
             return out
-        return ops.add(out, ops.scale(self.shared(x), ops.activate(self.shared_gate(x), "sigmoid")))
-
-
-def _through(norm: Norm | None, x: Tensor) -> Tensor:
-    return x if norm is None else norm(x)
+        share = ops.activate(through(self.shared_gate, x, slots), "sigmoid")
+        return ops.add(out, ops.scale(through(self.shared, x, slots), share))
 
 
 class Block(nn.Module):
@@ -72,13 +71,16 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch, *, last: bool = False) -> Tensor:
         """`(B, T, n_embd)` in and out. An engine's `last` block finishes only the rows that need logits."""
+        slots, later = batch.slots(), batch.slots(kept=last)
         if self.norm_after:
-            x = self.norm_1(ops.add(x, self.attn(x, batch)))
+            x = through(self.norm_1, ops.add(x, self.attn(x, batch)), slots)
             x = ops.keep(x, batch) if last else x
-            return _through(self.norm_2, ops.add(x, self.mlp(x)))
-        normed = self.norm_1(x)
-        attended = ops.add(x, _through(self.post_attention_norm, self.attn(normed, batch)))
+            return through(self.norm_2, ops.add(x, through(self.mlp, x, later)), later)
+        normed = through(self.norm_1, x, slots)
+        attended = ops.add(x, through(self.post_attention_norm, self.attn(normed, batch), slots))
         fed = normed if self.norm_2 is None else x if self.parallel_residual else attended
         if last:
             attended, fed = ops.keep(attended, batch), ops.keep(fed, batch)
-        return ops.add(attended, _through(self.post_mlp_norm, self.mlp(_through(self.norm_2, fed))))
+        for layer in (self.norm_2, self.mlp, self.post_mlp_norm):
+            fed = through(layer, fed, later)
+        return ops.add(attended, fed)

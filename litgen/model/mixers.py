@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from litgen import ops
 from litgen.model.config import Config
-from litgen.model.modules import KVCache, Linear, Weights
-from litgen.ops.batch import Batch, Heads, Recurrence, page_pool, state_pool
+from litgen.model.modules import KVCache, Linear, Weights, through
+from litgen.ops.batch import Batch, Heads, page_pool, state_pool
 from litgen.ops.memory import compute_dtype
 
 
@@ -49,12 +49,15 @@ class Attention(Mixer):
         self.proj = Linear(width, config.n_embd, bias=config.proj_bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        qkv, heads = self.qkv(x), self.heads  # all queries, then all keys, then all values
+        heads, slots = self.heads, batch.slots()
+        qkv = through(self.qkv, x, slots)  # all queries, then all keys, then all values
         if self.norm_q is not None and self.norm_k is not None:
             gains = self.norm_q.weight, self.norm_k.weight
             qkv = ops.norm_heads(qkv, *gains, heads.queries, heads.keys, self.eps, self.offset)
         out = ops.attention(qkv, batch.local or batch if heads.window else batch, self._pool(batch), heads)
-        return self.proj(out if self.gate is None else ops.activate(self.gate(x), "sigmoid", out))
+        if self.gate is not None:
+            out = ops.activate(through(self.gate, x, slots), "sigmoid", out)
+        return through(self.proj, out, slots)
 
     def build_kv_cache(self, pages: int) -> KVCache:
         weight = self.proj.weight
@@ -77,11 +80,12 @@ class DeltaNet(Mixer):
         self.out_gate, self.out = Linear(config.n_embd, width, bias=False), Linear(width, config.n_embd, bias=False)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        shape: Recurrence = self.shape
+        shape, slots = self.shape, batch.slots()
+        *inputs, gate = (through(layer, x, slots) for layer in (self.mix, self.forget, self.learn, self.out_gate))
         weights = self.conv.weight, self.log_rate.weight, self.forget_bias.weight
-        out = ops.recur((self.mix(x), self.forget(x), self.learn(x)), weights, batch, self._pool(batch), shape)
+        out = ops.recur(inputs, weights, batch, self._pool(batch), shape)
         out = ops.norm_heads(out, self.norm.weight, self.norm.weight, shape.value_heads, 0, self.eps, 0.0)
-        return self.out(ops.activate(self.out_gate(x), "silu", out))
+        return through(self.out, ops.activate(gate, "silu", out), slots)
 
     def build_kv_cache(self, pages: int) -> KVCache:
         return KVCache(*state_pool(pages, self.shape, self.conv.weight.device))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from litgen.ops import reference
 from litgen.ops.batch import Batch, Heads, Recurrence
+from litgen.ops.low_rank import LowRank
 from litgen.ops.packed import Weight, like
 from litgen.ops.reference import Choice, Draw
 
@@ -90,6 +91,14 @@ def recur(
 
 def experts(x: Tensor, logits: Tensor, matrices: Sequence[Any], choice: Choice) -> Tensor:
     return backend((x, logits), [like(matrix) for matrix in matrices]).experts(x, logits, *matrices, choice)
+
+
+def adapt(out: Tensor, x: Tensor, updates: LowRank, slots: Tensor | None) -> Tensor:
+    return backend((out, None if updates.looks_up else x)).adapt(out, x, updates, slots)
+
+
+def select(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
+    return backend((out, other)).select(out, other, slots, slot)
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:

@@ -76,17 +76,30 @@ class Layout(NamedTuple, Generic[Array]):
     # (N, 3) For recurrent blocks: in a sequence's first row, how many rows it spans (else 0) and the slot of its state
     # (-1 for none yet); and in any row, a slot to write the state to, or -1.
     states: Array
+    adapters: Array  # (N,) the slot of each token's adapter; 0 for none
     kept: Array  # (K,) the rows that need logits
+    kept_adapters: Array  # (K,)
     pages: Array  # (entries, cache groups) all the sequences' page tables, end to end
 
 
 def lay_out(
-    positions: Any, tables: Any, pages: Any, kept: Any = None, angles: Any = None, states: Any = None
+    positions: Any,
+    tables: Any,
+    pages: Any,
+    kept: Any = None,
+    angles: Any = None,
+    states: Any = None,
+    adapters: Any = None,
 ) -> Layout[np.ndarray]:
-    """From lists or arrays. By default every row is kept, its angle is its position's and it has no state."""
-    kept, angles = range(len(positions)) if kept is None else kept, positions if angles is None else angles
-    states = np.zeros((len(positions), 3)) if states is None else states
-    return Layout(*(np.ascontiguousarray(a, np.int32) for a in (positions, tables, angles, states, kept, pages)))
+    """From lists or arrays. By default a row is kept, turns by its position, and has no state or adapter."""
+    rows = len(positions)
+
+    def array(values: Any, otherwise: Any = None) -> np.ndarray:
+        return np.array(otherwise if values is None else values, np.int32, order="C")
+
+    kept, adapters = array(kept, range(rows)), array(adapters, [0] * rows)
+    by_row = array(positions), array(tables), array(angles, positions), array(states, np.zeros((rows, 3)))
+    return Layout(*by_row, adapters, kept, adapters[kept], array(pages))
 
 
 def pack(layout: Layout[np.ndarray]) -> np.ndarray:
@@ -131,6 +144,7 @@ class Batch:
     sin: Tensor = None  # type: ignore[assignment]
     local: "Batch | None" = None  # the same with the rotary rows of sliding blocks, if they have their own
     cached: bool = True  # if not, every sequence starts at 0 and the blocks' caches stay untouched
+    adapted: bool = False  # whether the layout's adapters are applied
     derived: dict[object, object] = field(default_factory=dict, repr=False)  # what one block works out for all
 
     @classmethod
@@ -142,6 +156,7 @@ class Batch:
             return self
         if not isinstance(copy := self.derived.get(device), Batch):
             copy = self.derived[device] = Batch.on(device, self.layout, cached=self.cached)
+            copy.adapted = self.adapted
             rows = [self.cos, self.sin, *([self.local.cos, self.local.sin] if self.local else [])]
             copy.set_rotary([transfer(tensor, device) for tensor in rows])
         return copy
@@ -150,6 +165,10 @@ class Batch:
         self.cos, self.sin, *local = rows
         if local:
             self.local = Batch(self.layout, self.indices, local[0], local[1], cached=self.cached)
+
+    def slots(self, *, kept: bool = False) -> Tensor | None:
+        """The adapter of each row, or of each that is kept."""
+        return None if not self.adapted else self.indices.kept_adapters if kept else self.indices.adapters
 
     @cached_property
     def spans(self) -> list[Span]:
@@ -167,5 +186,5 @@ class Bounds(NamedTuple):
     groups: int = 1
 
     def blank(self) -> Layout[np.ndarray]:
-        rows = [np.zeros(self.rows) for _ in range(4)]
-        return lay_out(rows[0], rows[1], np.zeros((self.entries, self.groups)), rows[2], rows[3])
+        rows = np.zeros(self.rows)
+        return lay_out(rows, rows, np.zeros((self.entries, self.groups)))

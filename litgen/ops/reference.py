@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from litgen.ops.batch import PAGE_SIZE, READ, WRITE, Batch, Bounds, Forward, Heads, Layout, Recurrence, Span, pages_for
+from litgen.ops.low_rank import LowRank
 from litgen.ops.memory import compute_dtype
 from litgen.ops.packed import SLAB, Packed, Weight
 from litgen.ops.transfer import constant, upload
@@ -40,7 +41,7 @@ class Draw(NamedTuple):
 class Choice(NamedTuple):
     """How tokens go through a mixture of experts."""
 
-    count: int  # of experts for each token
+    chosen: int  # experts for each token
     normalise: bool  # their weights add up to one
     activation: str
 
@@ -192,8 +193,8 @@ def recur(
 
 
 def route(logits: Tensor, choice: Choice) -> tuple[Tensor, Tensor]:
-    """Each token's experts and their weights, both `(N, count)`."""
-    weights, chosen = logits.flatten(0, -2).float().softmax(-1).topk(choice.count)
+    """Each token's experts and their weights, both `(N, chosen)`."""
+    weights, chosen = logits.flatten(0, -2).float().softmax(-1).topk(choice.chosen)
     return chosen, weights / weights.sum(-1, keepdim=True) if choice.normalise else weights
 
 
@@ -211,6 +212,21 @@ def experts(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight,
         hidden = activate(product(flat[tokens], fc_1, expert), choice.activation, product(flat[tokens], fc_2, expert))
         out = out.index_add(0, tokens, product(hidden, proj, expert) * weights[tokens, ranks, None])
     return out.view(x.shape).to(x.dtype)
+
+
+def adapt(out: Tensor, x: Tensor, updates: LowRank, slots: Tensor | None) -> Tensor:
+    """Add to each row of a layer's output the update of that row's adapter, or of the first. `out` may be changed."""
+    down, up = updates.down.to(out.dtype), updates.up.to(out.dtype)
+    hidden = lookup(down, x) if updates.looks_up else F.linear(x.to(out.dtype), down)
+    if slots is not None:
+        ranks, slots = torch.arange(len(up), device=out.device), slots.view(*out.shape[:-1], 1).long()
+        hidden = torch.where((updates.starts[slots] <= ranks) & (ranks < updates.starts[slots + 1]), hidden, 0)
+    return out + hidden.to(out.dtype) @ up
+
+
+def select(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
+    """`other` in the rows of this slot, and `out`, which may be changed, in the rest."""
+    return torch.where(slots.view(*out.shape[:-1], 1) == slot, other, out)
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:

@@ -1,7 +1,7 @@
 """From a model and options to a plan, and from the plan to a model that runs."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -15,9 +15,11 @@ from litgen.model.general import General, build_on_meta
 from litgen.ops.memory import memory_errors
 from litgen.ops.transfer import copies_directly
 from litgen.options import LoadOptions, spell_size
+from litgen.placement.adapter_matching import Adapter, read_adapter
+from litgen.placement.adapters import carry_merged, merge, unties
 from litgen.placement.devices import is_count, resolve_devices
 from litgen.placement.foreign import Foreign
-from litgen.placement.forms import Forms, block_of, forms_on
+from litgen.placement.forms import EMBEDDING, HEAD, Forms, block_of, forms_on
 from litgen.placement.hooks import join_blocks
 from litgen.placement.matching import some
 from litgen.placement.partition import chunk_sizes
@@ -87,20 +89,40 @@ def planner_for(
     )
 
 
+def with_adapters(
+    model: Any, forms: Forms, adapters: Iterable[Adapter], merged: Adapter | None, options: LoadOptions
+) -> Forms:
+    """The weights' forms, and all that adapters add to them."""
+    forms, separate = dict(forms), list(adapters)
+    if merged is not None and (options.quantize or any(form.packing for form in forms.values())):
+        separate.append(merged)
+    elif merged is not None and unties(merged):
+        forms.setdefault(HEAD, forms[EMBEDDING])
+    for index, adapter in enumerate(separate):
+        forms |= adapter.forms(model, f"adapter_{index}")
+    return forms
+
+
+def adapter_to_merge(model: Decoder, source: Source | None, options: LoadOptions) -> Adapter | None:
+    if options.merge_adapter is not None and source is None:
+        raise LitgenError("merge_adapter needs a checkpoint, so that no adapter is merged into the same weights twice.")
+    return None if options.merge_adapter is None else read_adapter(model, source, options.merge_adapter)
+
+
 def _accepted(planner: Planner) -> Plan:
     if planner.plan.shortfall:
         raise LitgenError(planner.refusal())
     return planner.plan
 
 
-def plan_in_place(model: Decoder, length: int | None, sequences: int) -> Plan:
+def plan_in_place(model: Decoder, length: int | None, sequences: int, adapters: Iterable[Adapter]) -> Plan:
     """The plan for a model that stays where it is."""
     check_length(length or model.max_seq_length, model.config)
     runs = [(device, len(list(run))) for device, run in groupby(next(b.parameters()).device for b in model.blocks)]
     sequences = 1 if isinstance(model, General) else sequences
     runs = runs if runs[0][0] == model.root else [(model.root, 0), *runs]
     rooms, sizes = rooms_for([device for device, _ in runs], None, model), [size for _, size in runs]
-    forms = origin_of(model, None, LoadOptions()).forms()
+    forms = with_adapters(model, origin_of(model, None, LoadOptions()).forms(), adapters, None, LoadOptions())
     return _accepted(Planner(model.config, forms, LoadOptions(), rooms, sequences, length, model.max_seq_length, sizes))
 
 
@@ -123,13 +145,21 @@ def place(
     length: int | None,
     sequences: int,
     root: torch.device | None = None,
+    adapters: Iterable[Adapter] = (),
 ) -> Plan:
-    """Plan, then give the model its weights, rotary tables and hooks. It is left without a cache."""
+    """Plan, with room for the adapters; then give the model its weights, rotary tables and hooks, but no cache."""
     model.check_not_lent()
     origin = origin_of(model, source, options)
     forecast = origin.forms()
     model.clear_kv_cache()
-    planner = planner_for(model, forecast, options, length, sequences, root=root)
+    merged = adapter_to_merge(model, source, options)
+
+    def planner_of(forms: Forms) -> Planner:
+        return planner_for(
+            model, with_adapters(model, forms, adapters, merged, options), options, length, sequences, root=root
+        )
+
+    planner = planner_of(forecast)
     plan = _accepted(planner)
     if notice := spill_notice(planner, source.download_bytes() if source else 0):
         warnings.warn(notice, stacklevel=3)
@@ -137,7 +167,7 @@ def place(
         copies_directly(*neighbours)  # found out before the long load
     forms = forecast
     if isinstance(origin, Checkpoint) and (forms := origin.fetch()) != forecast:
-        plan = _accepted(planner_for(model, forms, options, length, sequences, root=root))
+        plan = _accepted(planner_of(forms))
     if source is None and is_on_meta(model):
         warnings.warn("The model is on the meta device and has no checkpoint, so it gets random weights.", stacklevel=3)
 
@@ -148,6 +178,9 @@ def place(
         origin.fill({name: (final[device][name], device) for name, device in devices.items()})
         for block, device in zip(model.blocks, blocks, strict=True):
             block.to(device)  # buffers of modules that a user put in
+        carry_merged(model.module, keep=source is None)
+        if merged is not None and isinstance(model, GPT):
+            merge(model, merged)
         model.max_seq_length = plan.length
     join_blocks(model, plan)
     return plan

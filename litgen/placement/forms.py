@@ -48,8 +48,10 @@ def named_weights(module: nn.Module) -> dict[str, Weight]:
     return weights
 
 
-def own_weights(model: GPT) -> dict[str, Weight]:
-    return {name: weight for name, weight in named_weights(model).items() if name != HEAD or not model.is_tied}
+def own_weights(model: GPT, *, tied: bool = False) -> dict[str, Weight]:
+    """Without adapters' copies, and without a tied head unless `tied` asks for it."""
+    weights = {name: weight for name, weight in named_weights(model).items() if ".stand_ins." not in name}
+    return {name: weight for name, weight in weights.items() if name != HEAD or tied or not model.is_tied}
 
 
 def form_of(weight: Weight) -> Form:

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,8 +26,12 @@ class Piece(NamedTuple):
     """Some of a parameter's rows, as a checkpoint should have them."""
 
     name: str
-    count: int  # the rows that the stored tensor has
+    size: int  # the rows that the stored tensor has
     rows: np.ndarray | None  # those that are ours, in our order; `None` is all
+
+    @property
+    def taken(self) -> int:
+        return self.size if self.rows is None else len(self.rows)
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Match:
             return
         done, step = 0, max(1, _SLICE // math.prod(self.shape[1:]))
         for part, piece in zip(self.parts, self.pieces, strict=True):
-            index = np.arange(piece.count) if piece.rows is None else piece.rows
+            index = np.arange(piece.size) if piece.rows is None else piece.rows
             for wanted in np.split(index, range(step, len(index), step)):
                 rows = part.rows(slice(int(wanted.min()), int(wanted.max()) + 1))
                 if (np.diff(wanted) != 1).any():
@@ -66,6 +71,11 @@ def some(names: Iterable[str]) -> str:
     """A list that stays readable when it is long."""
     names = list(names)
     return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+
+
+def shortener(family: Family) -> Callable[[str], str]:
+    """Drops the family's prefixes from a stored name."""
+    return partial(re.compile(rf"(?:^|(?<=\.))(?:{'|'.join(map(re.escape, family.prefixes))})").sub, "")
 
 
 def spellings(name: str, shape: tuple[int, ...], family: Family, config: Config) -> list[tuple[list[Piece], bool]]:
@@ -93,7 +103,7 @@ def _check(match: Match) -> None:
         where = f"{part.name} in {part.file.path}"
         if isinstance(part, StoredTensor) and not part.is_float:
             raise LitgenError(f"{where} is {part.dtype}, but with no quantization_config weights must be floats.")
-        needed = match.shape[::-1] if match.transposed else (piece.count, *match.shape[1:])
+        needed = match.shape[::-1] if match.transposed else (piece.size, *match.shape[1:])
         if needed != ((math.prod(part.shape[:-1]), part.shape[-1]) if len(part.shape) == 3 else part.shape):
             raise LitgenError(f"{where} has shape {part.shape}, but the config needs {needed}.")
         if _storage(part) != _storage(match.parts[0]):
@@ -114,10 +124,10 @@ def _is_filler(name: str, tensors: dict[str, Any]) -> bool:
 
 def match_tensors(model: GPT, tensors: dict[str, Any], family: Family, where: str) -> dict[str, Match]:
     """A match for each parameter. A tied head has none, unless the checkpoint's head differs from its embedding."""
-    prefix = re.compile(rf"(?:^|(?<=\.))(?:{'|'.join(map(re.escape, family.prefixes))})")
+    shorten = shortener(family)
     found: dict[str, Any] = {}
     for name, tensor in tensors.items():
-        short = prefix.sub("", name)
+        short = shorten(name)
         is_weight = not name.endswith(family.not_weights) and not short.startswith(OTHER_PARTS)
         if is_weight and found.setdefault(short, tensor) is not tensor:
             raise LitgenError(f"{where} holds one weight under two names: {name} and {found[short].name}.")

@@ -34,7 +34,7 @@ class Origin(Protocol):
         """Give the model its weights."""
 
 
-def _assign(model: GPT, name: str, weight: Weight) -> None:
+def assign(model: nn.Module, name: str, weight: Weight) -> None:
     path, _, attribute = name.rpartition(".")
     owner = model.get_submodule(path)
     old = getattr(owner, attribute)
@@ -48,14 +48,14 @@ def _assign(model: GPT, name: str, weight: Weight) -> None:
 def _new_weights(model: GPT, homes: Homes) -> Iterator[dict[str, Weight]]:
     """Weights to fill. The model gets them only when all are full, and is on the meta device until then."""
     for name, form in {name: form_of(weight) for name, weight in named_weights(model).items()}.items():
-        _assign(model, name, torch.empty(form.shape, dtype=form.dtype, device="meta"))
+        assign(model, name, torch.empty(form.shape, dtype=form.dtype, device="meta"))
     if HEAD not in homes:
         model.tie_head()
     # All are mapped before any is written, so that neighbours share huge pages.
     weights = {name: form.blank(device) for name, (form, device) in homes.items()}
     yield weights
     for name, weight in weights.items():
-        _assign(model, name, weight)
+        assign(model, name, weight)
     if HEAD not in homes:
         model.tie_head()
 
@@ -170,6 +170,6 @@ class Loaded(Random):
                 _write(
                     name, partial(_slices_on, torch.atleast_1d(weight), device), moved if form.shape else moved[None]
                 )
-                _assign(model, name, moved)
+                assign(model, name, moved)
                 if HEAD not in homes:
                     model.tie_head()

@@ -11,7 +11,8 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from litgen.ops import cuda, reference
-from litgen.ops.cuda import launch, matmul, packed, paged, recurrent, rowwise
+from litgen.ops.cuda import adapters, launch, matmul, packed, paged, recurrent, rowwise
+from litgen.ops.low_rank import LowRank, Update
 from litgen.ops.packed import Packed
 from tests.support.packing import PACKINGS
 from tests.support.paging import attention_case, recurrence_case
@@ -39,6 +40,9 @@ def launch_all(dtype):
     if dtype == torch.float16:
         matmul.product(x, Packed((128 * 64, 4096), PACKINGS[0], dtype, x.device), None, height, starts)
         matmul.product(x, blank(128 * 64, 4096), None, height, starts)
+        updates = LowRank({1: Update(x, x)}, 2, x, looks_up=False)
+        for slots in (None, torch.zeros(2, dtype=torch.int32)):
+            adapters.adapt(x, x, updates, slots)
         recurrence_case(recurrent.recur, dtype)
     packed.lookup(Packed((64, 4096), PACKINGS[2], dtype, x.device), torch.zeros(2, dtype=torch.int32))
     shapes = {torch.bfloat16: [(32, 8, 128, 64, 0)], torch.float16: [(7, 1, 80, 10, 8), (8, 4, 256, 128, 0)]}

@@ -11,7 +11,8 @@ from litgen import GPT, LLM, Config, SamplingParams
 from litgen.generate.bench import write_number_tokenizer
 from litgen.generate.sequentially import chunk_sizes
 from litgen.ops import reference
-from litgen.ops.cuda import matmul, mixture, packed, paged, recurrent, rowwise
+from litgen.ops.cuda import adapters, matmul, mixture, packed, paged, recurrent, rowwise
+from litgen.ops.low_rank import LowRank, Update
 from tests.support.packing import PACKINGS, experts_case, packed_case
 from tests.support.paging import attention_case, recurrence_case
 
@@ -77,6 +78,19 @@ def check_experts(device, dtype):
     for packing, rows, height in ((None, 1, 16), (None, 50, 16), (PACKINGS[0], 50, 64)):
         arguments = experts_case(packing, rows, dtype, device)
         close(mixture.experts(*arguments, height), reference.experts(*arguments), dtype)
+
+
+def check_adapters(device, dtype):
+    noise, ids = _noise(device, dtype), torch.tensor([3, 0, 1099, 7], device=device)
+    updates = {1: Update(noise(3, 1100), noise(3, 300)), 3: Update(noise(21, 1100), noise(21, 300))}
+    for x in (noise(4, 1100) / 30, ids):
+        stacked, out = LowRank(updates, 4, noise(0), looks_up=x is ids), noise(4, 300)
+        expected = out.double()
+        for row, slot in ((0, 3), (2, 1)):
+            down, up = (factor.double() for factor in updates[slot])
+            expected[row] += (down[:, ids[row]] if x is ids else down @ x[row].double()) @ up
+        close(adapters.adapt(out, x, stacked, torch.tensor([3, 0, 1, 2], device=device).int()), expected, dtype)
+        close(adapters.adapt(out, x, stacked, None)[2], expected[2], dtype)
 
 
 def check_recurrence(device, dtype):

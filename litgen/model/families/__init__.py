@@ -18,7 +18,7 @@ from litgen.model.families import (
     qwen3_moe,
 )
 from litgen.model.families.family import Family, Settings
-from litgen.source import LITGPT_CONFIG, Source, read_settings
+from litgen.source import ADAPTER_CONFIG, LITGPT_CONFIG, Source, read_settings
 
 FAMILIES = {  # by `model_type`
     "bloom": bloom.FAMILY,
@@ -51,6 +51,10 @@ OTHER_PARTS = ("vision_tower.", "vision_model.", "visual.", "multi_modal_project
 
 
 def _decoder_settings(source: Source) -> Settings:
+    if "config.json" not in source and ADAPTER_CONFIG in source:
+        raise LitgenError(
+            f"{source.name} is an adapter. Give its base model as the checkpoint, and it as merge_adapter."
+        )
     if "config.json" not in source:
         raise LitgenError(f"{source.name} is not a checkpoint: it has neither config.json nor {LITGPT_CONFIG}.")
     settings = source.settings("config.json")

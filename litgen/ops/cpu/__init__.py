@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from litgen.ops.batch import PAGE_SIZE, Batch, Heads, Recurrence, page_pool, state_pool
-from litgen.ops.cpu import matmul, mixture, packed, paged, recurrent, rowwise
+from litgen.ops.cpu import adapters, matmul, mixture, packed, paged, recurrent, rowwise
 from litgen.ops.cpu.program import empty, launch
 from litgen.ops.cpu.replay import Replay, narrow
 from litgen.ops.cpu.sampling import sample
 from litgen.ops.cpu.simd import WIDTH
+from litgen.ops.low_rank import LowRank
 from litgen.ops.packed import Packed, Weight
 from litgen.ops.reference import Choice
 from litgen.ops.transfer import constant
@@ -173,7 +174,7 @@ def recur(
 
 
 def experts(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, choice: Choice) -> Tensor:
-    rows, count, k = _rows(x), logits.shape[-1], choice.count
+    rows, count, k = _rows(x), logits.shape[-1], choice.chosen
     _expect((*x.shape[:-1], count), logits)
     starts, chosen, places, tokens = (empty(size).view(torch.int32) for size in (count + 1, *[rows * k] * 3))
     weights, out = empty(rows * k), empty(*x.shape[:-1], len(proj) // count)
@@ -182,4 +183,25 @@ def experts(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight,
     x = lookup(x.flatten(0, -2), tokens)
     hidden = activate(_product(x, fc_1, starts, count), choice.activation, _product(x, fc_2, starts, count))
     launch(mixture.combine, rows, out, _product(hidden, proj, starts, count), places, weights, k, out.shape[-1])
+    return out
+
+
+def adapt(out: Tensor, x: Tensor, updates: LowRank, slots: Tensor | None) -> Tensor:
+    rows, (ranks, outputs), whose = _rows(out), updates.up.shape, (updates.starts, slots)
+    _expect((rows,), slots)
+    _expect((*out.shape[:-1], outputs), out)
+    if updates.looks_up:
+        hidden = lookup(updates.down, x)
+    else:
+        _expect((ranks, x.shape[-1]), updates.down)
+        hidden = empty(rows, ranks)
+        launch(adapters.shrink, rows, hidden, x, updates.down, *whose, ranks, x.shape[-1])
+    launch(adapters.expand, rows, out, hidden, updates.up, updates.reach, *whose, ranks, outputs)
+    return out
+
+
+def select(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
+    _expect(out.shape, other)
+    _expect((_rows(out),), slots)
+    launch(adapters.select, _rows(out), out, other, slots, slot, out.shape[-1])
     return out

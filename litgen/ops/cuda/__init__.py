@@ -7,10 +7,11 @@ from torch import Tensor
 
 from litgen.ops import reference
 from litgen.ops.batch import Batch, Heads, Recurrence, page_pool, state_pool
-from litgen.ops.cuda import fusion, matmul, mixture, packed, paged, recurrent, rowwise, trust
+from litgen.ops.cuda import adapters, fusion, matmul, mixture, packed, paged, recurrent, rowwise, trust
 from litgen.ops.cuda.fusion import add
 from litgen.ops.cuda.probe import attention_agrees, recurrence_agrees
 from litgen.ops.cuda.replay import Replay
+from litgen.ops.low_rank import LowRank
 from litgen.ops.packed import Packed, Weight
 from litgen.ops.reference import Choice, sample
 
@@ -133,5 +134,22 @@ def experts(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight,
     fusion.settle()
     if not x.numel():
         return x
-    rows_each = 2 * x.shape[:-1].numel() * choice.count // logits.shape[-1]  # the busier experts get twice the mean
+    rows_each = 2 * x.shape[:-1].numel() * choice.chosen // logits.shape[-1]  # the busier experts get twice the mean
     return _experts(x, logits, fc_1, fc_2, proj, choice, matmul.height_for(x, rows_each))
+
+
+def adapt(out: Tensor, x: Tensor, updates: LowRank, slots: Tensor | None) -> Tensor:
+    fusion.settle()
+
+    def agrees() -> bool:  # with a slot that has an update, which a first real step need not
+        whose = None if slots is None else torch.full_like(slots, max(updates.updates()))
+        return trust.agree(*(ops.adapt(out * 0, x, updates, whose) for ops in (adapters, reference)))
+
+    variant = (out.dtype, out.shape[-1], updates.down.shape[1], updates.up.dtype, updates.looks_up, slots is None)
+    is_right = out.numel() and trust.passes("adapter", variant, out.device, agrees)
+    return (adapters if is_right else reference).adapt(out, x, updates, slots)
+
+
+def select(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
+    fusion.settle()
+    return reference.select(out, other, slots, slot)

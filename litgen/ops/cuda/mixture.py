@@ -12,7 +12,7 @@ def experts(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight,
     chosen, weights = route(logits, choice)
     ranked, pairs = chosen.flatten().sort(stable=True)  # a pair is one of a token's choices
     starts = torch.searchsorted(ranked, torch.arange(logits.shape[-1] + 1, device=x.device), out_int32=True)
-    rows = x.flatten(0, -2).index_select(0, pairs // choice.count)
+    rows = x.flatten(0, -2).index_select(0, pairs // choice.chosen)
     gate, up = (matmul.product(rows, matrix, None, height, starts) for matrix in (fc_1, fc_2))
     results = matmul.product(rowwise.activate(gate, choice.activation, up), proj, None, height, starts)
     by_token = torch.empty_like(results).index_copy_(0, pairs, results).view(*weights.shape, -1)

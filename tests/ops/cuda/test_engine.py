@@ -1,5 +1,7 @@
 """The whole GPU path, with its streams, events, graphs and kernels, on the adversarial double."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -8,8 +10,9 @@ from litgen.engine.pipeline import Pipeline
 from litgen.ops import cuda
 from litgen.ops.cuda import paged, rowwise, trust
 from tests.support import queued
+from tests.support.adapters import assert_follows, write_adapter
 from tests.support.gpu_checks import MIXED, generate, same_answers, write_model
-from tests.support.tiny import assert_close, load, random_ids
+from tests.support.tiny import assert_close, load, random_ids, theirs
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::RuntimeWarning")
 THREE = ["sim:0", "sim:1", "sim:2"]
@@ -42,6 +45,20 @@ def test_experts_windows_and_states_are_captured_with_no_wait_for_the_device(fak
         found = generate(["sim:0", "sim:1"], changes=MIXED)
     assert mode.runtime.replays
     same_answers(found, generate(["cpu"], changes=MIXED))
+
+
+def test_adapters_in_captured_steps(fake_cuda, checkpoint, tmp_path):
+    base = checkpoint(num_hidden_layers=2, num_attention_heads=2)
+    expected = write_adapter(tmp_path, base, target_modules=["v_proj", "embed_tokens"], modules_to_save=["lm_head"])
+    params = SamplingParams(temperature=0, max_new_tokens=4, logprobs=5, ignore_eos=True)
+    with fake_cuda() as mode, LLM(base, devices="sim:0,sim:1", split=[1, 1], max_batch_size=2) as llm:
+        (plain,) = llm.start([1, 2], params)
+        plain.wait_for_tokens(1)
+        llm.add_adapter("a", tmp_path)
+        results = [*llm.generate([1, 2], replace(params, adapter="a")), plain.result()]
+    assert mode.runtime.replays
+    for result, model in zip(results, (expected, theirs(str(base))), strict=True):
+        assert_follows(result, model)
 
 
 def test_quantised_weights_in_captured_steps(fake_cuda):

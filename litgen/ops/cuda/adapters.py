@@ -1,0 +1,64 @@
+"""Kernels that apply each row's own adapter. With no `slots`, every row has the first."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from litgen.ops.cuda.launch import launch
+from litgen.ops.cuda.rowwise import lookup
+from litgen.ops.low_rank import LowRank
+
+
+@triton.jit
+def _ranks(starts: tensor, slots: tensor) -> tuple:
+    slot = 1
+    if slots is not None:
+        slot = tl.load(slots + tl.program_id(0))
+    return tl.load(starts + slot), tl.load(starts + slot + 1)
+
+
+@triton.jit(do_not_specialize=["ranks"])
+def _shrink(
+    hidden: tensor, x: tensor, down: tensor, starts: tensor, slots: tensor, ranks: tensor,
+    INPUTS: constexpr, R: constexpr, K: constexpr,
+) -> None:  # fmt: skip
+    first, end = _ranks(starts, slots)
+    row, rank = tl.program_id(0).to(tl.int64), first + tl.program_id(1) * R + tl.arange(0, R)
+    if first + tl.program_id(1) * R < end:
+        sums = tl.zeros((R, K), tl.float32)
+        for start in range(0, INPUTS, K):
+            k = start + tl.arange(0, K)[None, :]
+            weights = tl.load(down + rank[:, None] * INPUTS + k, (rank < end)[:, None] & (k < INPUTS), other=0.0)
+            sums += weights.to(tl.float32) * tl.load(x + row * INPUTS + k, k < INPUTS, other=0.0)
+        tl.store(hidden + row * ranks + rank, tl.sum(sums, 1), rank < end)
+
+
+@triton.jit(do_not_specialize=["ranks"])
+def _expand(
+    out: tensor, base: tensor, hidden: tensor, up: tensor, starts: tensor, slots: tensor, ranks: tensor,
+    OUTPUTS: constexpr, R: constexpr, N: constexpr,
+) -> None:  # fmt: skip
+    first, end = _ranks(starts, slots)
+    row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * N + tl.arange(0, N)
+    sums = tl.load(base + row * OUTPUTS + n, n < OUTPUTS).to(tl.float32)
+    for start in range(first, end, R):
+        rank = start + tl.arange(0, R)[:, None]
+        weights = tl.load(
+            up + rank.to(tl.int64) * OUTPUTS + n[None, :], (rank < end) & (n < OUTPUTS)[None, :], other=0.0
+        )
+        sums += tl.sum(weights.to(tl.float32) * tl.load(hidden + row * ranks + rank, rank < end, other=0.0), 0)
+    tl.store(out + row * OUTPUTS + n, sums, n < OUTPUTS)
+
+
+def adapt(base: Tensor, x: Tensor, updates: LowRank, slots: Tensor | None) -> Tensor:
+    rows, (ranks, outputs), whose = base.shape[:-1].numel(), updates.up.shape, (updates.starts, slots)
+    if updates.looks_up:
+        hidden = lookup(updates.down, x)
+    else:
+        hidden, grid = base.new_empty(rows, ranks, dtype=torch.float32), (rows, triton.cdiv(updates.most_ranks, 4))
+        launch(_shrink, grid, hidden, x, updates.down, *whose, ranks, INPUTS=x.shape[-1], R=4, K=1024)
+    out, grid = base.new_empty(base.shape), (rows, triton.cdiv(outputs, 256))
+    launch(_expand, grid, out, base, hidden, updates.up, *whose, ranks, OUTPUTS=outputs, R=16, N=256)
+    return out

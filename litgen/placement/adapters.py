@@ -1,0 +1,111 @@
+"""Put adapters into a model: beside its weights for requests to choose from, or merged into them."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from litgen.errors import LitgenError
+from litgen.model import GPT
+from litgen.model.modules import Adaptable, Embedding
+from litgen.ops import reference
+from litgen.ops.low_rank import LowRank, Update
+from litgen.ops.memory import compute_dtype
+from litgen.ops.packed import Packed
+from litgen.placement.adapter_matching import Adapter
+from litgen.placement.forms import EMBEDDING, HEAD
+from litgen.placement.weights import assign
+
+_ROWS_AT_ONCE = 1024
+
+
+def _stacked(module: Any, updates: Mapping[int, Update], slots: int) -> LowRank | None:
+    device = module.weight.device
+    like = torch.empty(0, dtype=compute_dtype(device, module.weight.dtype), device=device)
+    return LowRank(updates, slots, like, looks_up=isinstance(module, Embedding)) if updates else None
+
+
+def _replaced(weight: Any, pieces: list[tuple[int, Tensor]]) -> Tensor | None:
+    """The weight with these rows in it, or `None` if it has them already."""
+    if isinstance(weight, Packed):
+        whole = reference.lookup(weight, torch.arange(len(weight), device=weight.device))
+        whole = whole if weight.order is None else whole[:, weight.order.argsort()]
+    elif all(torch.equal(weight[start : start + len(rows)].cpu().float(), rows) for start, rows in pieces):
+        return None
+    else:
+        whole = weight.detach().to(compute_dtype(weight.device, weight.dtype), copy=True)
+    for start, rows in pieces:
+        whole[start : start + len(rows)].copy_(rows)
+    return whole
+
+
+def _stand_in(module: Any, path: str, adapter: Adapter) -> nn.Module | None:
+    """A copy of the module with the adapter's own weights, sharing the rest."""
+    kinds = [kind for kind in ("weight", "bias") if f"{path}.{kind}" in adapter.replacements]
+    changed = {kind: _replaced(getattr(module, kind), adapter.replacements[f"{path}.{kind}"]) for kind in kinds}
+    if all(weight is None for weight in changed.values()):
+        return None
+    twin = copy.copy(module)
+    twin._parameters, twin._modules = dict(module._parameters), dict(module._modules)
+    twin.adapters = twin.stand_ins = None
+    for kind, weight in changed.items():
+        if weight is not None:
+            assign(twin, kind, weight)
+    return twin
+
+
+def prepare(model: GPT, slots: int, added: Mapping[int, Adapter], removed: set[int]) -> Callable[[], None]:
+    """Build all that the change needs, touching nothing, and return the function that makes it."""
+    changes = []
+    for path, module in model.named_modules():
+        if not isinstance(module, Adaptable) or ".stand_ins." in path:
+            continue
+        updates = module.adapters.updates() if module.adapters else {}
+        stand_ins: dict[int, Any] = {int(slot): twin for slot, twin in (module.stand_ins or {}).items()}
+        updates |= {slot: adapter.updates[path] for slot, adapter in added.items() if path in adapter.updates}
+        stand_ins |= {slot: _stand_in(module, path, adapter) for slot, adapter in added.items()}
+        kept = {str(slot): twin for slot, twin in stand_ins.items() if twin is not None and slot not in removed}
+        stacked = _stacked(module, {slot: update for slot, update in updates.items() if slot not in removed}, slots)
+        changes.append((module, stacked, nn.ModuleDict(kept) if kept else None))
+
+    def make() -> None:
+        for module, stacked, twins in changes:
+            module.adapters, module.stand_ins = stacked, twins
+
+    return make
+
+
+def unties(adapter: Adapter) -> bool:
+    return bool({"transformer.wte", "lm_head"} & adapter.modules)
+
+
+def merge(model: GPT, adapter: Adapter) -> None:
+    """Fold the adapter into the weights. Beside packed ones, which would round it away, it stays separate."""
+    if model.is_tied and unties(adapter) and not isinstance(model.lm_head.weight, Packed):
+        assign(model, HEAD, model.get_parameter(EMBEDDING).detach().clone())
+    for name, pieces in adapter.replacements.items():
+        path, _, kind = name.rpartition(".")
+        old = getattr(model.get_submodule(path), kind)
+        if (weight := _replaced(old, pieces)) is not None:
+            assign(model, name, weight.to(old.dtype))
+    for path, update in adapter.updates.items():
+        module: Any = model.get_submodule(path)
+        if isinstance(module.weight, Packed):
+            module.merged = _stacked(module, {1: update}, 2)
+            continue
+        down, up = (factor.to(module.weight.device) for factor in update)
+        by_row, by_column = (down.T, up) if isinstance(module, Embedding) else (up.T, down)
+        for rows, factors in zip(module.weight.split(_ROWS_AT_ONCE), by_row.split(_ROWS_AT_ONCE), strict=True):
+            if not rows.copy_(torch.addmm(rows.float(), factors, by_column)).isfinite().all():
+                raise LitgenError(
+                    f"Merged with the adapter, {path} is too large for {rows.dtype}. Use precision 32-true."
+                )
+
+
+def carry_merged(model: nn.Module, *, keep: bool) -> None:
+    """Let updates that stayed separate follow their weights to a new device, or go with the old weights."""
+    for module in model.modules():
+        if isinstance(module, Adaptable) and module.merged is not None:
+            module.merged = _stacked(module, module.merged.updates(), 2) if keep else None
