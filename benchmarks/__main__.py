@@ -56,12 +56,18 @@ class Table:
         return {name: [self.workers.enter_context(worker) for worker in settings[name]()] for name in names}
 
     def compare(
-        self, title: str, unit: str, run: Callable[[Any], float], ours: Any, others: dict[str, list[Any]]
+        self,
+        title: str,
+        unit: str,
+        run: Callable[[Any], float],
+        ours: Any,
+        others: dict[str, list[Any]],
+        warm_up: Any = None,
     ) -> float:
         """Print the median of our figure, and of its ratio to each other's within a round."""
         better = min if unit == "s" else max
         for contender in (ours, *(setting for settings in others.values() for setting in settings)):
-            run(contender)
+            (warm_up or run)(contender)
         best = {
             name: better(settings, key=run) if len(settings) > 1 else settings[0] for name, settings in others.items()
         }
@@ -174,6 +180,25 @@ def adapters(table: Table) -> None:
         table.decode(f"135M adapters, {title}", prompts[:streams], 64, ours, base | others)
 
 
+def processes(table: Table) -> None:
+    alone = dict(threads=1, pinned=True, max_seq_length=4096, max_batch_size=16)
+    one, two = {"1 process": [table.litgen("1B", **alone)]}, table.litgen("1B", processes=2, **alone)
+    prompts = random_prompts(16, 4, VOCABULARY)
+    table.decode("1B, 2 processes, one stream", prompts[:1], 12, two, one)
+    table.decode("1B, 2 processes, 16 streams", prompts, 12, two, one)
+    even, long = table.litgen("1B", processes=2, split=[8, 8], **alone), random_prompts(1, 2048, VOCABULARY)
+    table.compare(
+        "1B, 2 processes, a prompt of 2,048",
+        "tokens/s",
+        lambda worker: 2048 / worker.call("complete", prompts=long, new_tokens=1),
+        even,
+        one,
+        warm_up=lambda worker: worker.call("complete", prompts=prompts[:1], new_tokens=1),
+    )
+    peak, share = even.call("second_rank_memory", tokens=2048)
+    table.sizes("1B, the second process's peak memory", "GB", peak, "its share", share)
+
+
 def start_up(table: Table) -> None:
     def run(command: list[Any]) -> float:
         start = time.perf_counter()
@@ -254,6 +279,7 @@ GROUPS: dict[str, Callable[[Table], None]] = {
             divergence,
             families,
             adapters,
+            processes,
             overheads,
             start_up,
             streams,

@@ -106,7 +106,7 @@ def time_size(table: Table, size: str, preset: str, device: str, prompt_tokens: 
     opened = partial(bench.random_llm, preset, max_seq_length=2 * prompt_tokens, **bench.PLAIN)
     with opened(devices=[device]) as llm:
         rate = table.add(f"{size} decode", f"{H100_DECODE[size]}", lambda: decode(llm), "tokens/s")
-        table.add(f"{size} weights read", "", lambda: rate * bench.bytes_per_token(llm) / 1e9, "GB/s")
+        table.add(f"{size} weights read", "", lambda: rate * llm.plan.token_bytes / 1e9, "GB/s")
         table.add(f"{size} decode, 64 streams", "6000" * (size == "8B"), lambda: decode(llm, 64), "tokens/s")
         title = f"{size} prefill of {prompt_tokens}"
         table.add(title, "55" * (size == "8B"), lambda: prefill_share(llm, prompt_tokens), "% of the matmul rate")

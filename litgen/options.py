@@ -174,6 +174,27 @@ class LoadOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ParallelOptions:
+    """How many processes share the model.
+
+    Args:
+        processes: Run the stages in this many processes. Then devices and max_memory have an entry for each rank.
+        tensor_parallel: Cut each stage's matrices over this many ranks.
+    """
+
+    processes: int = 1
+    tensor_parallel: int = 1
+
+    def __post_init__(self) -> None:
+        check_number(self, "processes", int, 1, 128)
+        check_number(self, "tensor_parallel", int, 1, 64)
+
+    @property
+    def ranks(self) -> int:
+        return self.processes * self.tensor_parallel
+
+
+@dataclass(frozen=True, kw_only=True)
 class AdapterOptions:
     """Adapters for requests to choose from.
 
@@ -234,7 +255,7 @@ class EngineOptions:
         check_switches(self, "prefix_cache", "speculate")
 
 
-LLM_OPTIONS = (LoadOptions, AdapterOptions, TextOptions, ContextOptions, EngineOptions)
+LLM_OPTIONS = (LoadOptions, ParallelOptions, AdapterOptions, TextOptions, ContextOptions, EngineOptions)
 
 
 def pick(kind: type[Options], values: Mapping[str, Any]) -> Options:

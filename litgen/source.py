@@ -91,6 +91,15 @@ class Source:
         else:
             raise LitgenError(f"There is no checkpoint at {self.name}.")
 
+    @property
+    def address(self) -> list[str | None]:
+        """The name and revision by which another process finds the same files."""
+        return (
+            [self.name, self._commit.resolved]
+            if self.on_hub
+            else [os.path.abspath(os.path.expanduser(self.name)), None]
+        )
+
     def __contains__(self, file: str) -> bool:
         return file in self._files
 

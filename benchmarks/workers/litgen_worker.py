@@ -1,3 +1,4 @@
+import os
 import time
 from typing import Any
 
@@ -18,8 +19,21 @@ class Litgen:
     def __init__(self, model: str, threads: int, sampling: dict[str, Any] | None = None, **options: Any) -> None:
         torch.set_num_threads(threads)
         self.bare = psutil.Process().memory_info().rss
+        pinned = options.pop("pinned", False)
         opener = bench.random_llm if options.pop("random", False) else LLM
         self.llm, self.sampling = opener(model, **{"devices": "cpu", **bench.PLAIN, **options}), sampling or {}
+
+        if pinned:
+            ranks = [os.getpid(), *(self.llm.parallel.crew.process_ids if self.llm.parallel else ())]
+            for rank, core in zip(ranks, sorted(os.sched_getaffinity(0)), strict=False):
+                for thread in psutil.Process(rank).threads():
+                    os.sched_setaffinity(thread.id, {core})
+
+    def second_rank_memory(self, tokens: int) -> list[int]:
+        """Its peak above the bare imports, and its weights with the cache of so many tokens."""
+        crew, stage = self.llm.parallel.crew, self.llm.plan.stages[1]
+        peak = crew.answers(crew.ask_all("memory"))[1]["cpu"]
+        return [peak - self.bare, stage.weight_bytes + stage.cache_bytes * tokens // self.llm.max_seq_length]
 
     def decode(self, prompts: list[list[int]], new_tokens: int) -> float:
         return bench.time_decoding(self.llm, prompts, new_tokens, **self.sampling).tokens_per_second
@@ -47,7 +61,7 @@ class Litgen:
         }
 
     def bytes_per_token(self) -> int:
-        return bench.bytes_per_token(self.llm)
+        return self.llm.plan.token_bytes
 
     def read_bandwidth(self) -> float:
         """Bytes a second, for a product that PyTorch's BLAS takes over a matrix far larger than any cache."""

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from litgen.cli.common import say
-from litgen.options import LoadOptions, check_number, llm_options
+from litgen.options import LoadOptions, ParallelOptions, check_number, llm_options
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class BenchOptions:
             check_number(self, name, int, 1, 4096 if name == "streams" else 1 << 24)
 
 
-OPTIONS = (BenchOptions, LoadOptions)
+OPTIONS = (BenchOptions, LoadOptions, ParallelOptions)
 DEFAULTS: dict[str, Any] = {}
 
 

@@ -9,8 +9,10 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
+from litgen import cluster
 from litgen.cli.arguments import parse
 from litgen.errors import LitgenError
+from litgen.options import ParallelOptions, pick
 
 COMMANDS = {
     "generate_sequentially": "Continue a prompt, with the model's layers split across devices.",
@@ -36,7 +38,15 @@ def _dispatch(arguments: Sequence[str]) -> int:
         raise LitgenError(f"There is no command {arguments[0]!r}. The commands are {', '.join(COMMANDS)}.")
     command = importlib.import_module(f"litgen.cli.{name}")
     values = parse(name, command.__doc__ or "", command.OPTIONS, command.DEFAULTS, arguments[1:])
-    return 0 if values is None else command.run(values) or 0
+    if values is None:
+        return 0
+    parallel = pick(ParallelOptions, values)
+    if parallel.ranks == 1 or name == "plan" or cluster.detect() is None:
+        return command.run(values) or 0
+    from litgen.distributed.parallel import launched_ranks
+
+    with launched_ranks(parallel):  # only the first gets past this
+        return command.run(values) or 0
 
 
 def main(arguments: Sequence[str]) -> int:

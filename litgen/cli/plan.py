@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from litgen.options import AdapterOptions, ContextOptions, LoadOptions, llm_options, spell_size
+from litgen.options import AdapterOptions, ContextOptions, LoadOptions, ParallelOptions, llm_options, spell_size
 
 _BAR = 40
 _PARTS = {"weight_bytes": "█", "cache_bytes": "▓", "working_bytes": "▒"}
@@ -24,7 +24,7 @@ class PlanOptions:
     json: bool = False
 
 
-OPTIONS = (PlanOptions, LoadOptions, AdapterOptions, ContextOptions)
+OPTIONS = (PlanOptions, LoadOptions, ParallelOptions, AdapterOptions, ContextOptions)
 DEFAULTS: dict[str, Any] = {}
 
 
@@ -36,7 +36,11 @@ def _draw(stage: dict[str, Any], is_root: bool) -> str:
         bar = bar.ljust(round(_BAR * used / whole), glyph)
     first, count, free = stage["first_block"], stage["blocks"], stage["usable_bytes"] - used
     holds = f"blocks {first}-{first + count - 1}" if count else "no blocks"
-    sizes = ", ".join(f"{part.removesuffix('_bytes')} {spell_size(stage[part])}" for part in _PARTS)
+    sizes = ", ".join(
+        f"{part.removesuffix('_bytes').replace('weight', 'weights')} {spell_size(stage[part])}" for part in _PARTS
+    )
+    if ranks := ", ".join(f"{rank['rank']} on {rank['device']}" for rank in stage["ranks"]):
+        sizes = f"{'each of ranks' if stage['ranks'][1:] else 'rank'} {ranks}: {sizes}"
     return (
         f"{stage['device']:8}{bar.ljust(_BAR, '·')}  {holds}{', embedding and head' * is_root}\n"
         f"{'':8}{sizes}, {'free' if free >= 0 else 'SHORT BY'} {spell_size(abs(free))}"

@@ -8,11 +8,11 @@ import torch
 from litgen.errors import LitgenError
 from litgen.ops.memory import memory_errors
 from litgen.placement.adapter_matching import Adapter
-from litgen.placement.adapters import prepare
 
 
 class Adapters:
-    def __init__(self) -> None:
+    def __init__(self, prepare: Callable[..., Callable[[], None]]) -> None:
+        self._prepare = prepare
         self.slots: dict[str, int] = {}
         self.leaving: set[int] = set()  # removed, but still loaded for the requests that have them
         self._count = 1  # slot 0 is the base model
@@ -51,4 +51,4 @@ class Adapters:
             torch.no_grad(),
             memory_errors("Remove another adapter, or lower max_memory."),
         ):
-            return prepare(model, self._count + more, added, removed)
+            return self._prepare(model, self._count + more, added, removed)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -13,7 +13,7 @@ from litgen.engine.pipeline import Pipeline, micro_batches_for
 from litgen.engine.request import Request
 from litgen.engine.sampler import Sampler
 from litgen.engine.scheduler import Limits, Scheduler
-from litgen.engine.stages import GeneralStage, ModuleStage, build_stages
+from litgen.engine.stages import GeneralStage, ModuleStage, Stage, build_stages
 from litgen.engine.step import Step
 from litgen.engine.turns import Turns
 from litgen.engine.watch import ModelState, hooks_registered, state_of
@@ -25,7 +25,8 @@ from litgen.ops.memory import memory_errors
 from litgen.ops.streams import RUNTIMES
 from litgen.options import EngineOptions
 from litgen.placement.adapter_matching import Adapter
-from litgen.placement.needs import step_tokens
+from litgen.placement.adapters import prepare
+from litgen.placement.needs import step_bounds
 from litgen.placement.plan import Plan
 
 # Below this many tokens a step waits on memory rather than arithmetic, so that drafts are cheap.
@@ -39,7 +40,7 @@ def limits_for(config: Config, plan: Plan, options: EngineOptions, sequences: in
     return Limits(
         pages=plan.pools["full"],
         sequences=sequences,
-        step_tokens=step_tokens(on_cpu, sequences),
+        step_tokens=step_bounds(config, plan, sequences).rows,
         draft_tokens=(_CPU_DRAFTS if on_cpu else _GPU_DRAFTS) if options.speculate else 0,
         micro_batches=micro_batches_for(devices),
         prefix_cache=options.prefix_cache,
@@ -63,10 +64,33 @@ def run_step(scheduler: Scheduler, pipeline: Pipeline, sampler: Sampler) -> None
     scheduler.retire()
 
 
+class OtherProcesses(Protocol):
+    """What stands for the part of a model that this process does not hold."""
+
+    @property
+    def micro_batches(self) -> int: ...
+
+    def stages(self, model: Any, limits: Limits, sampler: Sampler) -> list[Stage]: ...
+
+    def prepare(
+        self, model: Any, slots: int, added: Mapping[int, Adapter], removed: set[int]
+    ) -> Callable[[], None]: ...
+
+    def close(self) -> None: ...
+
+
 class Engine:
     """Runs requests on a placed model, whose cache it borrows until `close`. Any thread may call it."""
 
-    def __init__(self, model: Decoder, plan: Plan, options: EngineOptions, sequences: int, vocabulary: int) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        plan: Plan,
+        options: EngineOptions,
+        sequences: int,
+        vocabulary: int,
+        others: OtherProcesses | None = None,
+    ) -> None:
         model.check_not_lent()
         self._model, self._plan, self._own_length = model, plan, model.max_seq_length
         if plan.length > model.max_seq_length:
@@ -74,11 +98,16 @@ class Engine:
         with memory_errors(_MEMORY_CURE):
             model.lend_kv_cache(self, plan.pools)
         self.limits = limits_for(model.config, plan, options, sequences)
+        if others is not None:
+            self.limits = replace(self.limits, micro_batches=others.micro_batches, run_ahead=False)
+        self._others = others
         self.scheduler, self.pipeline = Scheduler(self.limits), Pipeline([])
-        dtypes = sorted({str(weight.dtype).removeprefix("torch.") for weight in model.module.parameters()})
+        dtypes = sorted(
+            {str(weight.dtype).removeprefix("torch.") for weight in model.module.parameters() if not weight.is_meta}
+        )
         self._sampler = Sampler(vocabulary, " and ".join(dtypes))
         self._arrivals: deque[Request] = deque()
-        self._turns, self.adapters = Turns(), Adapters()
+        self._turns, self.adapters = Turns(), Adapters(prepare if others is None else others.prepare)
         self._state: ModelState | None = None
         self._hooks_seen = -1
         self.closed = False
@@ -125,7 +154,10 @@ class Engine:
             self.closed = True
             self.pipeline.close()
             self.pipeline = Pipeline([])
-            self.adapters.unload(self._model, {*self.adapters.leaving, *self.adapters.slots.values()})
+            if self._others is None:
+                self.adapters.unload(self._model, {*self.adapters.leaving, *self.adapters.slots.values()})
+            else:
+                self._others.close()
             self._model.take_back_kv_cache()
             if self._model.max_seq_length != self._own_length:
                 self._model.max_seq_length = self._own_length
@@ -169,6 +201,11 @@ class Engine:
         self.pipeline.close()
         limits = self.limits
         model: Any = self._model
+        if self._others is not None:
+            if as_module:
+                raise LitgenError("Hooks and modules of your own cannot run on a model that is split over processes.")
+            self.pipeline = Pipeline(self._others.stages(model, limits, self._sampler), threads=True)
+            return limits
         if not as_module:
             stages = build_stages(model, self._plan, limits, self._sampler)
             self.pipeline = Pipeline(stages, threads=limits.micro_batches > 1 and not limits.run_ahead)

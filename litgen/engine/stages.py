@@ -14,9 +14,10 @@ from litgen.engine.scheduler import Limits
 from litgen.engine.step import Step
 from litgen.model import GPT, Batch
 from litgen.model.general import General
-from litgen.ops.batch import Bounds, Forward, Layout, lay_out, pages_for
+from litgen.ops.batch import Bounds, Forward, Layout, lay_out
 from litgen.ops.memory import compute_dtype
 from litgen.ops.transfer import transfer, upload
+from litgen.placement.needs import step_bounds
 from litgen.placement.plan import Plan
 
 
@@ -85,7 +86,7 @@ class BlockStage(_RecordedStage):
 
     def run(self, step: Step, x: Any) -> Tensor:
         out = self._replay(_token_ids(step, x, self.device) if self._first else x, step.layout)
-        return out[: len(step.layout.kept if self._last else step.token_ids)]
+        return out[: len(step.layout.kept if self._last else step.layout.positions)]
 
 
 class HeadStage(_RecordedStage):
@@ -136,6 +137,6 @@ class GeneralStage:
 
 def build_stages(model: GPT, plan: Plan, limits: Limits, sampler: Sampler) -> list[Stage]:
     runs = [(stage.device, stage.blocks) for index, stage in enumerate(plan.stages) if stage.blocks or not index]
-    bounds = Bounds(limits.step_tokens, limits.sequences * pages_for(model.max_seq_length), model.config.page_groups)
+    bounds = step_bounds(model.config, plan, limits.sequences)
     blocks = [BlockStage(model, *run, bounds, first=not index) for index, run in enumerate(runs)]
     return [*blocks, HeadStage(model, sampler, bounds._replace(entries=0))]

@@ -16,14 +16,11 @@ import torch
 from litgen.checkpoints.schemes import scheme_of
 from litgen.errors import LitgenError
 from litgen.generate.llm import LLM
-from litgen.generate.sequentially import unwrap
 from litgen.model import GPT
 from litgen.model.decoder import Decoder
 from litgen.model.presets import PRESETS
-from litgen.options import ContextOptions, LoadOptions, SamplingParams, pick
-from litgen.placement.build import model_on_meta, origin_of, place
-from litgen.placement.forms import EMBEDDING, HEAD
-from litgen.placement.needs import read_share
+from litgen.options import LoadOptions, SamplingParams, pick
+from litgen.placement.build import model_on_meta
 from litgen.placement.weights import stored_dtype
 from litgen.source import Source
 from litgen.text.tokenizer import Tokenizer
@@ -41,7 +38,7 @@ def write_number_tokenizer(folder: str | Path, size: int) -> None:
 
 def random_llm(name: str, **options: Any) -> LLM:
     """A preset's or a checkpoint's shape with random weights."""
-    loading, context = pick(LoadOptions, options), pick(ContextOptions, options)
+    loading = pick(LoadOptions, options)
     if name in PRESETS and not Path(name).exists():
         with torch.device("meta"):
             model: Decoder = GPT.from_name(name).bfloat16()
@@ -51,12 +48,12 @@ def random_llm(name: str, **options: Any) -> LLM:
             raise LitgenError("Random weights cannot stand for a quantised checkpoint. Use --quantize on the original.")
         model = model_on_meta(source)
         model.module.to(stored_dtype(source)).eval()
-    with warnings.catch_warnings():
+    llm = LLM.__new__(LLM)
+    with warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
         warnings.filterwarnings("ignore", ".*random weights")
-        plan = place(model, None, loading, context.max_seq_length, context.max_batch_size)
-    with tempfile.TemporaryDirectory() as folder:
         write_number_tokenizer(folder, model.config.vocab_size)
-        return LLM._from_plan(model, plan, Tokenizer(folder), options, {})
+        llm._load(model, Tokenizer(folder), None, options)
+    return llm
 
 
 def random_prompts(count: int, length: int, vocabulary: int) -> list[list[int]]:
@@ -108,13 +105,6 @@ def _too_short(llm: LLM) -> LitgenError:
     return LitgenError(f"The context of {llm.max_seq_length} tokens is too short for this measurement.")
 
 
-def bytes_per_token(llm: LLM) -> int:
-    """The weights that a decode step reads: all but the embeddings, of which it needs one row."""
-    forms = origin_of(unwrap(llm.model), None, LoadOptions()).forms()
-    unread = {"transformer.wpe.weight", *[EMBEDDING] * (HEAD in forms)}
-    return int(sum(form.nbytes * read_share(llm.config, name) for name, form in forms.items() if name not in unread))
-
-
 @dataclass
 class Speed:
     decode_tokens_per_second: float
@@ -142,4 +132,4 @@ def measure(llm: LLM, prompt_tokens: int, new_tokens: int, streams: int, repeats
         {"name": stage.name, "device": str(stage.device), "busy": busy}
         for stage, busy in zip(llm.engine.pipeline.stages, together.busy, strict=True)
     ]
-    return Speed(decode, decode * bytes_per_token(llm), prefill, together.tokens_per_second, stages)
+    return Speed(decode, decode * llm.plan.token_bytes, prefill, together.tokens_per_second, stages)

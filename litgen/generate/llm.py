@@ -23,6 +23,7 @@ from litgen.options import (
     ContextOptions,
     EngineOptions,
     LoadOptions,
+    ParallelOptions,
     SamplingParams,
     TextOptions,
     check_names,
@@ -67,19 +68,38 @@ class LLM:
         checkpoint: A Hub id, a folder, or a weights file in one.
         options: The fields of the option groups in `litgen.options`: `devices`, `split`, `max_memory`, `quantize`,
             `precision`, `merge_adapter`, `adapters`, `revision`, `tokenizer`, `chat_template`, `max_seq_length`,
-            `max_batch_size`, `prefix_cache` and `speculate`.
+            `max_batch_size`, `prefix_cache`, `speculate`, `processes` and `tensor_parallel`.
     """
+
+    parallel: Any = None  # the other ranks, if there are any
 
     def __init__(self, checkpoint: str | os.PathLike[str] | Source, **options: Any) -> None:
         check_names(list(options), names_of(*LLM_OPTIONS))
-        loading, text, context = pick(LoadOptions, options), pick(TextOptions, options), pick(ContextOptions, options)
-        pick(EngineOptions, options)  # checked before the long load
+        loading, text, parallel = pick(LoadOptions, options), pick(TextOptions, options), pick(ParallelOptions, options)
+        if parallel.ranks > 1:
+            from litgen.distributed.parallel import cluster_for
+
+            cluster_for(parallel)
         source = as_source(checkpoint, loading.revision)
         model = model_on_meta(source)
+        self._load(model, open_tokenizer(text.tokenizer or source, text.chat_template), source, options)
+
+    def _load(self, model: Decoder, tokenizer: Tokenizer, source: Source | None, options: dict[str, Any]) -> None:
+        """Give a model on meta its weights, or random ones."""
+        loading, parallel = pick(LoadOptions, options), pick(ParallelOptions, options)
+        context = pick(ContextOptions, options)
+        pick(EngineOptions, options)  # checked before the long load
         _check_path(model, options)
-        tokenizer = open_tokenizer(text.tokenizer or source, text.chat_template)
         adapters = read_adapters(model, source, pick(AdapterOptions, options))
-        plan = place(model, source, loading, context.max_seq_length, context.max_batch_size, None, adapters.values())
+        if parallel.ranks == 1:
+            plan = place(
+                model, source, loading, context.max_seq_length, context.max_batch_size, None, adapters.values()
+            )
+        else:
+            from litgen.distributed.parallel import Parallel
+
+            self.parallel = Parallel(model, source, list(adapters.values()), loading, parallel, context)
+            model, plan = self.parallel.share.model, self.parallel.plan
         model.module.eval()
         self._open(model, tokenizer, source, plan, options, adapters)
 
@@ -104,14 +124,8 @@ class LLM:
         gpt.max_seq_length = gpt.max_seq_length  # drops its cache, and builds tables that assigned weights lack
         adapters = read_adapters(gpt, None, pick(AdapterOptions, options))
         plan = plan_in_place(gpt, context.max_seq_length, context.max_batch_size, adapters.values())
-        return cls._from_plan(gpt, plan, tokenizer, options, adapters)
-
-    @classmethod
-    def _from_plan(
-        cls, model: Decoder, plan: Plan, tokenizer: Tokenizer, options: dict[str, Any], adapters: dict[str, Adapter]
-    ) -> "LLM":
         llm = cls.__new__(cls)
-        llm._open(model, tokenizer, None, plan, options, adapters)
+        llm._open(gpt, tokenizer, None, plan, options, adapters)
         return llm
 
     def _open(
@@ -129,7 +143,7 @@ class LLM:
             tokenizer, source or tokenizer.source, model.config.padded_vocab_size, plan.length
         )
         sequences = pick(ContextOptions, options).max_batch_size
-        self.engine = Engine(model, plan, pick(EngineOptions, options), sequences, tokenizer.vocab_size)
+        self.engine = Engine(model, plan, pick(EngineOptions, options), sequences, tokenizer.vocab_size, self.parallel)
         self._source = source
         if adapters:
             try:
@@ -188,7 +202,8 @@ class LLM:
     def add_adapter(self, name: str, checkpoint: str | os.PathLike[str]) -> None:
         """Load a PEFT adapter, also while requests run. If that fails, nothing changes."""
         self.engine.adapters.check_free(name)
-        self.engine.add_adapters({name: read_adapter(unwrap(self.model), self._source, checkpoint)})
+        whole = unwrap(self.model if self.parallel is None else self.parallel.whole)
+        self.engine.add_adapters({name: read_adapter(whole, self._source, checkpoint)})
 
     def remove_adapter(self, name: str) -> None:
         """Requests that already have the adapter finish with it."""

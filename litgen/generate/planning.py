@@ -3,7 +3,8 @@
 import os
 from typing import Any
 
-from litgen.options import AdapterOptions, ContextOptions, LoadOptions, pick
+from litgen.distributed.seats import check_parallel, device_names, parallel_planner, take_seat
+from litgen.options import AdapterOptions, ContextOptions, LoadOptions, ParallelOptions, pick
 from litgen.placement.adapter_matching import read_adapters
 from litgen.placement.build import adapter_to_merge, model_on_meta, origin_of, planner_for, spill_notice, with_adapters
 from litgen.placement.needs import process_bytes
@@ -15,10 +16,20 @@ def forecast(checkpoint: str | os.PathLike[str], **options: Any) -> dict[str, An
     loading, context = pick(LoadOptions, options), pick(ContextOptions, options)
     source = Source(checkpoint, loading.revision)
     model = model_on_meta(source)
-    adapters = read_adapters(model, source, pick(AdapterOptions, options)).values()
-    forms = origin_of(model, source, loading).forms()
-    forms = with_adapters(model, forms, adapters, adapter_to_merge(model, source, loading), loading)
-    planner = planner_for(model, forms, loading, context.max_seq_length, context.max_batch_size, here=False)
+    adapters = list(read_adapters(model, source, pick(AdapterOptions, options)).values())
+    forms, merged = origin_of(model, source, loading).forms(), adapter_to_merge(model, source, loading)
+    parallel, ranks = pick(ParallelOptions, options), []
+    if parallel.ranks == 1:
+        forms = with_adapters(model, forms, adapters, merged, loading)
+        planner = planner_for(model, forms, loading, context.max_seq_length, context.max_batch_size, here=False)
+    else:
+        whole, names = (
+            check_parallel(model, loading, parallel, context.max_seq_length),
+            device_names(loading, parallel.ranks),
+        )
+        seats = [take_seat(name, rank, here=loading.max_memory is None) for rank, name in enumerate(names)]
+        planner = parallel_planner(whole, forms, adapters, merged, seats, loading, parallel, context)
+        ranks = [{"rank": rank, "device": seat.device} for rank, seat in enumerate(seats)]
     plan, download = planner.plan, source.download_bytes()
     stages = [
         {
@@ -29,6 +40,7 @@ def forecast(checkpoint: str | os.PathLike[str], **options: Any) -> dict[str, An
             "cache_bytes": stage.cache_bytes,
             "working_bytes": stage.working_bytes,
             "usable_bytes": stage.room,
+            "ranks": ranks[index * parallel.tensor_parallel :][: parallel.tensor_parallel],
         }
         for index, stage in enumerate(plan.stages)
         if stage.blocks or not index or loading.devices != "auto"

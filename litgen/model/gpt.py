@@ -137,13 +137,15 @@ class GPT(Decoder, nn.Module):
         config, length = self.config, self.max_seq_length
         kinds = [(config.rope_base, config.rope_scaling)]
         kinds += [(config.rope_local_base_freq, None)] if config.rope_local_base_freq else []
+        # A process that holds only some blocks has no root.
+        device = next((weight.device for weight in self.transformer.parameters() if not weight.is_meta), self.root)
         with torch.inference_mode(False):
-            if self.root.type == "meta":
+            if device.type == "meta":
                 tables = [torch.empty(length, config.rotary_size // 2, device="meta")] * 2 * len(kinds)
             else:
                 tables = [table for kind in kinds for table in rotary_tables(length, config.rotary_size, *kind)]
             for name, table in zip(_TABLES, tables, strict=False):
-                self.register_buffer(name, table.to(self.root), persistent=False)
+                self.register_buffer(name, table.to(device), persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "GPT":
         # `half()` must not round the rotary tables or the CPU's caches, and `to_empty()` must not leave them unset.
@@ -163,6 +165,10 @@ class GPT(Decoder, nn.Module):
             raise LitgenError(f"Token ids must be integers, not {token_ids.dtype}.")
         if self.root.type == "meta":
             raise LitgenError("The model is on the meta device. Give it weights with sequential(..., checkpoint=...).")
+        if next(self.blocks[-1].parameters()).is_meta or getattr(self.blocks[0], "ranks", None) is not None:
+            raise LitgenError(
+                "Part of this model is in other processes or on meta, so it cannot be called as a module."
+            )
         if token_ids.shape[1] > self.max_seq_length:
             raise LitgenError(
                 f"The input has {token_ids.shape[1]} tokens, but max_seq_length is {self.max_seq_length}."

@@ -1,9 +1,13 @@
 """A block. Each layer is a few calls to `ops`, and nothing else, so that a step can be recorded."""
 
+from typing import Any
+
+import numpy as np
 from torch import Tensor, nn
 
 from litgen import ops
 from litgen.model.config import Config
+from litgen.model.cuts import Cut, Cuts, Shard, within
 from litgen.model.mixers import Attention, DeltaNet, Mixer
 from litgen.model.modules import Linear, Norm, Weights, through
 from litgen.ops.batch import Batch
@@ -19,6 +23,10 @@ class MLP(nn.Module):
     def forward(self, x: Tensor, slots: Tensor | None = None) -> Tensor:
         return through(self.proj, ops.activate(through(self.fc, x, slots), self.activation), slots)
 
+    def cut(self, shard: Shard) -> Cuts:
+        own = shard.features(self.proj.in_features)
+        return shard.by_outputs("fc", own) | shard.by_inputs("proj", own)
+
 
 class GatedMLP(nn.Module):
     def __init__(self, config: Config, size: int) -> None:
@@ -32,6 +40,10 @@ class GatedMLP(nn.Module):
         gate, up = through(self.fc_1, x, slots), through(self.fc_2, x, slots)
         return through(self.proj, ops.activate(gate, self.activation, up), slots)
 
+    def cut(self, shard: Shard) -> Cuts:
+        own = shard.features(self.proj.in_features)
+        return shard.by_outputs("fc_1", own) | shard.by_outputs("fc_2", own) | shard.by_inputs("proj", own)
+
 
 class Mixture(nn.Module):
     """Gated MLPs, of which each token takes a few. Each of their three matrices has the experts' rows stacked."""
@@ -40,7 +52,7 @@ class Mixture(nn.Module):
         super().__init__()
         self.choice = ops.Choice(config.n_expert_per_token, config.norm_topk_prob, config.activation)
         count, size, width = config.n_expert, config.moe_intermediate_size, config.n_embd
-        self.gate = Linear(width, count, bias=False)
+        self.gate, self._size = Linear(width, count, bias=False), size
         shapes = {"fc_1": (count * size, width), "fc_2": (count * size, width), "proj": (count * width, size)}
         self.experts = nn.ModuleDict({name: Weights(*shape) for name, shape in shapes.items()})
         self.shared = GatedMLP(config, config.shared_expert_size) if config.shared_expert_size else None
@@ -54,6 +66,17 @@ class Mixture(nn.Module):
         share = ops.activate(through(self.shared_gate, x, slots), "sigmoid")
         return ops.add(out, ops.scale(through(self.shared, x, slots), share))
 
+    def cut(self, shard: Shard) -> Cuts:
+        """Every rank has a part of every expert, so they are equally busy whatever is chosen."""
+        own = shard.features(self._size)
+        rows = (np.arange(self.gate.out_features)[:, None] * self._size + own).ravel()
+        cuts = {
+            "experts.fc_1.weight": Cut(rows),
+            "experts.fc_2.weight": Cut(rows),
+            "experts.proj.weight": Cut(None, own),
+        }
+        return cuts | ({} if self.shared is None else within("shared", self.shared.cut(shard)))
+
 
 class Block(nn.Module):
     def __init__(self, config: Config, block_index: int) -> None:
@@ -66,21 +89,28 @@ class Block(nn.Module):
         self.norm_2 = None if config.shared_attention_norm else Norm(config)
         dense = GatedMLP if config.mlp_class_name == "LLaMAMLP" else MLP
         has_experts = config.n_expert and block_index not in config.dense_blocks
-        self.mlp: nn.Module = Mixture(config) if has_experts else dense(config, config.intermediate_size)
+        self.mlp: Any = Mixture(config) if has_experts else dense(config, config.intermediate_size)
         self.post_mlp_norm = Norm(config) if config.post_mlp_norm else None
+        self.ranks: Any = None  # the process group that the block is cut over
+
+    def cut(self, shard: Shard) -> Cuts:
+        self.ranks = shard.group
+        return within("attn", self.attn.cut(shard)) | within("mlp", self.mlp.cut(shard))
+
+    def _summed(self, x: Tensor) -> Tensor:
+        return x if self.ranks is None else ops.all_reduce(x, self.ranks)
 
     def forward(self, x: Tensor, batch: Batch, *, last: bool = False) -> Tensor:
         """`(B, T, n_embd)` in and out. An engine's `last` block finishes only the rows that need logits."""
         slots, later = batch.slots(), batch.slots(kept=last)
         if self.norm_after:
-            x = through(self.norm_1, ops.add(x, self.attn(x, batch)), slots)
+            x = through(self.norm_1, ops.add(x, self._summed(self.attn(x, batch))), slots)
             x = ops.keep(x, batch) if last else x
-            return through(self.norm_2, ops.add(x, through(self.mlp, x, later)), later)
+            return through(self.norm_2, ops.add(x, self._summed(through(self.mlp, x, later))), later)
         normed = through(self.norm_1, x, slots)
-        attended = ops.add(x, through(self.post_attention_norm, self.attn(normed, batch), slots))
+        attended = ops.add(x, through(self.post_attention_norm, self._summed(self.attn(normed, batch)), slots))
         fed = normed if self.norm_2 is None else x if self.parallel_residual else attended
         if last:
             attended, fed = ops.keep(attended, batch), ops.keep(fed, batch)
-        for layer in (self.norm_2, self.mlp, self.post_mlp_norm):
-            fed = through(layer, fed, later)
-        return ops.add(attended, fed)
+        fed = self._summed(through(self.mlp, through(self.norm_2, fed, later), later))
+        return ops.add(attended, through(self.post_mlp_norm, fed, later))

@@ -1,11 +1,14 @@
 """The part of a block that looks back at earlier tokens: attention, or a recurrence."""
 
 import math
+from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from litgen import ops
 from litgen.model.config import Config
+from litgen.model.cuts import Cut, Cuts, Shard, spread
 from litgen.model.modules import KVCache, Linear, Weights, through
 from litgen.ops.batch import Batch, Heads, page_pool, state_pool
 from litgen.ops.memory import compute_dtype
@@ -25,6 +28,15 @@ class Mixer(nn.Module):
         self.kv_cache: KVCache | None = None
 
     def build_kv_cache(self, pages: int) -> KVCache:
+        raise NotImplementedError
+
+    def cut(self, shard: Shard) -> Cuts:
+        """Keep one rank's heads, and say which parts of the weights those are."""
+        raise NotImplementedError
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        """The fields of `Config` that a cut changes."""
         raise NotImplementedError
 
     def _pool(self, batch: Batch) -> tuple[Tensor, Tensor] | None:
@@ -64,6 +76,20 @@ class Attention(Mixer):
         dtype = compute_dtype(weight.device, weight.dtype)
         return KVCache(*page_pool(pages, self.heads.keys, self.head_size, dtype, weight.device))
 
+    def cut(self, shard: Shard) -> Cuts:
+        whole, size = self.heads, self.head_size
+        queries, keys = shard.heads(whole.queries, whole.keys)
+        self.heads = whole._replace(
+            queries=len(queries), keys=len(keys), slopes=whole.slopes[queries.start : queries.stop]
+        )
+        own, starts = spread(queries, size), (whole.queries * size, (whole.queries + whole.keys) * size)
+        rows = np.concatenate([own, *(spread(keys, size, start) for start in starts)])
+        return shard.by_outputs("qkv", rows) | shard.by_outputs("gate", own) | shard.by_inputs("proj", own)
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        return {"n_head": self.heads.queries, "n_query_groups": self.heads.keys}
+
 
 class DeltaNet(Mixer):
     """Gated DeltaNet: each head keeps a matrix from keys to values, which every token fades and corrects."""
@@ -89,3 +115,20 @@ class DeltaNet(Mixer):
 
     def build_kv_cache(self, pages: int) -> KVCache:
         return KVCache(*state_pool(pages, self.shape, self.conv.weight.device))
+
+    def cut(self, shard: Shard) -> Cuts:
+        whole = self.shape
+        values, keys = shard.heads(whole.value_heads, whole.key_heads)
+        self.shape, width = (
+            whole._replace(key_heads=len(keys), value_heads=len(values)),
+            whole.key_heads * whole.key_size,
+        )
+        own = spread(values, whole.value_size)
+        channels = np.concatenate([*(spread(keys, whole.key_size, start) for start in (0, width)), own + 2 * width])
+        by_head = {f"{name}.weight": Cut(spread(values, 1)) for name in ("forget", "learn", "log_rate", "forget_bias")}
+        inputs = shard.by_outputs("mix", channels) | shard.by_outputs("out_gate", own)
+        return inputs | by_head | {"conv.weight": Cut(columns=channels)} | shard.by_inputs("out", own)
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        return {"recurrent_key_heads": self.shape.key_heads, "recurrent_value_heads": self.shape.value_heads}

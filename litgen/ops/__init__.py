@@ -101,6 +101,10 @@ def select(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
     return backend((out, other)).select(out, other, slots, slot)
 
 
+def all_reduce(x: Tensor, group: Any) -> Tensor:
+    return backend((x,)).all_reduce(x, group)
+
+
 def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return backend((logits,)).sample(logits, draws)
 

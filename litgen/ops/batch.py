@@ -1,5 +1,6 @@
 """Where the tokens of one step stand: in their sequences, and in the paged cache."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -104,20 +105,24 @@ def lay_out(
 
 def pack(layout: Layout[np.ndarray]) -> np.ndarray:
     """One array, so that one copy takes it to a device. Each part starts on 16 bytes, as Triton would have it."""
-    starts = _starts(layout)
-    packed = np.empty(starts[-1], np.int32)
+    starts = _starts(shapes_of(layout))
+    packed = np.zeros(starts[-1], np.int32)
     for array, start in zip(layout, starts, strict=False):
         packed[start : start + array.size] = array.ravel()
     return packed
 
 
-def unpack(packed: Tensor, like: Layout[np.ndarray]) -> Layout[Tensor]:
-    views = (packed[start : start + a.size].view(a.shape) for a, start in zip(like, _starts(like), strict=False))
-    return Layout(*views)
+def shapes_of(layout: Layout[np.ndarray]) -> list[tuple[int, ...]]:
+    return [array.shape for array in layout]
 
 
-def _starts(arrays: Sequence[np.ndarray]) -> list[int]:
-    return list(accumulate((-(-array.size // 4) * 4 for array in arrays), initial=0))
+def unpack(packed: Tensor, shapes: Sequence[Sequence[int]]) -> Layout[Tensor]:
+    places = zip(shapes, _starts(shapes), strict=False)
+    return Layout(*(packed[start : start + math.prod(shape)].view(*shape) for shape, start in places))
+
+
+def _starts(shapes: Sequence[Sequence[int]]) -> list[int]:
+    return list(accumulate((-(-math.prod(shape) // 4) * 4 for shape in shapes), initial=0))
 
 
 class Span(NamedTuple):
@@ -149,7 +154,7 @@ class Batch:
 
     @classmethod
     def on(cls, device: torch.device, layout: Layout[np.ndarray], *, cached: bool = True) -> "Batch":
-        return cls(layout, unpack(upload(pack(layout), device), layout), cached=cached)
+        return cls(layout, unpack(upload(pack(layout), device), shapes_of(layout)), cached=cached)
 
     def to(self, device: torch.device) -> "Batch":
         if device == self.cos.device:

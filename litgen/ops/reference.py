@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -227,6 +227,13 @@ def adapt(out: Tensor, x: Tensor, updates: LowRank, slots: Tensor | None) -> Ten
 def select(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
     """`other` in the rows of this slot, and `out`, which may be changed, in the rest."""
     return torch.where(slots.view(*out.shape[:-1], 1) == slot, other, out)
+
+
+def all_reduce(x: Tensor, group: Any) -> Tensor:
+    """The sum over a process group's ranks, in place."""
+    if x.numel():
+        group.allreduce([x]).wait()
+    return x
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:

@@ -10,6 +10,12 @@ import torch
 RUNTIMES: dict[str, Any] = {"cuda": torch.cuda}  # the kinds of device that have streams
 
 
+def wait_for_queued(device: torch.device) -> None:
+    """Wait for the work that this thread has queued on a device."""
+    if device.type in RUNTIMES:
+        RUNTIMES[device.type].current_stream(device).synchronize()
+
+
 class Mark:
     """A point in a lane's work."""
 

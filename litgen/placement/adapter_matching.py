@@ -26,6 +26,7 @@ from litgen.source import Source
 class Adapter:
     """What an adapter changes, on the host and in our layout."""
 
+    checkpoint: str  # by which another process finds it
     updates: dict[str, Update] = field(default_factory=dict)  # by module
     replacements: dict[str, list[tuple[int, Tensor]]] = field(default_factory=dict)  # by weight: rows, from an index on
 
@@ -45,7 +46,7 @@ class _Reader:
         self._model, self._peft, self._family, self._short = model, peft, family, shortener(family)
         self._tensors = {self._short(name): (name, tensor) for name, tensor in peft.tensors().items()}
         self._targets = [f".{self._short(target)}" for target in peft.targets_in_every_block()]
-        self.adapter, self._unused, self._missing = Adapter(), set(self._tensors), set[str]()
+        self.adapter, self._unused, self._missing = Adapter(str(peft.source.address[0])), set(self._tensors), set[str]()
 
     def _refuse(self, problem: str) -> LitgenError:
         return LitgenError(f"The adapter {self._peft.name} {problem}. Is it for another base model?")

@@ -52,7 +52,7 @@ def is_on_meta(model: Decoder) -> bool:
     return bool(absent)
 
 
-def _check_split(split: Sequence[int], n_layer: int) -> None:
+def check_split(split: Sequence[int], n_layer: int) -> None:
     if not isinstance(split, Sequence) or not all(type(size) is int and size >= 0 for size in split):
         raise LitgenError(f"split must list a count of blocks for each device, not {split!r}.")
     if sum(split) != n_layer:
@@ -73,7 +73,7 @@ def planner_for(
     config, sizes, sequences = model.config, options.split, 1 if isinstance(model, General) else sequences
     check_length(config.block_size if length is None else length, config)
     if sizes is not None:
-        _check_split(sizes, config.n_layer)
+        check_split(sizes, config.n_layer)
     must_exist = here or options.max_memory is None
     devices = resolve_devices(options.devices, root, config.n_layer, len(sizes or ()), must_exist=must_exist)
     if sizes is not None and len(sizes) != len(devices):
@@ -109,7 +109,7 @@ def adapter_to_merge(model: Decoder, source: Source | None, options: LoadOptions
     return None if options.merge_adapter is None else read_adapter(model, source, options.merge_adapter)
 
 
-def _accepted(planner: Planner) -> Plan:
+def accepted(planner: Planner) -> Plan:
     if planner.plan.shortfall:
         raise LitgenError(planner.refusal())
     return planner.plan
@@ -123,7 +123,7 @@ def plan_in_place(model: Decoder, length: int | None, sequences: int, adapters: 
     runs = runs if runs[0][0] == model.root else [(model.root, 0), *runs]
     rooms, sizes = rooms_for([device for device, _ in runs], None, model), [size for _, size in runs]
     forms = with_adapters(model, origin_of(model, None, LoadOptions()).forms(), adapters, None, LoadOptions())
-    return _accepted(Planner(model.config, forms, LoadOptions(), rooms, sequences, length, model.max_seq_length, sizes))
+    return accepted(Planner(model.config, forms, LoadOptions(), rooms, sequences, length, model.max_seq_length, sizes))
 
 
 def spill_notice(planner: Planner, download: int) -> str | None:
@@ -136,6 +136,11 @@ def spill_notice(planner: Planner, download: int) -> str | None:
     if remedies := planner.remedies(without_cpu=True):
         notice += f" All would stay on GPUs with {', or with '.join(remedies)}."
     return notice
+
+
+def announce_spill(planner: Planner, source: Source | None) -> None:
+    if notice := spill_notice(planner, source.download_bytes() if source else 0):
+        warnings.warn(notice, stacklevel=4)
 
 
 def place(
@@ -160,14 +165,13 @@ def place(
         )
 
     planner = planner_of(forecast)
-    plan = _accepted(planner)
-    if notice := spill_notice(planner, source.download_bytes() if source else 0):
-        warnings.warn(notice, stacklevel=3)
+    plan = accepted(planner)
+    announce_spill(planner, source)
     for neighbours in pairwise([plan.root, *plan.block_devices, plan.root]):
         copies_directly(*neighbours)  # found out before the long load
     forms = forecast
     if isinstance(origin, Checkpoint) and (forms := origin.fetch()) != forecast:
-        plan = _accepted(planner_of(forms))
+        plan = accepted(planner_of(forms))
     if source is None and is_on_meta(model):
         warnings.warn("The model is on the meta device and has no checkpoint, so it gets random weights.", stacklevel=3)
 

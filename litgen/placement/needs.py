@@ -5,10 +5,11 @@ from collections.abc import Mapping
 import torch
 
 from litgen.model import Config
-from litgen.ops.batch import PAGE_SIZE, pages_for
+from litgen.ops.batch import PAGE_SIZE, Bounds, pages_for
 from litgen.ops.memory import compute_dtype
 from litgen.ops.packed import SLAB
 from litgen.placement.forms import EMBEDDING, HEAD, Forms, block_of
+from litgen.placement.plan import Plan
 
 SCORED_PROMPT_TOKENS = 256  # the most in a step, since each takes a row of logits
 _SAMPLING_BYTES = 32  # for each logit on a GPU, which sorts them
@@ -17,6 +18,11 @@ _SAMPLING_BYTES = 32  # for each logit on a GPU, which sorts them
 def step_tokens(on_cpu: bool, sequences: int) -> int:
     """The most tokens in a step, which bounds its working memory."""
     return max(256 if on_cpu else 2048, 2 * sequences)
+
+
+def step_bounds(config: Config, plan: Plan, sequences: int) -> Bounds:
+    on_cpu = any(device.type == "cpu" for device in plan.block_devices)
+    return Bounds(step_tokens(on_cpu, sequences), sequences * pages_for(plan.length), config.page_groups)
 
 
 def window_pages(window: int, length: int) -> int:

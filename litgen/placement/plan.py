@@ -28,6 +28,7 @@ class Plan:
     length: int  # of the longest sequence
     pools: Mapping[str, int]  # the pages of each kind of block; for a recurrent one, its slots
     shortfall: int  # bytes
+    token_bytes: int  # of weights, read for one token
 
     @property
     def root(self) -> torch.device:

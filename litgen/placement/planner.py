@@ -34,6 +34,7 @@ class Planner:
     sizes: Sequence[int] | None = None  # blocks for each stage, if that is not the planner's to choose
     bare_root: bool = False  # the first stage takes no blocks
     keeps_all: bool = False  # sliding blocks keep every key, as they do outside an engine
+    ranks: int = 1  # in each stage, of which the forms and the config describe one
 
     @cached_property
     def _needs(self) -> list[Needs]:
@@ -139,6 +140,10 @@ class Planner:
                 left[room.pool] -= stage.total_bytes
             return sum(max(0, -size) for size in left.values())
 
+        works = (
+            needs.block_work[block] for stage, needs in zip(stages, self._needs, strict=True) for block in stage.blocks
+        )
+        read = self._needs[0].head_work + self.ranks * sum(works)
         spares = range((self.sequences - 1) * pages_for(length) + 1)
         pools = self._pools(length, max(bisect_left(spares, 1, key=shortfall) - 1, 0))
-        return Plan(tuple(cached(pools, self._pools(length, 0, 1))), length, pools, shortfall(0))
+        return Plan(tuple(cached(pools, self._pools(length, 0, 1))), length, pools, shortfall(0), read)

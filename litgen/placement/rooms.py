@@ -21,7 +21,7 @@ class Room(NamedTuple):
     size: int
 
 
-def _less_headroom(size: int) -> int:
+def less_headroom(size: int) -> int:
     """Spare a tenth, for fragmentation, libraries' workspaces and other programs."""
     return size - min(size // 10, _MOST_HEADROOM)
 
@@ -37,9 +37,9 @@ def rooms_for(
     each = list(limits) if isinstance(limits, Sequence) else [limits] * len(devices)
     rooms = []
     for index, (device, limit) in enumerate(zip(devices, each, strict=True)):
-        size = limit if limit is None or device.type == "cpu" else _less_headroom(limit)
+        size = limit if limit is None or device.type == "cpu" else less_headroom(limit)
         if size is None or here:
-            free = _less_headroom(free_memory(device) + held[device])
+            free = less_headroom(free_memory(device) + held[device])
             claimed = sum(other or 0 for d, other in zip(devices, each, strict=True) if d == device) if is_each else 0
             size = free if size is None else min(size, free, free * size // max(claimed, 1) if claimed > size else free)
         rooms.append(Room(device, index if is_each else device, size))

@@ -1,7 +1,7 @@
 """Put a model's weights on their devices: from a checkpoint, from where they are, or at random."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, Protocol
@@ -80,8 +80,18 @@ def stored_dtype(source: Source) -> torch.dtype:
 
 
 class Checkpoint:
-    def __init__(self, model: GPT, source: Source) -> None:
-        self._model, self._source, self._scheme = model, source, scheme_of(source)
+    def __init__(
+        self, model: GPT, source: Source, matches: Any = None, between_weights: Callable[[], None] = lambda: None
+    ) -> None:
+        """With `matches`, only those weights are read."""
+        self._model, self._source, self._scheme, self._between_weights = (
+            model,
+            source,
+            scheme_of(source),
+            between_weights,
+        )
+        if matches is not None:
+            self.matches = matches
 
     @cached_property
     def matches(self) -> dict[str, Match]:
@@ -112,6 +122,7 @@ class Checkpoint:
             previous = None
             # File by file, so that one is open at a time.
             for name, match in sorted(self.matches.items(), key=lambda item: item[1].parts[0].file.path):
+                self._between_weights()
                 if previous is not None and previous is not match.parts[0].file:
                     previous.close()
                 previous, target = match.parts[0].file, weights[name]

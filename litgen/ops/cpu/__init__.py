@@ -4,6 +4,7 @@ Kernels read bare pointers, so every shape is checked here. Ids and page numbers
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,12 +12,13 @@ from torch import Tensor
 from litgen.ops.batch import PAGE_SIZE, Batch, Heads, Recurrence, page_pool, state_pool
 from litgen.ops.cpu import adapters, matmul, mixture, packed, paged, recurrent, rowwise
 from litgen.ops.cpu.program import empty, launch
-from litgen.ops.cpu.replay import Replay, narrow
+from litgen.ops.cpu.replay import Replay, narrow, on_host
 from litgen.ops.cpu.sampling import sample
 from litgen.ops.cpu.simd import WIDTH
 from litgen.ops.low_rank import LowRank
 from litgen.ops.packed import Packed, Weight
 from litgen.ops.reference import Choice
+from litgen.ops.reference import all_reduce as _all_reduce
 from litgen.ops.transfer import constant
 
 __all__ = ["Replay", "sample"]  # besides those defined here
@@ -205,3 +207,8 @@ def select(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
     _expect((_rows(out),), slots)
     launch(adapters.select, _rows(out), out, other, slots, slot, out.shape[-1])
     return out
+
+
+def all_reduce(x: Tensor, group: object) -> Tensor:
+    on_host(partial(_all_reduce, group=group), x)
+    return x

@@ -6,7 +6,8 @@ from numba import njit
 
 from litgen.ops.cpu.simd import WIDTH, at, fma, load, prefetch, share, splat, store, total
 
-_AHEAD = 512  # elements
+_AHEAD = 256  # elements
+_RANKS_AT_ONCE = 8
 
 
 @njit(forceinline=True)
@@ -29,11 +30,14 @@ def shrink(
     for row in range(rows):
         (first, end), values = _ranks(starts, slots, row), at(x, row * inputs)
         low, high = share(end - first, part, parts)
-        for rank in range(first + low, first + high):
-            sums, weights = splat(0.0), at(down, rank * inputs)
+        for rank in range(first + low, first + high, 2):
+            other = min(rank + 1, first + high - 1)
+            a = b = splat(0.0)
             for i in range(0, inputs, WIDTH):
-                sums = fma(_stream(weights, i, inputs), load(values, i, inputs), sums)
-            hidden[row * ranks + rank] = total(sums)
+                value = load(values, i, inputs)
+                a = fma(_stream(at(down, rank * inputs), i, inputs), value, a)
+                b = fma(_stream(at(down, other * inputs), i, inputs), value, b)
+            hidden[row * ranks + rank], hidden[row * ranks + other] = total(a), total(b)
 
 
 def expand(
@@ -43,10 +47,16 @@ def expand(
     low, high = share((outputs + WIDTH - 1) // WIDTH, part, parts)
     for row in range(rows):
         target = at(out, row * outputs)
-        for rank in range(*_ranks(starts, slots, row)):
-            factor, weights = hidden[row * ranks + rank], at(up, rank * outputs)
-            for i in range(max(low, reach[2 * rank] // WIDTH) * WIDTH, min(high * WIDTH, reach[2 * rank + 1]), WIDTH):
-                store(target, i, outputs, fma(_stream(weights, i, outputs), factor, load(target, i, outputs)))
+        first, end = _ranks(starts, slots, row)
+        for rank in range(first, end, _RANKS_AT_ONCE):
+            last, begin, stop = min(rank + _RANKS_AT_ONCE, end), outputs, 0
+            for each in range(rank, last):
+                begin, stop = min(begin, reach[2 * each]), max(stop, reach[2 * each + 1])
+            for i in range(max(low, begin // WIDTH) * WIDTH, min(high * WIDTH, stop), WIDTH):
+                sums = load(target, i, outputs)
+                for each in range(rank, last):
+                    sums = fma(_stream(at(up, each * outputs), i, outputs), hidden[row * ranks + each], sums)
+                store(target, i, outputs, sums)
 
 
 def select(part: int, parts: int, rows: int, out: Any, other: Any, slots: Any, slot: int, width: int) -> None:

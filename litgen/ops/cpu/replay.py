@@ -1,6 +1,7 @@
 """Record a stage's largest step as a list of kernel calls, and replay the list for every step."""
 
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ class Recording:
     def __init__(self) -> None:
         self.instructions: list[list[int]] = []
         self.narrowed: int | None = None  # instructions from here on work on the kept rows
+        self.pauses: list[tuple[int, Callable[[Tensor], object], Tensor]] = []  # after so many instructions
         self._operands: list[Tensor] = []  # instructions hold bare addresses
         self._buffers: dict[int, Tensor] = {}
         self._spare: dict[int, list[Tensor]] = {}
@@ -31,6 +33,10 @@ class Recording:
     def note(self, instruction: list[int], operands: list[Tensor]) -> None:
         self.instructions.append(instruction)
         self._operands += [t for t in operands if t.untyped_storage().data_ptr() not in self._buffers]
+
+    def pause(self, work: Callable[[Tensor], object], x: Tensor) -> None:
+        # Through the buffer and not the loan of it, so that later operations may use it again.
+        self.pauses.append((len(self.instructions), work, self._buffers[x.data_ptr()].view(x.shape)))
 
     def allocate(self, shape: tuple[int, ...]) -> Tensor:
         # A buffer is used again once no tensor refers to it, so all blocks work in the same few, which stay in cache.
@@ -50,6 +56,12 @@ def narrow() -> None:
         recording.narrowed = len(recording.instructions)
 
 
+def on_host(work: Callable[[Tensor], object], x: Tensor) -> None:
+    """Call Python on the rows that the last kernel wrote: now, or at this point of each replay."""
+    recording = getattr(program.state, "recording", None)
+    work(x) if recording is None else recording.pause(work, x)
+
+
 class Replay:
     def __init__(self, forward: Forward, example: Tensor, bounds: Bounds) -> None:
         inputs = zeros((bounds.rows, *example.shape[1:]), example.dtype, example.device)
@@ -66,5 +78,10 @@ class Replay:
         if self._recording.narrowed is not None:
             self._instructions[self._recording.narrowed :, program.ROWS] = len(layout.kept)
         self._instructions[:, program.ROWS] *= self._per_token
-        program.run(self._instructions)
+        done = 0
+        for end, work, written in self._recording.pauses:
+            program.run(self._instructions[done:end])
+            work(written[: self._instructions[end - 1, program.ROWS]])
+            done = end
+        program.run(self._instructions[done:])
         return self._out

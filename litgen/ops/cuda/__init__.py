@@ -153,3 +153,8 @@ def adapt(out: Tensor, x: Tensor, updates: LowRank, slots: Tensor | None) -> Ten
 def select(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
     fusion.settle()
     return reference.select(out, other, slots, slot)
+
+
+def all_reduce(x: Tensor, group: object) -> Tensor:
+    fusion.settle()
+    return reference.all_reduce(x, group)

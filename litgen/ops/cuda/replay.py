@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from litgen.ops.batch import Batch, Bounds, Forward, Layout, pack, unpack
+from litgen.ops.batch import Batch, Bounds, Forward, Layout, pack, shapes_of, unpack
 from litgen.ops.cuda import trust
 from litgen.ops.cuda.fusion import fusing
 from litgen.ops.cuda.paged import is_decoding
@@ -60,7 +60,7 @@ class Replay:
         self._inputs[: len(x)].copy_(x)
         graph = self._graphs.get(rows)
         if graph is None:
-            batch = Batch(layout, unpack(self._indices, layout._replace(pages=self._largest.pages)))
+            batch = Batch(layout, unpack(self._indices, shapes_of(layout._replace(pages=self._largest.pages))))
             if rows in self._graphs:
                 graph = self._capture(self._inputs[:rows], batch)
             self._graphs[rows] = graph

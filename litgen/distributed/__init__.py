@@ -1,0 +1,1 @@
+"""Stages in other processes, on `torch.distributed`."""

@@ -1,0 +1,101 @@
+"""Each rank's device, and a plan over them."""
+
+import socket
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from litgen.errors import LitgenError
+from litgen.model import GPT
+from litgen.model.cuts import Shard
+from litgen.model.decoder import Decoder, check_length
+from litgen.ops.memory import free_memory
+from litgen.options import ContextOptions, LoadOptions, ParallelOptions
+from litgen.placement.adapter_matching import Adapter
+from litgen.placement.build import check_split, with_adapters
+from litgen.placement.devices import gpu_count, is_count, resolve_device, resolve_devices
+from litgen.placement.forms import Forms
+from litgen.placement.planner import Planner
+from litgen.placement.rooms import Room, less_headroom
+from litgen.placement.shares import Share
+
+
+class Seat(NamedTuple):
+    host: str
+    device: str
+    free: int | None  # bytes; `None` for a machine that is only being planned for
+
+
+def device_names(options: LoadOptions, ranks: int) -> Sequence[str | None]:
+    """For each rank. `None` leaves it to take the GPU of its number on its host, or else the CPU."""
+    if options.devices == "auto" or (is_count(options.devices) and int(options.devices) == ranks):  # type: ignore[arg-type]
+        return [None] * ranks
+    devices = [] if is_count(options.devices) else resolve_devices(options.devices, None, ranks, must_exist=False)
+    if len(devices) not in (1, ranks):
+        raise LitgenError(f"There are {ranks} ranks, so devices must name one for each, or one for all.")
+    return [str(device) for device in devices] * (ranks // len(devices))
+
+
+def take_seat(name: str | None, local_rank: int, *, here: bool = True) -> Seat:
+    device = resolve_device(name or (f"cuda:{local_rank}" if gpu_count() else "cpu"), must_exist=here)
+    return Seat(socket.gethostname(), str(device), free_memory(device) if here else None)
+
+
+def on_distinct_gpus(seats: Sequence[Seat]) -> bool:
+    """NCCL refuses two ranks on one card."""
+    return all(seat.device.startswith("cuda") for seat in seats) and len({seat[:2] for seat in seats}) == len(seats)
+
+
+def _rooms(seats: Sequence[Seat], options: LoadOptions, width: int) -> list[Room]:
+    """A stage is planned as its first rank, with the room of its smallest."""
+    limits: Any = options.memory_limits
+    if isinstance(limits, list) and len(limits) != len(seats):
+        raise LitgenError(f"max_memory has {len(limits)} entries for {len(seats)} ranks.")
+    rooms, is_each = [], isinstance(limits, list)
+    for first in range(0, len(seats), width):
+        sharers, sizes = Counter(seat[:2] for seat in (seats if is_each else seats[first : first + width])), []
+        for rank, seat in enumerate(seats[first : first + width], first):
+            if limit := limits[rank] if is_each else limits and limits // sharers[seat[:2]]:
+                sizes.append(limit if seat.device == "cpu" else less_headroom(limit))
+            if seat.free is not None:
+                sizes.append(less_headroom(seat.free) // sharers[seat[:2]])
+        rooms.append(Room(torch.device(seats[first].device), first if is_each else seats[first][:2], min(sizes)))
+    return rooms
+
+
+def check_parallel(model: Decoder, options: LoadOptions, parallel: ParallelOptions, length: int | None) -> GPT:
+    """Refuse what cannot work before any process is started."""
+    if not isinstance(model, GPT):
+        raise LitgenError("processes and tensor_parallel are not supported on the general path.")
+    config = model.config
+    check_length(length or config.block_size, config)
+    if parallel.processes > config.n_layer:
+        raise LitgenError(f"The model's {config.n_layer} blocks cannot be split over {parallel.processes} processes.")
+    if options.split is not None:
+        check_split(options.split, config.n_layer)
+        if len(options.split) != parallel.processes:
+            raise LitgenError(
+                f"split {list(options.split)} needs an entry for each of the {parallel.processes} processes."
+            )
+    return model
+
+
+def parallel_planner(
+    model: GPT, forms: Forms, adapters: Sequence[Adapter], merged: Adapter | None, seats: Sequence[Seat],
+    options: LoadOptions, parallel: ParallelOptions, context: ContextOptions,
+) -> Planner:  # fmt: skip
+    config, width = model.config, parallel.tensor_parallel
+    share, last = (Share(config, range(config.n_layer), True, Shard(rank, width)) for rank in (0, width - 1))
+    last.forms(forms)  # for its errors
+    forms = with_adapters(
+        model, share.forms(forms), map(share.adapter, adapters), merged and share.adapter(merged), options
+    )
+    for mixer in (block.attn for block in share.model.blocks):
+        config = replace(config, **mixer.sizes)
+    rooms, length = _rooms(seats, options, width), context.max_seq_length
+    return Planner(
+        config, forms, options, rooms, context.max_batch_size, length, config.block_size, options.split, ranks=width
+    )

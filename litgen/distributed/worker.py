@@ -1,0 +1,143 @@
+"""A rank other than the first: it holds one stage, or one part of it, and answers the first rank's messages."""
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from litgen.cluster import Cluster
+from litgen.distributed.line import Line, LineError, Message
+from litgen.distributed.meeting import Meeting
+from litgen.distributed.seats import take_seat
+from litgen.engine.stages import BlockStage
+from litgen.errors import LitgenError
+from litgen.model import Config
+from litgen.model.cuts import Shard
+from litgen.ops.batch import Bounds, Layout, unpack
+from litgen.ops.memory import memory_errors, peak_memory
+from litgen.ops.streams import Lane
+from litgen.options import LoadOptions
+from litgen.placement.adapter_matching import read_adapter
+from litgen.placement.adapters import prepare
+from litgen.placement.shares import Share
+from litgen.source import Source
+
+
+@dataclass
+class _Step:
+    layout: Layout[Any]
+
+
+class Worker:
+    """Each public method is a command. Its arguments come as JSON, and it may return some."""
+
+    def __init__(self, meeting: Meeting, line: Line, rank: int, local_rank: int) -> None:
+        self._meeting, self._line, self._rank, self._local_rank = meeting, line, rank, local_rank
+        self._stage: BlockStage | None = None
+        self._make: Callable[[], None] = lambda: None
+
+    def sit(self, device: str | None) -> Any:
+        seat = take_seat(device, self._local_rank)
+        self._device = self._line.gpu = torch.device(seat.device)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        return seat
+
+    def join(self, members: list[int], members_on_gpus: bool, line_on_gpus: bool, threads: int | None) -> None:
+        torch.set_num_threads(threads or torch.get_num_threads())
+        group = (
+            self._meeting.group(f"stage {members[0]}", members, self._rank, on_gpus=members_on_gpus)
+            if members[1:]
+            else None
+        )
+        self._shard = Shard(members.index(self._rank), len(members), group)
+        if line_on_gpus:
+            self._line.gpu_group = self._meeting.group(f"line {self._rank}", [0, self._rank], self._rank, on_gpus=True)
+
+    def load(
+        self, config: dict[str, Any], checkpoint: list[Any] | str, options: dict[str, Any], blocks: list[int],
+        length: int, pools: dict[str, int], bounds: list[int],
+    ) -> None:  # fmt: skip
+        """`checkpoint` is a name and a revision, or the dtype for random weights."""
+        weights = Source(*checkpoint) if isinstance(checkpoint, list) else getattr(torch, checkpoint)
+        self._source, self._bounds = weights if isinstance(weights, Source) else None, Bounds(*bounds)
+        self._share = share = Share(Config(**config), range(*blocks), False, self._shard)
+        loading = LoadOptions(**options)
+        merged = read_adapter(share.whole, self._source, loading.merge_adapter) if loading.merge_adapter else None
+        share.load(weights, loading, self._device, merged)
+        share.model.max_seq_length = length
+        share.model.lend_kv_cache(self, pools)
+        self._lane = Lane(self._device)
+
+    def prepare(self, slots: int, added: dict[str, str], removed: list[int]) -> None:
+        share = self._share
+        adapters = {
+            int(slot): share.adapter(read_adapter(share.whole, self._source, path)) for slot, path in added.items()
+        }
+        self._make = prepare(share.model, slots, adapters, set(removed))
+
+    def commit(self) -> None:
+        self._make()
+        self._stage = None  # its recordings are out of date
+
+    def memory(self) -> dict[str, int]:
+        return peak_memory([self._device])
+
+    def step(self, x: Tensor, packed: Tensor, shapes: list[list[int]]) -> Tensor | None:
+        if self._stage is None:
+            self._stage = BlockStage(self._share.model, self._device, self._share.blocks, self._bounds, first=False)
+        step: Any = _Step(Layout(*(view.numpy() for view in unpack(packed, shapes))))
+        x = x.to(self._device)
+        with self._lane.after(Lane(self._device, own_stream=False).mark()):
+            out = self._stage.run(step, x)
+        self._lane.mark().wait()
+        return None if self._shard.rank else out
+
+
+def _answer(worker: Worker, message: Message, tensors: list[Tensor]) -> tuple[Message, list[Tensor]]:
+    try:
+        with torch.no_grad(), memory_errors("Lower max_batch_size, max_seq_length or that device's max_memory."):
+            result = getattr(worker, message.pop("command"))(*tensors, **message)
+    except Exception as error:
+        if not isinstance(error, LitgenError | RuntimeError | OSError):
+            traceback.print_exc()
+        return {"error": " ".join(str(error).split()), "is_refusal": isinstance(error, LitgenError)}, []
+    return ({}, [result]) if isinstance(result, Tensor) else ({"result": result}, [])
+
+
+def serve(meeting: Meeting, rank: int, local_rank: int, *, patient: bool) -> None:
+    """Until the first rank says to stop."""
+    meeting.store.set(f"started {rank}", "")
+    meeting.store.wait(["all started"])
+    line = Line(meeting.group(f"line {rank}", [0, rank], rank), patient=patient)
+    worker = Worker(meeting, line, rank, local_rank)
+    try:
+        while (received := line.receive())[0]["command"] != "stop":
+            line.send(*_answer(worker, *received))
+    except LineError as error:
+        raise LitgenError(f"Rank 0 {error}, so rank {rank} stops.") from None
+    finally:
+        line.close()
+
+
+def serve_in_cluster(cluster: Cluster) -> None:
+    try:
+        serve(Meeting.of_cluster(cluster), cluster.rank, cluster.local_rank, patient=False)
+    except RuntimeError as error:
+        raise LitgenError(f"Rank {cluster.rank} did not hear from rank 0: {str(error).partition(chr(10))[0]}") from None
+
+
+def main() -> None:
+    """A worker that the first rank started on its own host. It ends when its stdin does, however its parent dies."""
+    threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
+    try:
+        serve(Meeting.on_this_host(sys.argv[1]), int(sys.argv[2]), int(sys.argv[2]), patient=True)
+    except LitgenError:
+        os._exit(1)
+    os._exit(0)

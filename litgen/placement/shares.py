@@ -1,0 +1,145 @@
+"""The part of a model that one process holds, when there are several."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from litgen.errors import LitgenError
+from litgen.model import GPT, Config
+from litgen.model.cuts import Cut, Cuts, Shard, within
+from litgen.ops.low_rank import Update
+from litgen.ops.memory import memory_errors
+from litgen.ops.packed import GRAIN, Codes
+from litgen.options import LoadOptions
+from litgen.placement.adapter_matching import Adapter
+from litgen.placement.adapters import merge
+from litgen.placement.forms import Form, Forms, block_of, forms_on
+from litgen.placement.matching import Match, Piece
+from litgen.placement.weights import Checkpoint, Random
+from litgen.source import Source
+
+_WHOLE = Cut()
+
+
+def _columns(values: Tensor, columns: np.ndarray | None) -> Tensor:
+    if columns is None:
+        return values
+    is_run = columns[-1] - columns[0] == len(columns) - 1
+    return values[:, columns[0] : columns[-1] + 1] if is_run else values[:, torch.from_numpy(columns)]
+
+
+def _cut_form(name: str, form: Form, cut: Cut) -> Form:
+    packing = form.packing
+    if packing is not None and cut.columns is not None:  # a cut through a group makes smaller groups, with its scale
+        start, end = int(cut.columns[0]), int(cut.columns[-1]) + 1
+        is_row = packing.group >= form.shape[1]
+        group = -(-(end - start) // GRAIN) * GRAIN if is_row else math.gcd(packing.group, start)
+        if packing.ordered or group % GRAIN:
+            how = (
+                "with its inputs reordered (desc_act)" if packing.ordered else f"in groups that a cut at {start} breaks"
+            )
+            raise LitgenError(f"{name} is quantised {how}, so tensor_parallel cannot cut it. Use processes instead.")
+        packing = packing._replace(group=group)
+    return Form(cut.shape(form.shape), form.dtype, packing)
+
+
+@dataclass(frozen=True)
+class _CutMatch:
+    """A match that reads only one rank's part."""
+
+    whole: Match
+    cut: Cut
+    form: Form
+
+    @property
+    def parts(self) -> list[Any]:
+        return self.whole.parts
+
+    def slices(self) -> Iterator[tuple[int, Any]]:
+        whole, rows, columns = self.whole, self.cut.rows, self.cut.columns
+        if rows is not None and not whole.transposed:
+            parts, pieces, start = [], [], 0
+            for part, piece in zip(whole.parts, whole.pieces, strict=True):
+                if len(own := rows[(start <= rows) & (rows < start + piece.taken)] - start):
+                    parts.append(part)
+                    pieces.append(Piece(piece.name, piece.size, own if piece.rows is None else piece.rows[own]))
+                start += piece.taken
+            whole, rows = replace(whole, parts=parts, pieces=pieces), None
+        for start, values in whole.slices():
+            if not isinstance(values, Codes):
+                yield start, _columns(values if rows is None else values[torch.from_numpy(rows)], columns)
+            elif columns is None:
+                yield start, values
+            else:
+                assert self.form.packing is not None and self.whole.form.packing is not None
+                groups = torch.from_numpy(columns[:: self.form.packing.group] // self.whole.form.packing.group)
+                yield start, Codes(_columns(values.codes, columns), values.scales[:, groups], values.zeros[:, groups])
+
+
+class Share:
+    """A model of which only some blocks, or parts of them, get weights. The rest stay on the meta device."""
+
+    def __init__(self, config: Config, blocks: range, holds_ends: bool, shard: Shard) -> None:
+        with torch.device("meta"):
+            self.whole, self.model = (
+                GPT(config),
+                GPT(config).eval(),
+            )  # checkpoints and adapters are matched to the first
+        self.blocks, self._holds_ends = blocks, holds_ends
+        self._cuts: Cuts = {}
+        for index, block in enumerate(self.model.blocks if shard.ranks > 1 else ()):
+            self._cuts |= within(f"transformer.h.{index}", block.cut(shard))
+
+    def holds(self, name: str) -> bool:
+        block = block_of(name)
+        return (self._holds_ends if block is None else block in self.blocks) and not self._cuts.get(name, _WHOLE).absent
+
+    def forms(self, forms: Forms) -> dict[str, Form]:
+        return {name: _cut_form(name, form, self._cuts.get(name, _WHOLE)) for name, form in forms.items()}
+
+    def adapter(self, adapter: Adapter) -> Adapter:
+        own = Adapter(adapter.checkpoint)
+        for path, (down, up) in adapter.updates.items():
+            if self.holds(f"{path}.weight"):
+                cut = self._cuts.get(f"{path}.weight", _WHOLE)
+                own.updates[path] = Update(_columns(down, cut.columns), _columns(up, cut.rows))
+        for name, pieces in adapter.replacements.items():
+            cut = self._cuts.get(name, _WHOLE)
+            for start, values in pieces if self.holds(name) else ():
+                if cut.rows is not None:
+                    first, end = np.searchsorted(cut.rows, [start, start + len(values)]).tolist()
+                    start, values = first, values[torch.from_numpy(cut.rows[first:end] - start)]
+                own.replacements.setdefault(name, []).append((start, _columns(values, cut.columns)))
+        return own
+
+    def load(
+        self, weights: Source | torch.dtype, options: LoadOptions, device: torch.device, merged: Adapter | None,
+        between_weights: Callable[[], None] = lambda: None,
+    ) -> None:  # fmt: skip
+        """From a checkpoint, or at random in this dtype."""
+        origin: Checkpoint | Random = Random(self.model)
+        if isinstance(weights, Source):
+            matches = Checkpoint(self.whole, weights).matches
+            forms = self.forms({name: match.form for name, match in matches.items()})
+            own = {n: _CutMatch(matches[n], self._cuts.get(n, _WHOLE), forms[n]) for n in forms if self.holds(n)}
+            origin = Checkpoint(self.model, weights, own, between_weights)
+        else:
+            forms = self.forms(
+                {name: form._replace(dtype=weights) for name, form in Random(self.whole).forms().items()}
+            )
+        homes = {name: (form, device) for name, form in forms_on(device, forms, options).items() if self.holds(name)}
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            memory_errors("Lower max_memory for that device, or quantize."),
+        ):
+            origin.fill(homes)
+            for path in (name.removesuffix(".bias") for name, cut in self._cuts.items() if cut.absent):
+                self.model.get_submodule(path).register_parameter("bias", None)
+            if merged is not None:
+                merge(self.model, self.adapter(merged))
