@@ -35,16 +35,19 @@ def build(kind: type[Options], values: Mapping[str, Any]) -> Options:
     return kind(**values)
 
 
-def check_number(owner: Any, name: str, kind: type, low: float, high: float = math.inf, *, above: bool = False) -> None:
+def check_number(owner: Any, name: str, kind: type, low: float, high: float = math.inf) -> None:
     """Check a number, which may be unset if its type allows, and make it a plain `int` or `float`."""
     value = getattr(owner, name)
     if value is None and owner.__dataclass_fields__[name].type is not kind:
         return
+    if kind is int and isinstance(value, float) and value.is_integer():  # as tables with gaps hold whole numbers
+        value = int(value)
     is_number = isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool)
-    if not (is_number and low <= value <= high and abs(value) < 1e30 and not (above and value == low)):
+    if not (is_number and low <= value <= high and abs(value) < 1e30):
         wanted = "a whole number" if kind is int else "a number"
         if low > -math.inf:
-            wanted += f" {'above' if above else 'of at least'} {low}" + (f" and at most {high}" * (high < math.inf))
+            wanted += f" of at least {low}" + (f" and at most {high}" * (high < math.inf))
+        wanted += " and of an ordinary size" * (is_number and not abs(value) < 1e30)
         raise LitgenError(f"{name} must be {wanted}, not {value!r}.")
     object.__setattr__(owner, name, kind(value))
 
@@ -116,7 +119,7 @@ class SamplingParams:
         check_number(self, "temperature", float, 0)
         check_number(self, "top_p", float, 0, 1)
         check_number(self, "min_p", float, 0, 1)
-        check_number(self, "repetition_penalty", float, 0, above=True)
+        check_number(self, "repetition_penalty", float, 0.001, 1000)
         check_number(self, "presence_penalty", float, -math.inf)
         check_number(self, "frequency_penalty", float, -math.inf)
         check_switches(self, "ignore_eos")

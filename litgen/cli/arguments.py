@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NoReturn
@@ -112,11 +112,13 @@ def _spelt_out(arguments: Sequence[str], options: Mapping[str, _Option]) -> Iter
             yield f"--{name}={words.pop()}"
 
 
-def _from_file(path: Path, parser: ArgumentParser, options: Mapping[str, _Option]) -> dict[str, Any]:
+def _from_file(
+    path: Path, parser: ArgumentParser, options: Mapping[str, _Option], passed_over: Collection[str]
+) -> dict[str, Any]:
     literal = {name for name, option in options.items() if option.kind in (*_TEXT_TYPES, _TEXTS, _NAMED)} | {
         "checkpoint"
     }
-    values = read_run_file(path, literal)
+    values = {name: value for name, value in read_run_file(path, literal).items() if name not in passed_over}
     try:
         check_names(list(values), ["checkpoint", *options])
         for name, value in values.items():
@@ -134,11 +136,16 @@ def _from_file(path: Path, parser: ArgumentParser, options: Mapping[str, _Option
 
 
 def parse(
-    command: str, description: str, groups: Sequence[type], defaults: Mapping[str, Any], arguments: Sequence[str]
+    command: str,
+    description: str,
+    groups: Sequence[type],
+    defaults: Mapping[str, Any],
+    arguments: Sequence[str],
+    others: Sequence[type] = (),
 ) -> dict[str, Any] | None:
     """A value for each option: its flag's, else the run file's, else the default; and which were `given`.
 
-    `None` if there is nothing to run.
+    `None` if there is nothing to run. A run file may also hold the options of `others`, which are passed over.
     """
     options = _options_of(groups, defaults)
     parser = _build_parser(command, options)
@@ -153,7 +160,7 @@ def parse(
     flags |= {name: _by_name(name, flags[name]) for name, o in options.items() if o.kind == _NAMED and name in flags}
     values: dict[str, Any] = {}
     for path in flags.pop("config", None) or ():
-        values |= _from_file(Path(path).expanduser(), parser, options)
+        values |= _from_file(Path(path).expanduser(), parser, options, set(names_of(*others)) - set(options))
     only_print = flags.pop("print_config", False)
     values |= {name: value for name, value in flags.items() if name != "checkpoint" or value is not None}
     given = set(values)

@@ -32,6 +32,7 @@ class ChatOptions:
 
 OPTIONS = (ChatOptions, SamplingParams, *LLM_OPTIONS)
 DEFAULTS = {"max_batch_size": 1}
+_HELP = "Ctrl-C stops an answer. /clear forgets the conversation, and /exit or Ctrl-D leaves."
 
 
 def _next_line() -> str | None:
@@ -57,6 +58,8 @@ def _answer(generation: "Generation", as_json: bool) -> str:
             pieces.append(piece)
             print("" if as_json else piece, end="", flush=True)
         print(json.dumps(asdict(generation.result()), ensure_ascii=False) if as_json else "", flush=True)
+        if generation.result().finish_reason == "length":
+            say("The answer was cut off at max_new_tokens or the end of the context.")
     except KeyboardInterrupt:
         print(file=sys.stderr if as_json else sys.stdout, flush=True)
     finally:
@@ -78,9 +81,11 @@ def run(values: dict[str, Any]) -> int:
     opening = [] if values["sys_prompt"] is None else [{"role": "system", "content": values["sys_prompt"]}]
     messages = opening
     with open_llm(values, source, tokenizer) as llm:
-        say("Ctrl-C stops an answer. /clear forgets the conversation, and /exit or Ctrl-D leaves.")
+        say(_HELP)
         while (line := _next_line()) is not None and line.strip() != "/exit":
-            if line.strip() == "/clear":
+            if line.strip() == "/help":
+                say(_HELP)
+            elif line.strip() == "/clear":
                 messages = opening
             elif line.strip():
                 asked = [*messages, {"role": "user", "content": line}]

@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
 from litgen import cluster
@@ -29,6 +30,10 @@ def _overview() -> str:
     return f"usage: litgen COMMAND CHECKPOINT [options]\n\n{commands}\n\n`litgen COMMAND -h` lists a command's options."
 
 
+def _command(name: str) -> ModuleType:
+    return importlib.import_module(f"litgen.cli.{name}")
+
+
 def _dispatch(arguments: Sequence[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help"):
         print(_overview())
@@ -36,8 +41,9 @@ def _dispatch(arguments: Sequence[str]) -> int:
     name = arguments[0].replace("-", "_")
     if name not in COMMANDS:
         raise LitgenError(f"There is no command {arguments[0]!r}. The commands are {', '.join(COMMANDS)}.")
-    command = importlib.import_module(f"litgen.cli.{name}")
-    values = parse(name, command.__doc__ or "", command.OPTIONS, command.DEFAULTS, arguments[1:])
+    command = _command(name)
+    others = [group for other in COMMANDS if name == "plan" for group in _command(other).OPTIONS]  # it plans their runs
+    values = parse(name, command.__doc__ or "", command.OPTIONS, command.DEFAULTS, arguments[1:], others)
     if values is None:
         return 0
     parallel = pick(ParallelOptions, values)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from litgen.errors import LitgenError
-from litgen.ops.memory import memory_errors
+from litgen.ops.memory import memory_errors, plain_maths
 from litgen.placement.adapter_matching import Adapter
 
 
@@ -48,7 +48,7 @@ class Adapters:
     def _prepared(self, model: Any, more: int, added: Mapping[int, Adapter], removed: set[int]) -> Callable[[], None]:
         with (
             torch.inference_mode(False),
-            torch.no_grad(),
+            plain_maths(),
             memory_errors("Remove another adapter, or lower max_memory."),
         ):
             return self._prepare(model, self._count + more, added, removed)

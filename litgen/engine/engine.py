@@ -21,7 +21,7 @@ from litgen.errors import LitgenError, RequestError
 from litgen.model import Config
 from litgen.model.decoder import Decoder
 from litgen.model.general import General
-from litgen.ops.memory import memory_errors
+from litgen.ops.memory import memory_errors, plain_maths
 from litgen.ops.streams import RUNTIMES
 from litgen.options import EngineOptions
 from litgen.placement.adapter_matching import Adapter
@@ -181,7 +181,7 @@ class Engine:
         if self.closed:
             raise LitgenError("This LLM is closed.")
         try:
-            with torch.no_grad(), memory_errors(_MEMORY_CURE):
+            with plain_maths(), memory_errors(_MEMORY_CURE):
                 yield
         except BaseException:
             # The cache may be half written. The caller cancels its own requests; the others' start over.

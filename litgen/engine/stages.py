@@ -129,9 +129,11 @@ class GeneralStage:
 
     def run(self, step: Step, x: None) -> Tensor:
         (chunk,), tokens = step.chunks, step.chunks[0].tokens
-        if not chunk.start or len(tokens) > 1 or self._cache is None:  # not every cache takes several more tokens
-            self._cache, tokens = None, chunk.request.tokens[: chunk.start] + tokens
-        logits, self._cache = self._model.extend(upload(np.array(tokens), self.device), self._cache, chunk.scored)
+        start = chunk.start
+        if not start or len(tokens) > 1 or self._cache is None:  # not every cache takes several more tokens
+            self._cache, start, tokens = None, 0, chunk.request.tokens[:start] + tokens
+        token_ids = upload(np.array(tokens), self.device)
+        logits, self._cache = self._model.extend(token_ids, start, self._cache, chunk.scored)
         return self._sampler.pick(step, logits.float())
 
 

@@ -6,10 +6,24 @@ from typing import NamedTuple
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_modules
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from litgen.ops.low_rank import LowRank
 from litgen.ops.packed import Packed
 from litgen.placement.hooks import is_ours
+
+
+class _FusedSteps:
+    """A fused optimiser changes weights without marking them as changed."""
+
+    count = 0
+
+    def __call__(self, optimiser: torch.optim.Optimizer, *_: object) -> None:
+        self.count += any(group.get("fused") for group in optimiser.param_groups)
+
+
+_fused_steps = _FusedSteps()
+register_optimizer_step_post_hook(_fused_steps)
 
 
 class ModelState(NamedTuple):
@@ -29,7 +43,8 @@ def state_of(model: nn.Module) -> ModelState:
     has_global_hooks = bool(torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks)
     tensors = [t for m in modules for t in chain(m._parameters.values(), m._buffers.values()) if t is not None]
     contents = ((id(t), t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors if not _is_pool(t))
-    identity = (torch.get_num_threads(), *map(id, modules), *map(id, tensors), *contents)
+    settings = (value for m in modules for value in vars(m).values() if isinstance(value, float | str | tuple))
+    identity = (torch.get_num_threads(), _fused_steps.count, *settings, *map(id, modules), *map(id, tensors), *contents)
     return ModelState(has_global_hooks or any(map(_is_customised, modules)), identity)
 
 

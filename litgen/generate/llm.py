@@ -100,7 +100,6 @@ class LLM:
 
             self.parallel = Parallel(model, source, list(adapters.values()), loading, parallel, context)
             model, plan = self.parallel.share.model, self.parallel.plan
-        model.module.eval()
         self._open(model, tokenizer, source, plan, options, adapters)
 
     @classmethod
@@ -137,6 +136,9 @@ class LLM:
         options: dict[str, Any],
         adapters: dict[str, Adapter],
     ) -> None:
+        model.module.eval()
+        if isinstance(model, General):
+            model.check_stepping()
         self.tokenizer, self.plan, self.max_seq_length, self.config = tokenizer, plan, plan.length, model.config
         self._model: Any = model.module
         self._requests = RequestMaker(

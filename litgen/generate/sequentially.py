@@ -29,6 +29,7 @@ Module = TypeVar("Module", bound=nn.Module)
 def unwrap(model: Any) -> Decoder:
     """A `GPT` or a causal language model of transformers', also from inside Fabric's wrapper."""
     if isinstance(model, GPT):
+        model.update_config()
         return model
     if is_general(model):
         return General(model)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from litgen.errors import LitgenError
 from litgen.model.config import Config
 from litgen.model.decoder import Decoder
+from litgen.ops.memory import is_out_of_memory
 from litgen.source import Source
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -82,9 +83,32 @@ class General(Decoder):
     def root(self) -> torch.device:
         return self._module.get_input_embeddings().weight.device
 
-    def extend(self, token_ids: Tensor, cache: Any, wanted: int) -> tuple[Tensor, Any]:
+    def extend(self, token_ids: Tensor, start: int, cache: Any, wanted: int) -> tuple[Tensor, Any]:
         """Logits for the last `wanted` tokens, and the cache to go on from if the model has one."""
         name = next((name for name in _CACHE_NAMES if name in self._accepted), "")
-        options = {name: cache, "use_cache": True, "logits_to_keep": max(wanted, 1)}
+        positions = torch.arange(start, start + len(token_ids), device=token_ids.device)[None]
+        options = {name: cache, "position_ids": positions, "use_cache": True, "logits_to_keep": max(wanted, 1)}
         out = self._module(token_ids[None], **{key: value for key, value in options.items() if key in self._accepted})
         return out.logits[0, out.logits.shape[1] - wanted :], out.get(name)
+
+    @torch.no_grad()
+    def check_stepping(self) -> None:
+        """A few architectures need inputs that only their own `generate` prepares. Find out by comparing with it."""
+        prompt = torch.arange(5, 9, device=self.root) % self.config.vocab_size
+        settings = dict(max_new_tokens=3, do_sample=False, output_logits=True, return_dict_in_generate=True)
+        try:
+            config = sys.modules["transformers"].GenerationConfig(**settings, pad_token_id=0, use_cache=True)
+            theirs = self._module.generate(prompt[None], config, attention_mask=torch.ones_like(prompt)[None])
+            tokens, start, cache, errors = theirs.sequences[0], 0, None, []
+            for end, expected in enumerate(theirs.logits, len(prompt)):
+                found, cache = self.extend(tokens[start:end], start, cache, 1)
+                start = end * (cache is not None)
+                errors.append(float((found - expected).nan_to_num().norm() / expected.nan_to_num(0, 0, 0).norm()))
+            problem = "its logits differ" if max(errors) > 2 * torch.finfo(found.dtype).eps + 1e-3 else None
+        except Exception as error:  # transformers has no error class of its own
+            if is_out_of_memory(error):
+                raise
+            problem = " ".join(str(error).split())
+        if problem:
+            kind = self._module.config.model_type
+            raise LitgenError(f"{kind} is not supported: litgen cannot step it as transformers does ({problem:.200}).")

@@ -1,6 +1,7 @@
 """The one decoder that every family is."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -111,6 +112,18 @@ class GPT(Decoder, nn.Module):
     def is_tied(self) -> bool:
         return self.lm_head.weight is self.transformer.wte.weight
 
+    def update_config(self) -> None:
+        """Follow blocks that were added or removed, and a head that was untied."""
+        kinds = [block.attn.kind for block in self.blocks]
+        dense = [
+            index
+            for index, block in enumerate(self.blocks)
+            if self.config.n_expert and not hasattr(block.mlp, "experts")
+        ]
+        self.config = replace(
+            self.config, n_layer=len(kinds), block_kinds=kinds, dense_blocks=dense, tie_embeddings=self.is_tied
+        )
+
     def tie_head(self) -> None:
         if type(self.lm_head.weight) is not type(self.transformer.wte.weight):  # a parameter and a packed matrix
             del self.lm_head.weight
@@ -130,6 +143,8 @@ class GPT(Decoder, nn.Module):
             block.attn.kv_cache = None
 
     def _build_pools(self, pools: Mapping[str, int]) -> None:
+        if len({block.attn for block in self.blocks}) < len(self.blocks):
+            raise LitgenError("A block occurs twice, and would share its cache. Use copy.deepcopy for the second.")
         for block in self.blocks:
             block.attn.kv_cache = block.attn.build_kv_cache(pools[block.attn.kind])
 

@@ -23,7 +23,9 @@ class LowRank(nn.Module):
     starts: Tensor  # (slots + 1,) where each slot's ranks begin. Slot 0 is the base model, and has none
     reach: Tensor  # (ranks, 2) the outputs that a rank changes, which in a fused matrix are one part's
 
-    def __init__(self, updates: Mapping[int, Update], slots: int, like: Tensor, *, looks_up: bool) -> None:
+    def __init__(
+        self, updates: Mapping[int, Update], slots: int, like: Tensor, *, looks_up: bool, persistent: bool = False
+    ) -> None:
         """`like` has the dtype and device to take."""
         super().__init__()
         ranks = [len(updates[slot].up) if slot in updates else 0 for slot in range(slots)]
@@ -36,7 +38,7 @@ class LowRank(nn.Module):
         reach = torch.stack([changed.argmax(1), up.shape[1] - changed.flip(1).argmax(1)], 1).int()
         starts = torch.tensor(self._starts, dtype=torch.int32, device=like.device)
         for name, tensor in {"down": down.T if looks_up else down, "up": up, "starts": starts, "reach": reach}.items():
-            self.register_buffer(name, tensor.contiguous(), persistent=False)
+            self.register_buffer(name, tensor.contiguous(), persistent=persistent)
 
     def updates(self) -> dict[int, Update]:
         down, spans = self.down.T if self.looks_up else self.down, enumerate(map(slice, self._starts, self._starts[1:]))

@@ -66,3 +66,10 @@ def memory_errors(cure: str) -> Iterator[None]:
             raise
         summary = ". ".join(str(error).partition("\n")[0].split(". ")[:3]).rstrip(".")
         raise LitgenError(f"{summary}. {cure}") from None
+
+
+@contextlib.contextmanager
+def plain_maths() -> Iterator[None]:
+    """Shut out the caller's gradients and autocast."""
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield

@@ -21,10 +21,10 @@ from litgen.placement.weights import assign
 _ROWS_AT_ONCE = 1024
 
 
-def _stacked(module: Any, updates: Mapping[int, Update], slots: int) -> LowRank | None:
+def _stacked(module: Any, updates: Mapping[int, Update], slots: int, *, merged: bool = False) -> LowRank | None:
     device = module.weight.device
     like = torch.empty(0, dtype=compute_dtype(device, module.weight.dtype), device=device)
-    return LowRank(updates, slots, like, looks_up=isinstance(module, Embedding)) if updates else None
+    return LowRank(updates, slots, like, looks_up=isinstance(module, Embedding), persistent=merged) if updates else None
 
 
 def _replaced(weight: Any, pieces: list[tuple[int, Tensor]]) -> Tensor | None:
@@ -93,7 +93,7 @@ def merge(model: GPT, adapter: Adapter) -> None:
     for path, update in adapter.updates.items():
         module: Any = model.get_submodule(path)
         if isinstance(module.weight, Packed):
-            module.merged = _stacked(module, {1: update}, 2)
+            module.merged = _stacked(module, {1: update}, 2, merged=True)
             continue
         down, up = (factor.to(module.weight.device) for factor in update)
         by_row, by_column = (down.T, up) if isinstance(module, Embedding) else (up.T, down)
@@ -108,4 +108,4 @@ def carry_merged(model: nn.Module, *, keep: bool) -> None:
     """Let updates that stayed separate follow their weights to a new device, or go with the old weights."""
     for module in model.modules():
         if isinstance(module, Adaptable) and module.merged is not None:
-            module.merged = _stacked(module, module.merged.updates(), 2) if keep else None
+            module.merged = _stacked(module, module.merged.updates(), 2, merged=True) if keep else None

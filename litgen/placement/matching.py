@@ -122,7 +122,7 @@ def _is_filler(name: str, tensors: dict[str, Any]) -> bool:
     return name.endswith(".bias") and isinstance(weight, StoredCodes) and not tensors[name].read().any()
 
 
-def match_tensors(model: GPT, tensors: dict[str, Any], family: Family, where: str) -> dict[str, Match]:
+def match_tensors(model: GPT, tensors: dict[str, Any], family: Family, where: str, tied: bool) -> dict[str, Match]:
     """A match for each parameter. A tied head has none, unless the checkpoint's head differs from its embedding."""
     shorten = shortener(family)
     found: dict[str, Any] = {}
@@ -146,10 +146,10 @@ def match_tensors(model: GPT, tensors: dict[str, Any], family: Family, where: st
             matches[name] = Match(parts, pieces, tuple(parameter.shape), is_transposed)
             _check(matches[name])
 
-    if model.config.tie_embeddings and HEAD in matches:
+    if tied and HEAD in matches:
         if missing.pop(EMBEDDING, None) or _same_values(matches[HEAD], matches[EMBEDDING]):
             matches[EMBEDDING] = matches.pop(HEAD)
-    elif model.config.tie_embeddings:
+    elif tied:
         del missing[HEAD]
     problems = []
     if missing:

@@ -15,7 +15,7 @@ class StagePlan:
     weight_bytes: int
     cache_bytes: int  # a GPU's whole pool; on the CPU one whole context, since the pool takes memory as it is used
     working_bytes: int
-    room: int  # what the stage may take
+    room: int  # what it may take; stages on one device share what is left of it evenly
 
     @property
     def total_bytes(self) -> int:

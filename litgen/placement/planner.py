@@ -133,12 +133,15 @@ class Planner:
             )
             return [replace(stage, cache_bytes=size) for stage, size in zip(stages, sizes, strict=True)]
 
-        def shortfall(spare: int) -> int:
-            left: dict[Hashable, int] = {room.pool: room.size for room in self.rooms}
-            pools = self._pools(length, spare)
-            for room, stage in zip(self.rooms, cached(pools, pools), strict=True):
+        def left_by(stages: list[StagePlan]) -> dict[Hashable, int]:
+            left = {room.pool: room.size for room in self.rooms}
+            for room, stage in zip(self.rooms, stages, strict=True):
                 left[room.pool] -= stage.total_bytes
-            return sum(max(0, -size) for size in left.values())
+            return left
+
+        def shortfall(spare: int) -> int:
+            pools = self._pools(length, spare)
+            return sum(max(0, -size) for size in left_by(cached(pools, pools)).values())
 
         works = (
             needs.block_work[block] for stage, needs in zip(stages, self._needs, strict=True) for block in stage.blocks
@@ -146,4 +149,10 @@ class Planner:
         read = self._needs[0].head_work + self.ranks * sum(works)
         spares = range((self.sequences - 1) * pages_for(length) + 1)
         pools = self._pools(length, max(bisect_left(spares, 1, key=shortfall) - 1, 0))
-        return Plan(tuple(cached(pools, self._pools(length, 0, 1))), length, pools, shortfall(0), read)
+        stages = cached(pools, self._pools(length, 0, 1))
+        left, sharers = left_by(stages), Counter(room.pool for room in self.rooms)
+        rooms = (
+            stage.total_bytes + left[r.pool] // sharers[r.pool] for stage, r in zip(stages, self.rooms, strict=True)
+        )
+        shown = tuple(replace(stage, room=room) for stage, room in zip(stages, rooms, strict=True))
+        return Plan(shown, length, pools, shortfall(0), read)

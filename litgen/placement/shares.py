@@ -13,7 +13,7 @@ from litgen.errors import LitgenError
 from litgen.model import GPT, Config
 from litgen.model.cuts import Cut, Cuts, Shard, within
 from litgen.ops.low_rank import Update
-from litgen.ops.memory import memory_errors
+from litgen.ops.memory import memory_errors, plain_maths
 from litgen.ops.packed import GRAIN, Codes
 from litgen.options import LoadOptions
 from litgen.placement.adapter_matching import Adapter
@@ -135,7 +135,7 @@ class Share:
         homes = {name: (form, device) for name, form in forms_on(device, forms, options).items() if self.holds(name)}
         with (
             torch.inference_mode(False),
-            torch.no_grad(),
+            plain_maths(),
             memory_errors("Lower max_memory for that device, or quantize."),
         ):
             origin.fill(homes)

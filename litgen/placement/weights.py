@@ -13,16 +13,17 @@ from litgen.checkpoints.quantised import join_quantised
 from litgen.checkpoints.schemes import scheme_of
 from litgen.checkpoints.tensors import open_tensors
 from litgen.errors import LitgenError
-from litgen.model import GPT
+from litgen.model import GPT, Config
 from litgen.model.families import family_of
 from litgen.ops.packed import Packed, Packing, Weight
 from litgen.ops.transfer import transfer
 from litgen.placement.forms import HEAD, Form, Forms, block_of, form_of, named_weights, own_weights
-from litgen.placement.matching import Match, match_tensors
+from litgen.placement.matching import Match, match_tensors, some
 from litgen.placement.quantise import Slices, quantise
 from litgen.source import Source
 
 Homes = dict[str, tuple[Form, torch.device]]
+_FREE_FIELDS = ("name", "block_size", "vocab_size", "padding_multiple", "tie_embeddings")
 _SLICE = 1 << 22  # weights
 
 
@@ -96,10 +97,22 @@ class Checkpoint:
     @cached_property
     def matches(self) -> dict[str, Match]:
         source = self._source
+        tied = self._checked_config().tie_embeddings or self._model.config.tie_embeddings
         tensors: Any = open_tensors(source)
         if self._scheme is not None:
             tensors = join_quantised(tensors, self._scheme, source.name)
-        return match_tensors(self._model, tensors, family_of(source)[0], source.name)
+        return match_tensors(self._model, tensors, family_of(source)[0], source.name, tied)
+
+    def _checked_config(self) -> Config:
+        """A config that was read from this checkpoint may have overrides. Any other must agree with it."""
+        ours, theirs = self._model.config, Config.from_checkpoint(self._source)
+        pairs = {name: (value, getattr(theirs, name)) for name, value in vars(ours).items() if name not in _FREE_FIELDS}
+        if ours.name != theirs.name and (odd := [f"{n} {b}, not {a}" for n, (a, b) in pairs.items() if a != b]):
+            raise LitgenError(
+                f"{theirs.name} has {some(odd)}, so its weights do not belong in this model. "
+                "Build the model from Config.from_checkpoint, which takes overrides."
+            )
+        return theirs
 
     def fetch(self) -> Forms:
         return {name: match.form for name, match in self.matches.items()}

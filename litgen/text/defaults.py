@@ -1,10 +1,16 @@
 """What a checkpoint says about generating: its end tokens and its sampling defaults."""
 
+import warnings
+
 from litgen.errors import LitgenError
 from litgen.options import SamplingParams
 from litgen.source import Source
 
 _FOLLOWED = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_NOT_FOLLOWED = {  # with the values at which they do nothing
+    "suppress_tokens": [], "begin_suppress_tokens": [], "bad_words_ids": [], "no_repeat_ngram_size": 0, "num_beams": 1,
+    "typical_p": 1, "min_length": 0, "min_new_tokens": 0, "sequence_bias": [], "stop_strings": [],
+}  # fmt: skip
 
 
 def end_ids(source: Source, tokenizer_end: int | None) -> frozenset[int]:
@@ -17,6 +23,10 @@ def end_ids(source: Source, tokenizer_end: int | None) -> frozenset[int]:
 
 def sampling_defaults(source: Source) -> SamplingParams:
     settings = source.settings("generation_config.json")
+    if unused := [name for name, neutral in _NOT_FOLLOWED.items() if settings.get(name) not in (None, neutral)]:
+        warnings.warn(
+            f"litgen does not apply {', '.join(unused)} from the checkpoint's generation config.", stacklevel=2
+        )
     values = {name: settings[name] for name in _FOLLOWED if name in settings}
     if settings.get("do_sample") is False:
         values["temperature"] = 0

@@ -13,6 +13,7 @@ from litgen.source import Source, read_text
 
 Message = Mapping[str, Any]
 
+_ROLES = ("system", "user", "assistant", "tool")
 _ONE_TURN = (
     "{% set turns = messages | rejectattr('role', 'eq', 'system') | list %}"
     "{% if turns | length != 1 %}{{ raise_exception('this prompt style takes one instruction, not a dialogue') }}"
@@ -102,6 +103,9 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], special_tokens: Mapping[str, str]) -> str:
         self.check()
+        for role in {message["role"] for message in messages} - set(_ROLES):
+            if not any(f"{quote}{role}{quote}" in str(self.text) for quote in "'\""):
+                raise LitgenError(f"The role {role!r} is unknown to the chat template. Use one of {', '.join(_ROLES)}.")
         try:
             return self._compiled.render(
                 messages=messages, tools=None, documents=None, add_generation_prompt=True, **special_tokens

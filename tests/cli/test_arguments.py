@@ -66,6 +66,7 @@ def test_a_bad_file_gets_one_line(litgen, tmp_path, file, message):
 @pytest.mark.parametrize("path", RUN_FILES, ids=lambda path: path.stem)
 def test_the_run_files_parse(litgen, path):
     assert yaml.safe_load(litgen(path.parent.name, "--config", path, "--print_config").out)["checkpoint"]
+    assert yaml.safe_load(litgen("plan", "--config", path, "--print_config").out)["checkpoint"]
 
 
 def test_help_does_without_pytorch():

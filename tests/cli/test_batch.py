@@ -13,7 +13,7 @@ from litgen.generate.batch.output import OutputFile
 ROWS = [
     {"id": "a", "prompt": "naïve", "temperature": 0},
     {"messages": [{"role": "user", "content": "Hi"}], "num_samples": 2},
-    {"prompt": [1, 2, 3], "max_new_tokens": 2},
+    {"prompt": [1, 2, 3], "max_new_tokens": 2.0},
     {"prompt": "last"},
 ]
 
@@ -46,8 +46,9 @@ def test_rows_come_in_order_with_their_own_options(job, checkpoint):
 
 def test_bad_rows_do_not_stop_the_job(job, tmp_path):
     bad = ["{", "[1]", '{"prompt": ""}', '{"prompt": "x", "top_p": 7}', '{"promt": "x"}', "[" * 100_000]
-    assert "6 with errors" in job(text="\n".join([*bad, '{"prompt": "x"}']), status=1)
-    assert ["error" in line for line in read(tmp_path / "out.jsonl")] == [True] * 6 + [False]
+    bad += ['{"prompt": "x", "prompt": "y"}', '{"messages": [{"role": "System", "content": "x"}]}']
+    assert "8 with errors" in job(text="\n".join([*bad, '{"prompt": "x"}']), status=1)
+    assert ["error" in line for line in read(tmp_path / "out.jsonl")] == [True] * 8 + [False]
 
 
 def test_a_file_as_people_save_it(job):

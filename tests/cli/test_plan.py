@@ -123,3 +123,11 @@ def test_auto_says_before_fetching_that_blocks_go_to_the_cpu(unfetched, monkeypa
     monkeypatch.setattr(rooms, "free_memory", lambda device: (1 << 34) if device.type == "cpu" else 500_000_000)
     with pytest.raises(UserWarning, match=r"fit on no GPU.*download is \d+\.\d MiB.*--quantize int8"):
         LLM(SMALL, max_batch_size=1)
+
+
+def test_stages_on_one_device_share_its_shortfall(plan):
+    found = plan("cpu,cpu", "100GiB")
+    used = sum(stage[f"{part}_bytes"] for stage in found["stages"] for part in ("weight", "cache", "working"))
+    assert used - sum(stage["usable_bytes"] for stage in found["stages"]) == pytest.approx(
+        found["shortfall_bytes"], abs=2
+    )

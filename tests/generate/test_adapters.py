@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from litgen import LLM, LitgenError, SamplingParams, sequential
+from litgen import GPT, LLM, LitgenError, SamplingParams, sequential
 from litgen.cli.main import main
 from litgen.ops.packed import Packed
 from tests.support.adapters import PROJECTIONS, assert_follows, write_adapter
@@ -217,3 +217,16 @@ def test_the_commands(checkpoint, folders, alone, tmp_path, capsys):
     with LLM(checkpoint(), adapters={"a": folders["a"]}) as llm:
         held = sum(buffer.nbytes for name, buffer in llm.model.named_buffers() if name.endswith((".down", ".up")))
     assert plans[1]["stages"][0]["weight_bytes"] - plans[0]["stages"][0]["weight_bytes"] == held
+
+
+def test_a_merge_is_not_lost_or_rounded(checkpoint, tmp_path):
+    base, ids = checkpoint("llama-tied"), torch.tensor([PROMPT])
+    expected = write_adapter(tmp_path, base, target_modules=["q_proj", "lm_head"])(ids).logits
+    with torch.autocast("cpu", torch.bfloat16):
+        merged = load(base, merge_adapter=tmp_path)
+    rebuilt = GPT(merged.config)
+    rebuilt.load_state_dict(merged.state_dict())
+    assert_close(rebuilt(ids), expected)
+    assert sequential(merged, "cpu", 64, 1, checkpoint=base).is_tied
+    with pytest.raises(RuntimeError, match="merged"):
+        load(base, quantize="int8").load_state_dict(load(base, quantize="int8", merge_adapter=tmp_path).state_dict())

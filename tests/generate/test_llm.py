@@ -138,12 +138,17 @@ def test_hooks_fire_for_every_token_until_removed(llm):
     assert lengths == [3] + [1] * 11
 
 
-@pytest.mark.parametrize("in_place", [False, True])
-def test_changed_weights_drop_recordings_and_prefixes(llm, in_place):
+@pytest.mark.parametrize("change", ["replaced", "in place", "fused step", "setting"])
+def test_changed_weights_drop_recordings_and_prefixes(llm, change):
     prompt, proj = random_ids(70).tolist(), llm.model.transformer.h[0].attn.proj
     before = llm.generate(prompt, GREEDY)[0].token_ids
-    if in_place:
+    if change == "in place":
         proj.weight.neg_()
+    elif change == "fused step":
+        proj.weight.grad = proj.weight.clone()
+        torch.optim.AdamW([proj.weight], lr=0.3, fused=True).step()
+    elif change == "setting":
+        llm.model.transformer.h[0].norm_1.eps = 1.0
     else:
         proj.weight = torch.nn.Parameter(-proj.weight)
     after = llm.generate(prompt, GREEDY)[0].token_ids

@@ -12,7 +12,7 @@ from litgen.generate.sequentially import (
     replace_device,
 )
 from litgen.model import Block
-from tests.support.tiny import assert_close, load, random_ids, randomise, their_greedy, their_logits
+from tests.support.tiny import SMALL, assert_close, load, random_ids, randomise, their_greedy, their_logits
 
 
 def pythia(n_layer=6, **overrides):
@@ -135,3 +135,29 @@ def test_a_module_that_fabric_set_up():
 def test_bad_placements(devices, options, message):
     with pytest.raises(LitgenError, match=message):
         sequential(pythia(), "cpu", 8, devices, **options)
+
+
+def test_a_checkpoint_with_other_maths_is_refused(checkpoint):
+    model = load(checkpoint())
+    with pytest.raises(LitgenError, match=r"norm_eps 0\.1, not 1e-06"):
+        sequential(model, "cpu", 8, 1, checkpoint=checkpoint(rms_norm_eps=0.1))
+
+
+@pytest.mark.parametrize("name", ["pythia-14m", "gpt2", "SmolLM2-135M"])
+def test_a_preset_takes_its_real_checkpoint(name):
+    with torch.device("meta"):
+        model = GPT.from_name(name)
+    hub_id = {"pythia-14m": "EleutherAI/pythia-14m", "gpt2": "openai-community/gpt2"}.get(name, SMALL)
+    assert torch.equal(
+        sequential(model, "cpu", 8, 2, checkpoint=hub_id)(random_ids(1, 3)), load(hub_id)(random_ids(1, 3))
+    )
+
+
+def test_blocks_that_are_removed_or_repeated(checkpoint):
+    model, ids = load(checkpoint("qwen3_5")), random_ids(1, 5)
+    del model.transformer.h[0]
+    assert_close(sequential(model, "cpu", 8, 2)(ids, torch.arange(5)), model(ids))
+    assert model.config.block_kinds == ["full", "recurrent"]
+    model.transformer.h.append(model.transformer.h[0])
+    with pytest.raises(LitgenError, match="deepcopy"):
+        sequential(model, "cpu", 8, 2)

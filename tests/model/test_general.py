@@ -26,6 +26,7 @@ OTHERS = {
         kv_lora_rank=16, qk_rope_head_dim=8, qk_nope_head_dim=8, v_head_dim=12, **_EXPERTS,
     ),
     "mamba": dict(state_size=4),
+    "bamba": dict(mamba_n_heads=4, mamba_d_state=8, attn_layer_indices=[1], num_key_value_heads=2, mamba_chunk_size=8),
     "falcon": dict(alibi=True),
     "lfm2": dict(num_key_value_heads=2, full_attn_idxs=[1]),
 }  # fmt: skip
@@ -116,3 +117,11 @@ def test_without_the_extra(checkpoint, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(LitgenError, match=r"'mamba'.*\.\[transformers\]"):
         LLM(folder)
+
+
+def test_an_architecture_that_steps_otherwise_is_refused(tmp_path):
+    config = transformers.XLMConfig(vocab_size=272, emb_dim=32, n_layers=2, n_heads=2, causal=True)
+    tiny.randomise(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
+    tiny.write_tokenizer(tmp_path)
+    with pytest.raises(LitgenError, match="xlm is not supported"):
+        LLM(tmp_path)

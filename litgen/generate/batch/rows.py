@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -75,7 +76,9 @@ class InputFile:
         if self._is_text:
             return {"prompt": line}
         try:
-            values = json.loads(line)
+            values = json.loads(line, object_pairs_hook=_without_repeats)
+        except LitgenError:
+            raise
         except (ValueError, RecursionError) as error:
             raise LitgenError(f"It is not JSON ({error}). For plain prompts, name the file .txt.") from None
         if not isinstance(values, dict):
@@ -94,6 +97,12 @@ class InputFile:
             mixed = hashlib.sha256(json.dumps([self.params.seed, row_id]).encode()).digest()
             values.setdefault("seed", int.from_bytes(mixed[:8], "big"))
         return Row(row_id, prompt, replace(self.params, **values))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+        raise LitgenError(f"It has {repeated[0]} twice.")
+    return dict(pairs)
 
 
 def _checked_id(given: Any, number: int) -> Any:

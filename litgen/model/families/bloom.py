@@ -5,7 +5,11 @@ from litgen.model.families.family import Family, Part, Settings, by_kv_head, in_
 
 
 def read_config(settings: Settings) -> Settings:
-    refuse(settings, "apply_residual_connection_post_layernorm")
+    refuse(
+        settings,
+        "apply_residual_connection_post_layernorm",
+        *["slow_but_exact"] * (settings.get("pretraining_tp", 1) > 1),
+    )
     return gpt2.ARCHITECTURE | dict(
         learned_positions=False,
         alibi=True,

@@ -16,7 +16,9 @@ def read_config(settings: Settings) -> Settings:
 
 
 def read_mixtral(settings: Settings) -> Settings:
-    return read_config(dict(rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None) | settings) | dict(
+    return read_config(
+        dict(rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None) | settings | {"layer_types": None}
+    ) | dict(
         n_expert=settings.get("num_local_experts", 8),
         n_expert_per_token=settings.get("num_experts_per_tok", 2),
         norm_topk_prob=True,
