@@ -199,6 +199,41 @@ def processes(table: Table) -> None:
     table.sizes("1B, the second process's peak memory", "GB", peak, "its share", share)
 
 
+def loading(table: Table) -> None:
+    original = models.hugging_face("1B")
+    saves = {name: HOME / "models" / f"1B-saved-{name}" for name in ("plain", "int4", "tensorizer")}
+
+    def worker(path: Path, **settings: Any) -> Worker:
+        return table.workers.enter_context(Worker("start", path, **settings))
+
+    flags = {"plain": ["--max_shard_size=600MB"], "int4": ["--quantize=int4"], "tensorizer": ["--format=tensorizer"]}
+    peaks = {
+        name: worker(original).call("save", flags=[f"--output={path}", *flags[name]]) for name, path in saves.items()
+    }
+    table.sizes(
+        "1B save, peak memory",
+        "GB",
+        peaks["plain"],
+        "twice the largest tensor, and a part",
+        2 * 128256 * 2048 * 2 + 6e8,
+    )
+    peer = {"transformers": [worker(original, how="transformers", dtype=dtype) for dtype in ("float32", "bfloat16")]}
+    for title, ours, others in (
+        ("Hugging Face files", original, peer),
+        ("saved", saves["plain"], peer),
+        ("saved int4", saves["int4"], {"quantising": [worker(original, quantize="int4")]}),
+    ):
+        table.compare(f"1B first token, {title}", "s", lambda w: w.call("first_token"), worker(ours), others)
+    theirs = {"tensorizer": [worker(saves["tensorizer"] / "model-rank-00.tensors", how="tensorizer")]}
+    table.compare(
+        "1B load, tensorizer's format",
+        "s",
+        lambda w: w.call("first_token", generate=False),
+        worker(saves["tensorizer"]),
+        theirs,
+    )
+
+
 def start_up(table: Table) -> None:
     def run(command: list[Any]) -> float:
         start = time.perf_counter()
@@ -280,6 +315,7 @@ GROUPS: dict[str, Callable[[Table], None]] = {
             families,
             adapters,
             processes,
+            loading,
             overheads,
             start_up,
             streams,

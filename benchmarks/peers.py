@@ -21,7 +21,7 @@ _REQUIREMENTS = {
 
 
 def python_of(peer: str) -> str:
-    if peer == "litgen":
+    if peer in ("litgen", "start"):
         return sys.executable
     python, stamp, wanted = HOME / peer / "bin" / "python", HOME / peer / "installed", " ".join(_REQUIREMENTS[peer])
     if not stamp.exists() or stamp.read_text() != wanted:

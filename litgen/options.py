@@ -52,11 +52,11 @@ def check_number(owner: Any, name: str, kind: type, low: float, high: float = ma
     object.__setattr__(owner, name, kind(value))
 
 
-def parse_size(given: Any) -> int:
+def parse_size(given: Any, option: str = "max_memory") -> int:
     """Bytes, from a count of them or from text such as 24GiB or 1.5 GB."""
     found = re.fullmatch(r"(\d{1,20}(?:\.\d+)?(?:e\+?\d\d?)?) *(?:([kmgt])(i?)b|b)?", str(given).strip(" '\"").lower())
     if not found or not float(found[1]):
-        raise LitgenError(f"max_memory takes sizes such as 24GiB or 500MB, not {given!r}.")
+        raise LitgenError(f"{option} takes sizes such as 24GiB or 500MB, not {given!r}.")
     return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
 
 
@@ -147,6 +147,8 @@ class LoadOptions:
         quantize: int8 or int4 rounds the weights as they load.
         precision: 32-true, bf16-true or 16-true. By default the checkpoint's own.
         merge_adapter: A LoRA adapter to fold into the weights.
+        model_config: A Hub id or folder whose config and tokenizer go with bare weights.
+        key_file: The key that decrypts the weights.
         revision: A branch, tag or commit of a model on the Hub.
     """
 
@@ -156,6 +158,8 @@ class LoadOptions:
     quantize: str | None = None
     precision: str | None = None
     merge_adapter: str | os.PathLike[str] | None = None
+    model_config: str | os.PathLike[str] | None = None
+    key_file: str | os.PathLike[str] | None = None
     revision: str | None = None
 
     def __post_init__(self) -> None:
@@ -256,6 +260,41 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         check_switches(self, "prefix_cache", "speculate")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveOptions:
+    """How to save.
+
+    Args:
+        format: safetensors or tensorizer. By default the first, unless there is a key.
+        max_shard_size: The largest safetensors file. By default 2GB.
+        output_key_file: Encrypt with the 32-byte key in this file, which is created if it does not exist.
+        overwrite: Replace a checkpoint that litgen saved there.
+    """
+
+    format: str | None = None
+    max_shard_size: int | str | None = None
+    output_key_file: str | os.PathLike[str] | None = None
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        check_switches(self, "overwrite")
+        if self.container not in ("safetensors", "tensorizer"):
+            raise LitgenError(f"format must be safetensors or tensorizer, not {self.format!r}.")
+        if self.container == "safetensors" and self.output_key_file is not None:
+            raise LitgenError("Only the tensorizer format can be encrypted, so leave out format.")
+        if self.part_bytes is None and self.max_shard_size is not None:
+            raise LitgenError("The tensorizer format has one file for each rank, so leave out max_shard_size.")
+
+    @property
+    def container(self) -> str:
+        return self.format or ("safetensors" if self.output_key_file is None else "tensorizer")
+
+    @property
+    def part_bytes(self) -> int | None:
+        size = "2GB" if self.max_shard_size is None else self.max_shard_size
+        return parse_size(size, "max_shard_size") if self.container == "safetensors" else None
 
 
 LLM_OPTIONS = (LoadOptions, ParallelOptions, AdapterOptions, TextOptions, ContextOptions, EngineOptions)

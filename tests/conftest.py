@@ -1,6 +1,8 @@
 import os
 import shutil
 from functools import cache
+from threading import Thread
+from types import SimpleNamespace
 
 import hypothesis
 import pytest
@@ -11,6 +13,8 @@ if not torch.cuda.is_available():
 
 import transformers
 
+from litgen.distributed import crew, worker
+from litgen.distributed.meeting import Meeting
 from tests.support import tiny
 from tests.support.simulated import Simulation
 
@@ -48,3 +52,22 @@ def folder(checkpoint, tmp_path):
 def simulated():
     with Simulation():
         yield
+
+
+@pytest.fixture
+def ranks_as_threads(monkeypatch):
+    """The same workers and the same gloo, without the seconds that each process takes to import PyTorch."""
+
+    class InThread(Thread):
+        def __init__(self, command, **_):
+            path, rank = command[3], int(command[4])
+            super().__init__(
+                target=lambda: worker.serve(Meeting.on_this_host(path), rank, rank, patient=True), daemon=True
+            )
+            self.start()
+
+        poll = kill = communicate = lambda self: None
+
+    monkeypatch.setattr(crew, "subprocess", SimpleNamespace(Popen=InThread, PIPE=None, DEVNULL=None))
+    close = crew.Crew.close
+    monkeypatch.setattr(crew.Crew, "close", lambda self: (crew._dismiss(self.lines), close(self)))

@@ -5,7 +5,8 @@ import os
 import re
 from typing import Any
 
-from litgen.checkpoints.tensors import StoredTensor, open_tensors
+from litgen.checkpoints.files import StoredTensor
+from litgen.checkpoints.tensors import open_tensors
 from litgen.errors import LitgenError
 from litgen.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 

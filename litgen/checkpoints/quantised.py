@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from litgen.checkpoints.files import StoredTensor
 from litgen.checkpoints.schemes import Scheme
-from litgen.checkpoints.tensors import StoredTensor
 from litgen.errors import LitgenError
-from litgen.ops.packed import GRAIN, Codes, Packing
+from litgen.ops.packed import GRAIN, Codes, Packing, unpack_words
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight outputs lies
 
@@ -22,17 +22,8 @@ class StoredCodes:
     file: Any
     packing: Packing
     order: Tensor | None
-    read: Callable[[slice], Codes]
-
-    def rows(self, which: slice) -> Codes:
-        rows = self.read(which)
-        return rows if self.order is None else rows._replace(codes=rows.codes[:, self.order])
-
-
-def _unpack(words: Tensor, bits: int) -> Tensor:
-    """Codes from int32 words, lowest bits first, along the last dimension."""
-    octets = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
-    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(1)
+    rows: Callable[[slice], Codes]  # with their columns in `order`
+    gains: Tensor | None = None
 
 
 class _Matrix:
@@ -76,7 +67,12 @@ class _Matrix:
             order = None if bool((order.diff() == 1).all()) else order
         scale_dtype = torch.float16 if scales.dtype == torch.float16 else torch.float32
         packing = Packing(kind, group, scale_dtype, ordered=order is not None)
-        return StoredCodes(first.name, shape, first.file, packing, order, read)
+
+        def in_order(which: slice) -> Codes:
+            rows = read(which)
+            return rows if order is None else rows._replace(codes=rows.codes[:, order])
+
+        return StoredCodes(first.name, shape, first.file, packing, order, in_order)
 
 
 def _gptq_or_awq(matrix: _Matrix, scheme: Scheme) -> StoredCodes:
@@ -92,12 +88,12 @@ def _gptq_or_awq(matrix: _Matrix, scheme: Scheme) -> StoredCodes:
 
     def by_output(tensor: StoredTensor, rows: slice, added: int = 0) -> Tensor:
         """Codes that are packed along the outputs."""
-        codes = _unpack(tensor.read()[:, rows.start // per_word : -(-rows.stop // per_word)] + added, bits)
+        codes = unpack_words(tensor.read()[:, rows.start // per_word : -(-rows.stop // per_word)] + added, bits)
         codes = codes.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1) if is_awq else codes
         return codes.T[rows.start % per_word :][: rows.stop - rows.start]
 
     def read(rows: slice) -> Codes:
-        codes = by_output(words, rows) if is_awq else _unpack(words.read()[:, rows].T, bits)
+        codes = by_output(words, rows) if is_awq else unpack_words(words.read()[:, rows].T, bits)
         ones = sum(1 << shift for shift in range(0, 32, bits)) if scheme.zeros_less_one else 0
         return Codes(codes, scales.read()[:, rows].T, by_output(zeros, rows, ones) << 8 - bits)
 
@@ -134,14 +130,14 @@ def _scaled(matrix: _Matrix, scheme: Scheme) -> StoredCodes:
     def read(rows: slice) -> Codes:
         codes, index = words.read()[rows], torch.arange(rows.start, rows.stop, device="cpu") // tall
         if words.dtype == torch.int32:
-            codes = _unpack(codes, bits)[:, :inputs]
+            codes = unpack_words(codes, bits)[:, :inputs]
         elif kind == "int8":
             codes = codes.view(torch.uint8) ^ 128
         elif ((codes := codes.view(torch.uint8)) & 127).amax() == 127:
             matrix.refuse("has weights that are not numbers")
         zero = torch.full((len(index), across), 128, dtype=torch.uint8, device="cpu")
         if zeros is not None and zeros.dtype == torch.int32:  # packed down the rows
-            zero = _unpack(zeros.read().T, bits).T[index] << 8 - bits
+            zero = unpack_words(zeros.read().T, bits).T[index] << 8 - bits
         elif zeros is not None:
             zero = zeros.read().view(down, across).view(torch.uint8)[index] ^ 128
         return Codes(codes, scales.read().view(down, across)[index], zero)

@@ -15,7 +15,9 @@ from jsonargparse import ArgumentParser
 from litgen.cli.run_file import read_run_file
 from litgen.errors import LitgenError
 from litgen.options import check_names, names_of, pick
+from litgen.source.remote import is_url, without_secrets
 
+_CHECKPOINTS = ("checkpoint", "output", "model_config", "tokenizer", "merge_adapter", "adapters")
 _TEXT_TYPES = (str, str | None, str | os.PathLike[str] | None)
 _TEXTS, _COUNTS = Sequence[str], Sequence[int] | None
 _NAMED = Mapping[str, str | os.PathLike[str]] | None
@@ -48,7 +50,7 @@ def _options_of(groups: Sequence[type], defaults: Mapping[str, Any]) -> dict[str
 def _build_parser(command: str, options: Mapping[str, _Option]) -> ArgumentParser:
     usage = f"litgen {command} CHECKPOINT [options]"
     parser = _Parser(usage=usage, add_help=False, formatter_class=argparse.HelpFormatter)
-    parser.add_argument("checkpoint", type=str, nargs="?", help="A Hub id, a folder, or a weights file in one.")
+    parser.add_argument("checkpoint", type=str, nargs="?", help="A Hub id, a folder, a weights file in one, or a URL.")
     parser.add_argument("-h", "--help", action="store_true", help="Show this help.")
     parser.add_argument(
         "--config", type=str, action="append", metavar="FILE", help="A YAML file of these options. Flags beat it."
@@ -135,6 +137,13 @@ def _from_file(
     return values
 
 
+def _shown(name: str, value: Any) -> Any:
+    """With no password or signature in a URL."""
+    if isinstance(value, dict):
+        return {key: _shown(name, item) for key, item in value.items()}
+    return without_secrets(value) if name in _CHECKPOINTS and is_url(value) else value
+
+
 def parse(
     command: str,
     description: str,
@@ -142,12 +151,13 @@ def parse(
     defaults: Mapping[str, Any],
     arguments: Sequence[str],
     others: Sequence[type] = (),
+    left_out: Collection[str] = (),
 ) -> dict[str, Any] | None:
     """A value for each option: its flag's, else the run file's, else the default; and which were `given`.
 
     `None` if there is nothing to run. A run file may also hold the options of `others`, which are passed over.
     """
-    options = _options_of(groups, defaults)
+    options = {name: option for name, option in _options_of(groups, defaults).items() if name not in left_out}
     parser = _build_parser(command, options)
     if arguments[:1] in (["-h"], ["--help"]):
         flags: dict[str, Any] = {"help": True}
@@ -167,9 +177,14 @@ def parse(
     values = {"checkpoint": None} | {name: option.default for name, option in options.items()} | values
     for group in groups:
         checked: Any = pick(group, values)  # before anything slow is imported or fetched
-        values |= {name: getattr(checked, name) for name in names_of(group)}
+        values |= {name: getattr(checked, name) for name in names_of(group) if name in options}
     if only_print:
-        print(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), end="")
+        print(
+            yaml.safe_dump(
+                {name: _shown(name, value) for name, value in values.items()}, sort_keys=False, allow_unicode=True
+            ),
+            end="",
+        )
         return None
     if values["checkpoint"] is None:
         raise LitgenError(f"No checkpoint is given. Put it first: litgen {command} CHECKPOINT [options]")

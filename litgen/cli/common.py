@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from litgen.errors import LitgenError
-from litgen.options import EngineOptions, llm_options, names_of
-from litgen.source import Source
+from litgen.options import EngineOptions, LoadOptions, llm_options, names_of, pick
+from litgen.source import Source, as_source
 
 if TYPE_CHECKING:
     from litgen.generate.llm import LLM
@@ -22,11 +22,11 @@ def open_text(values: Mapping[str, Any]) -> tuple[Source, "Tokenizer"]:
     """The checkpoint and its tokenizer, with which input can be checked before any weight is fetched."""
     from litgen.text.tokenizer import Tokenizer
 
-    if values["adapter"] not in (None, *(values["adapters"] or ())):
+    if values.get("adapter") not in (None, *(values.get("adapters") or ())):
         raise LitgenError(
             f"There is no adapter {values['adapter']!r}. Load it with --adapters {values['adapter']}=PATH."
         )
-    source = Source(values["checkpoint"], values["revision"])
+    source = as_source(values["checkpoint"], pick(LoadOptions, values))
     return source, Tokenizer(values["tokenizer"] or source, chat_template=values["chat_template"])
 
 

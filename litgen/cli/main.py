@@ -20,6 +20,7 @@ COMMANDS = {
     "chat": "Hold a conversation in the terminal.",
     "batch": "Work through a file of prompts. It resumes where it stopped.",
     "plan": "Show what would go where and whether it fits, without fetching weights.",
+    "save": "Write a sharded, optionally quantised or encrypted, checkpoint.",
     "bench": "Measure speed on this machine.",
     "download": "Fetch a checkpoint for use offline.",
 }
@@ -43,11 +44,19 @@ def _dispatch(arguments: Sequence[str]) -> int:
         raise LitgenError(f"There is no command {arguments[0]!r}. The commands are {', '.join(COMMANDS)}.")
     command = _command(name)
     others = [group for other in COMMANDS if name == "plan" for group in _command(other).OPTIONS]  # it plans their runs
-    values = parse(name, command.__doc__ or "", command.OPTIONS, command.DEFAULTS, arguments[1:], others)
+    values = parse(
+        name,
+        command.__doc__ or "",
+        command.OPTIONS,
+        command.DEFAULTS,
+        arguments[1:],
+        others,
+        getattr(command, "LEFT_OUT", ()),
+    )
     if values is None:
         return 0
     parallel = pick(ParallelOptions, values)
-    if parallel.ranks == 1 or name == "plan" or cluster.detect() is None:
+    if parallel.ranks == 1 or name in ("plan", "save") or cluster.detect() is None:
         return command.run(values) or 0
     from litgen.distributed.parallel import launched_ranks
 

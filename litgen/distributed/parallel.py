@@ -160,7 +160,7 @@ class Parallel:
         settings = {
             "precision": options.precision,
             "quantize": options.quantize,
-            "merge_adapter": merged and merged.checkpoint,
+            "merge_adapter": (merged and merged.checkpoint) or None,
         }
         checkpoint = weights.address if isinstance(weights, Source) else str(weights).removeprefix("torch.")
         for rank in self.crew.lines:

@@ -25,6 +25,7 @@ from litgen.ops.streams import Lane
 from litgen.options import LoadOptions
 from litgen.placement.adapter_matching import read_adapter
 from litgen.placement.adapters import prepare
+from litgen.placement.build import adapter_to_merge
 from litgen.placement.shares import Share
 from litgen.source import Source
 
@@ -64,12 +65,12 @@ class Worker:
         self, config: dict[str, Any], checkpoint: list[Any] | str, options: dict[str, Any], blocks: list[int],
         length: int, pools: dict[str, int], bounds: list[int],
     ) -> None:  # fmt: skip
-        """`checkpoint` is a name and a revision, or the dtype for random weights."""
+        """`checkpoint` is a source's address, or the dtype for random weights."""
         weights = Source(*checkpoint) if isinstance(checkpoint, list) else getattr(torch, checkpoint)
         self._source, self._bounds = weights if isinstance(weights, Source) else None, Bounds(*bounds)
         self._share = share = Share(Config(**config), range(*blocks), False, self._shard)
         loading = LoadOptions(**options)
-        merged = read_adapter(share.whole, self._source, loading.merge_adapter) if loading.merge_adapter else None
+        merged = adapter_to_merge(share.whole, self._source, loading)
         share.load(weights, loading, self._device, merged)
         share.model.max_seq_length = length
         share.model.lend_kv_cache(self, pools)

@@ -22,7 +22,7 @@ from litgen.model.presets import PRESETS
 from litgen.options import LoadOptions, SamplingParams, pick
 from litgen.placement.build import model_on_meta
 from litgen.placement.weights import stored_dtype
-from litgen.source import Source
+from litgen.source import as_source
 from litgen.text.tokenizer import Tokenizer
 
 # Both would flatter: a prompt that is timed twice would be reused, and small or random models repeat themselves.
@@ -43,7 +43,7 @@ def random_llm(name: str, **options: Any) -> LLM:
         with torch.device("meta"):
             model: Decoder = GPT.from_name(name).bfloat16()
     else:
-        source = Source(name, loading.revision)
+        source = as_source(name, loading)
         if scheme_of(source) is not None:
             raise LitgenError("Random weights cannot stand for a quantised checkpoint. Use --quantize on the original.")
         model = model_on_meta(source)

@@ -15,6 +15,7 @@ from litgen.errors import LitgenError
 from litgen.generate.completion import Completion, Generation
 from litgen.generate.prompts import Conversation, Prompt, RequestMaker, is_conversation, is_token_list, plain
 from litgen.generate.sequentially import unwrap
+from litgen.model import GPT
 from litgen.model.decoder import Decoder
 from litgen.model.general import General
 from litgen.options import (
@@ -25,7 +26,9 @@ from litgen.options import (
     LoadOptions,
     ParallelOptions,
     SamplingParams,
+    SaveOptions,
     TextOptions,
+    build,
     check_names,
     names_of,
     pick,
@@ -65,12 +68,13 @@ class LLM:
     """Load a checkpoint across devices and generate from it. It may be called from several threads.
 
     Args:
-        checkpoint: A Hub id, a folder, or a weights file in one.
-        options: The fields of the option groups in `litgen.options`: `devices`, `split`, `max_memory`, `quantize`,
-            `precision`, `merge_adapter`, `adapters`, `revision`, `tokenizer`, `chat_template`, `max_seq_length`,
-            `max_batch_size`, `prefix_cache`, `speculate`, `processes` and `tensor_parallel`.
+        checkpoint: A Hub id, a folder, a weights file in one, or a URL.
+        options: `devices`, `split`, `max_memory`, `max_seq_length`, `max_batch_size`, `precision`, `quantize`,
+            `adapters`, `merge_adapter`, `speculate`, `prefix_cache`, `processes`, `tensor_parallel`, `tokenizer`,
+            `chat_template`, `model_config`, `revision` and `key_file`. `litgen.options` describes each.
     """
 
+    _loading = LoadOptions()
     parallel: Any = None  # the other ranks, if there are any
 
     def __init__(self, checkpoint: str | os.PathLike[str] | Source, **options: Any) -> None:
@@ -80,7 +84,7 @@ class LLM:
             from litgen.distributed.parallel import cluster_for
 
             cluster_for(parallel)
-        source = as_source(checkpoint, loading.revision)
+        source = as_source(checkpoint, loading)
         model = model_on_meta(source)
         self._load(model, open_tokenizer(text.tokenizer or source, text.chat_template), source, options)
 
@@ -90,6 +94,7 @@ class LLM:
         context = pick(ContextOptions, options)
         pick(EngineOptions, options)  # checked before the long load
         _check_path(model, options)
+        self._loading, self._ranks = loading, parallel.tensor_parallel
         adapters = read_adapters(model, source, pick(AdapterOptions, options))
         if parallel.ranks == 1:
             plan = place(
@@ -210,6 +215,19 @@ class LLM:
     def remove_adapter(self, name: str) -> None:
         """Requests that already have the adapter finish with it."""
         self.engine.remove_adapter(name)
+
+    def save(self, output: str | os.PathLike[str], **options: Any) -> None:
+        """Write the model as it is loaded, with its tokenizer. `options` are those of `SaveOptions`."""
+        from litgen.generate import saving
+
+        model, settings = unwrap(self.model), build(SaveOptions, options)
+        if not isinstance(model, GPT):
+            raise LitgenError("Saving is not supported on the general path.")
+        if self.parallel is not None and self._source is not None:  # each rank's share is read again, as it was loaded
+            saving.save_checkpoint(self._source, self.tokenizer, self._loading, self._ranks, output, settings)
+            return
+        source, adapter = self._source or self.tokenizer.source, self._loading.merge_adapter
+        saving.write([saving.entries_in_memory(model)], model.config, self.tokenizer, source, output, settings, adapter)
 
     def close(self) -> None:
         """Free the cache, and the weights unless something else refers to the model."""

@@ -8,13 +8,13 @@ from litgen.options import AdapterOptions, ContextOptions, LoadOptions, Parallel
 from litgen.placement.adapter_matching import read_adapters
 from litgen.placement.build import adapter_to_merge, model_on_meta, origin_of, planner_for, spill_notice, with_adapters
 from litgen.placement.needs import process_bytes
-from litgen.source import Source
+from litgen.source import as_source
 
 
 def forecast(checkpoint: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     """The plan as plain data. With `max_memory`, the devices need not be this machine's."""
     loading, context = pick(LoadOptions, options), pick(ContextOptions, options)
-    source = Source(checkpoint, loading.revision)
+    source = as_source(checkpoint, loading)
     model = model_on_meta(source)
     adapters = list(read_adapters(model, source, pick(AdapterOptions, options)).values())
     forms, merged = origin_of(model, source, loading).forms(), adapter_to_merge(model, source, loading)

@@ -19,7 +19,7 @@ from litgen.placement.build import place
 from litgen.placement.devices import resolve_device
 from litgen.placement.hooks import move_block_input, move_block_output
 from litgen.placement.partition import chunk_sizes
-from litgen.source import Source
+from litgen.source import as_source
 
 __all__ = ["chunk_sizes", "layer_to_device", "move_block_input", "move_block_output", "replace_device", "sequential"]
 
@@ -58,13 +58,13 @@ def sequential(
         max_seq_length: The longest sequence to allow for. `None` takes the longest that fits.
         devices: A count of devices of the root's kind, which get even chunks; or "auto" or a list, planned by memory.
         checkpoint: A Hub id or path whose weights stream straight to their devices.
-        options: `split`, `max_memory`, `quantize`, `precision`, `merge_adapter` and `revision`, as for `LLM`.
+        options: The other fields of `LoadOptions`, such as `split`, `quantize` and `precision`, as for `LLM`.
     """
     gpt, loading = unwrap(model), build(LoadOptions, {"devices": devices, **options})
-    if checkpoint is None and loading.revision is not None:
-        raise LitgenError("revision needs a checkpoint.")
+    if checkpoint is None and (loading.revision or loading.model_config or loading.key_file):
+        raise LitgenError("revision, model_config and key_file need a checkpoint.")
     root = resolve_device(root)
-    place(gpt, None if checkpoint is None else Source(checkpoint, loading.revision), loading, max_seq_length, 1, root)
+    place(gpt, None if checkpoint is None else as_source(checkpoint, loading), loading, max_seq_length, 1, root)
     if isinstance(gpt, GPT):
         with memory_errors("Lower max_seq_length."):
             gpt.set_kv_cache(1)

@@ -12,7 +12,7 @@ from litgen.model.presets import PRESETS
 from litgen.model.rotary import check_scaling
 from litgen.ops.batch import MOST_KEY_SIZE, MOST_TAPS, Recurrence
 from litgen.ops.reference import ACTIVATIONS
-from litgen.source import Source, as_source
+from litgen.source import Source
 
 BLOCK_KINDS = ("full", "sliding", "recurrent")  # what a block keeps: every key, a window of them, or a state
 _SIZES = (
@@ -198,7 +198,7 @@ class Config:
         cls, checkpoint: str | os.PathLike[str] | Source, *, revision: str | None = None, **overrides: Any
     ) -> "Config":
         """The config of a Hub id or a local checkpoint. No weights are fetched."""
-        source = as_source(checkpoint, revision)
+        source = checkpoint if isinstance(checkpoint, Source) else Source(checkpoint, revision)
         family, settings = family_of(source)
         return cls._with_overrides({"name": source.name, **family.read_config(settings)}, overrides)
 

@@ -26,9 +26,15 @@ class Packing(NamedTuple):
 class Codes(NamedTuple):
     """Rows of a matrix. A weight is `scale * (code - zero / 2 ** (8 - bits))`, or `scale * code` in FP8 (E4M3)."""
 
-    codes: Tensor  # (rows, inputs) uint8
+    codes: Tensor  # (rows, inputs) uint8; or int32 words that are packed already
     scales: Tensor  # (rows, groups)
     zeros: Tensor  # (rows, groups) uint8
+
+
+def unpack_words(words: Tensor, bits: int) -> Tensor:
+    """Codes from rows of int32 words, lowest bits first."""
+    octets = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(1)
 
 
 def packed_shapes(shape: tuple[int, ...], packing: Packing) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
@@ -90,14 +96,20 @@ class Packed(nn.Module):
         return f"{tuple(self.shape)}, {self.packing.kind} in groups of {self.packing.group}"
 
     def write(self, start: int, rows: Codes) -> None:
-        codes = nn.functional.pad(rows.codes.to(self.device), (0, self.padded_inputs - rows.codes.shape[1]))
-        if self.bits == 4:
-            pairs = codes.contiguous().view(torch.int16)
-            codes = (pairs | pairs >> 4).to(torch.uint8)
+        codes = rows.codes.to(self.device)
+        if codes.dtype == torch.uint8:
+            codes = nn.functional.pad(codes, (0, self.padded_inputs - codes.shape[1])).contiguous()
+            if self.bits == 4:
+                pairs = codes.view(torch.int16)
+                codes = (pairs | pairs >> 4).to(torch.uint8)
         index = torch.arange(start, start + len(codes), device=self.device)
-        columns = (codes.contiguous().view(torch.int32), rows.scales, rows.zeros)
+        columns = (codes.view(torch.int32), rows.scales, rows.zeros)
         for target, values in zip((self.words, self.scales, self.zeros), columns, strict=True):
-            target[index // PANEL, :, index % PANEL] = values.to(self.device, target.dtype)
+            values = values.to(self.device, target.dtype)
+            if start % PANEL or len(codes) % PANEL:
+                target[index // PANEL, :, index % PANEL] = values
+            else:
+                target[start // PANEL :][: len(codes) // PANEL] = values.unflatten(0, (-1, PANEL)).transpose(1, 2)
 
     def rows(self, index: Tensor) -> Tensor:
         """These rows in float32, with their columns in the stored order."""

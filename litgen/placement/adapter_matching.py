@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litgen.checkpoints.peft import PeftAdapter
+from litgen.checkpoints.saved import MERGED, open_saved
 from litgen.errors import LitgenError
 from litgen.model import GPT
 from litgen.model.decoder import Decoder
@@ -110,6 +111,17 @@ class _Reader:
         return self.adapter
 
 
+def saved_adapter(source: Source | None) -> Adapter | None:
+    """The updates that stayed beside packed weights when a checkpoint was saved."""
+    names = source.manifest["weights"] if source and source.manifest else ()
+    if source is None or not (paths := [name.removesuffix(MERGED[0]) for name in names if name.endswith(MERGED[0])]):
+        return None
+    tensors = open_saved(source)
+    return Adapter(
+        "", {path: Update(*(tensors[path + end].read().float().clone() for end in MERGED)) for path in paths}
+    )
+
+
 def read_adapters(model: Decoder, base: Source | None, options: AdapterOptions) -> dict[str, Adapter]:
     return {name: read_adapter(model, base, checkpoint) for name, checkpoint in (options.adapters or {}).items()}
 
@@ -123,7 +135,7 @@ def read_adapter(model: Decoder, base: Source | None, checkpoint: str | os.PathL
         raise LitgenError(f"The adapter {peft.name} sets ensure_weight_tying, which is not supported.")
     if base is not None:
         peft.check_base(base)
-    is_known = base is not None and not base.is_litgpt and is_native(base)
+    is_known = base is not None and not base.is_litgpt and not base.manifest and is_native(base)
     errors: list[Any] = []
     for family in [family_of(base)[0]] if base is not None and is_known else FAMILIES.values():  # names tell the layout
         try:

@@ -15,7 +15,7 @@ from litgen.model.general import General, build_on_meta
 from litgen.ops.memory import memory_errors, plain_maths
 from litgen.ops.transfer import copies_directly
 from litgen.options import LoadOptions, spell_size
-from litgen.placement.adapter_matching import Adapter, read_adapter
+from litgen.placement.adapter_matching import Adapter, read_adapter, saved_adapter
 from litgen.placement.adapters import carry_merged, merge, unties
 from litgen.placement.devices import is_count, resolve_devices
 from litgen.placement.foreign import Foreign
@@ -106,7 +106,12 @@ def with_adapters(
 def adapter_to_merge(model: Decoder, source: Source | None, options: LoadOptions) -> Adapter | None:
     if options.merge_adapter is not None and source is None:
         raise LitgenError("merge_adapter needs a checkpoint, so that no adapter is merged into the same weights twice.")
-    return None if options.merge_adapter is None else read_adapter(model, source, options.merge_adapter)
+    saved = saved_adapter(source)
+    if saved is not None and options.merge_adapter is not None:
+        raise LitgenError(
+            "This checkpoint was saved with an adapter beside its quantised weights. Use adapters for another."
+        )
+    return saved if options.merge_adapter is None else read_adapter(model, source, options.merge_adapter)
 
 
 def accepted(planner: Planner) -> Plan:

@@ -16,6 +16,7 @@ from litgen.placement.forms import EMBEDDING, HEAD, Form, Forms
 from litgen.placement.matching import some
 from litgen.placement.weights import Homes, stored_dtype
 from litgen.source import Source
+from litgen.source.remote import Remote
 
 _UNPACKED = ("mxfp4", "fp8")  # transformers can load these as plain weights
 
@@ -52,7 +53,14 @@ class Foreign:
         config = copy.deepcopy(self._model.module.config)
         if self._quantisation:
             config.quantization_config = self._quantisation | {"dequantize": True}
-        first, *_ = source.paths(source.weight_files())
+        if (
+            isinstance(source.store, Remote)
+            or source.key
+            or source.rank_files()
+            or source.weight_files()[0].endswith(".tensors")
+        ):
+            raise LitgenError("The general path reads only Hugging Face files, from a folder or the Hub.")
+        first, *_ = source.to_read(source.weight_files())
         config.transformers_weights = first.name if ".safetensors" in first.name else None
         try:
             loaded, report = type(self._model.module).from_pretrained(

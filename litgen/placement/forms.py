@@ -74,7 +74,7 @@ def forms_on(device: torch.device, given: Forms, options: LoadOptions) -> dict[s
     forms = {}
     for name, form in given.items():
         packing = packing_for(name, form.shape, options.quantize)
-        if is_quantised and options.quantize and packing != form.packing:
+        if is_quantised and options.quantize and (packing and packing.kind) != (form.packing and form.packing.kind):
             raise LitgenError(f"These weights are quantised already, so leave out quantize={options.quantize}.")
         forms[name] = Form(form.shape, dtypes[form.dtype], form.packing or packing)
     return forms

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from litgen.checkpoints.files import StoredTensor
 from litgen.checkpoints.quantised import StoredCodes
-from litgen.checkpoints.tensors import StoredTensor
 from litgen.errors import LitgenError
 from litgen.model import GPT, Config
 from litgen.model.families import OTHER_PARTS
 from litgen.model.families.family import Family, stored
-from litgen.ops.packed import Codes
+from litgen.ops.packed import PANEL, Codes
 from litgen.placement.forms import EMBEDDING, HEAD, Form, named_weights
 
 _SLICE = 1 << 22  # weights
@@ -50,12 +50,16 @@ class Match:
         dtypes = {part.dtype for part in self.parts}
         return Form(self.shape, dtypes.pop() if len(dtypes) == 1 and torch.float64 not in dtypes else torch.float32)
 
+    @property
+    def gains(self) -> Any:
+        return self.parts[0].gains
+
     def slices(self) -> Iterator[tuple[int, Any]]:
         """The parameter's rows in bounded lots, each with the index of its first."""
         if self.transposed:
             yield 0, self.parts[0].read().flatten(0, -2).t()
             return
-        done, step = 0, max(1, _SLICE // math.prod(self.shape[1:]))
+        done, step = 0, max(1, _SLICE // math.prod(self.shape[1:]) // PANEL) * PANEL
         for part, piece in zip(self.parts, self.pieces, strict=True):
             index = np.arange(piece.size) if piece.rows is None else piece.rows
             for wanted in np.split(index, range(step, len(index), step)):

@@ -14,7 +14,7 @@ from litgen.model import GPT, Config
 from litgen.model.cuts import Cut, Cuts, Shard, within
 from litgen.ops.low_rank import Update
 from litgen.ops.memory import memory_errors, plain_maths
-from litgen.ops.packed import GRAIN, Codes
+from litgen.ops.packed import BITS, GRAIN, Codes, unpack_words
 from litgen.options import LoadOptions
 from litgen.placement.adapter_matching import Adapter
 from litgen.placement.adapters import merge
@@ -60,6 +60,10 @@ class _CutMatch:
     def parts(self) -> list[Any]:
         return self.whole.parts
 
+    @property
+    def gains(self) -> Tensor:
+        return _columns(self.whole.gains[None], self.cut.columns)[0]
+
     def slices(self) -> Iterator[tuple[int, Any]]:
         whole, rows, columns = self.whole, self.cut.rows, self.cut.columns
         if rows is not None and not whole.transposed:
@@ -78,7 +82,9 @@ class _CutMatch:
             else:
                 assert self.form.packing is not None and self.whole.form.packing is not None
                 groups = torch.from_numpy(columns[:: self.form.packing.group] // self.whole.form.packing.group)
-                yield start, Codes(_columns(values.codes, columns), values.scales[:, groups], values.zeros[:, groups])
+                is_packed, bits = values.codes.dtype == torch.int32, BITS[self.form.packing.kind]
+                codes = unpack_words(values.codes, bits) if is_packed else values.codes
+                yield start, Codes(_columns(codes, columns), values.scales[:, groups], values.zeros[:, groups])
 
 
 class Share:
@@ -95,21 +101,37 @@ class Share:
         for index, block in enumerate(self.model.blocks if shard.ranks > 1 else ()):
             self._cuts |= within(f"transformer.h.{index}", block.cut(shard))
 
+    def cut_of(self, name: str) -> Cut:
+        return self._cuts.get(name, _WHOLE)
+
     def holds(self, name: str) -> bool:
         block = block_of(name)
-        return (self._holds_ends if block is None else block in self.blocks) and not self._cuts.get(name, _WHOLE).absent
+        return (self._holds_ends if block is None else block in self.blocks) and not self.cut_of(name).absent
 
     def forms(self, forms: Forms) -> dict[str, Form]:
-        return {name: _cut_form(name, form, self._cuts.get(name, _WHOLE)) for name, form in forms.items()}
+        return {name: _cut_form(name, form, self.cut_of(name)) for name, form in forms.items()}
+
+    def matches(self, source: Source) -> dict[str, Any]:
+        whole = Checkpoint(self.whole, source).matches
+        forms = self.forms({name: match.form for name, match in whole.items()})
+        return {name: _CutMatch(match, self.cut_of(name), forms[name]) for name, match in whole.items()}
+
+    def final_forms(self, forms: Forms, options: LoadOptions, device: torch.device) -> dict[str, Form]:
+        final = forms_on(device, forms, options)
+        for name, form in final.items():
+            # Ranks that each balanced the columns by their own rows could never be put together again.
+            if form.packing and not forms[name].packing and self.cut_of(name).rows is not None:
+                final[name] = form._replace(packing=form.packing._replace(balanced=False))
+        return final
 
     def adapter(self, adapter: Adapter) -> Adapter:
         own = Adapter(adapter.checkpoint)
         for path, (down, up) in adapter.updates.items():
             if self.holds(f"{path}.weight"):
-                cut = self._cuts.get(f"{path}.weight", _WHOLE)
+                cut = self.cut_of(f"{path}.weight")
                 own.updates[path] = Update(_columns(down, cut.columns), _columns(up, cut.rows))
         for name, pieces in adapter.replacements.items():
-            cut = self._cuts.get(name, _WHOLE)
+            cut = self.cut_of(name)
             for start, values in pieces if self.holds(name) else ():
                 if cut.rows is not None:
                     first, end = np.searchsorted(cut.rows, [start, start + len(values)]).tolist()
@@ -124,15 +146,19 @@ class Share:
         """From a checkpoint, or at random in this dtype."""
         origin: Checkpoint | Random = Random(self.model)
         if isinstance(weights, Source):
-            matches = Checkpoint(self.whole, weights).matches
-            forms = self.forms({name: match.form for name, match in matches.items()})
-            own = {n: _CutMatch(matches[n], self._cuts.get(n, _WHOLE), forms[n]) for n in forms if self.holds(n)}
+            matches = self.matches(weights)
+            forms, own = (
+                {name: match.form for name, match in matches.items()},
+                {n: m for n, m in matches.items() if self.holds(n)},
+            )
             origin = Checkpoint(self.model, weights, own, between_weights)
         else:
             forms = self.forms(
                 {name: form._replace(dtype=weights) for name, form in Random(self.whole).forms().items()}
             )
-        homes = {name: (form, device) for name, form in forms_on(device, forms, options).items() if self.holds(name)}
+        homes = {
+            name: (form, device) for name, form in self.final_forms(forms, options, device).items() if self.holds(name)
+        }
         with (
             torch.inference_mode(False),
             plain_maths(),

@@ -9,18 +9,21 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from litgen.checkpoints.engine_shards import join_ranks
 from litgen.checkpoints.quantised import join_quantised
+from litgen.checkpoints.saved import MERGED, open_saved
 from litgen.checkpoints.schemes import scheme_of
 from litgen.checkpoints.tensors import open_tensors
 from litgen.errors import LitgenError
 from litgen.model import GPT, Config
-from litgen.model.families import family_of
+from litgen.model.families import family_of, llama, phi3
+from litgen.model.families.family import Family
 from litgen.ops.packed import Packed, Packing, Weight
 from litgen.ops.transfer import transfer
 from litgen.placement.forms import HEAD, Form, Forms, block_of, form_of, named_weights, own_weights
 from litgen.placement.matching import Match, match_tensors, some
 from litgen.placement.quantise import Slices, quantise
-from litgen.source import Source
+from litgen.source import PART, Source
 
 Homes = dict[str, tuple[Form, torch.device]]
 _FREE_FIELDS = ("name", "block_size", "vocab_size", "padding_multiple", "tie_embeddings")
@@ -80,17 +83,46 @@ def stored_dtype(source: Source) -> torch.dtype:
     return next((getattr(torch, name) for name in named if name in ("float16", "bfloat16", "float32")), torch.float32)
 
 
+def _tensors_of(source: Source, config: Config) -> tuple[dict[str, Any], Family]:
+    """Whole tensors, and the family whose names they have."""
+    family = family_of(source)[0]
+    if source.manifest is not None:
+        return {name: tensor for name, tensor in open_saved(source).items() if not name.endswith(MERGED)}, family
+    ranks = [open_tensors(source, files) for files in source.rank_files()] or [open_tensors(source)]
+    is_fused = any(".gate_up_proj." in name or ".qkv_proj." in name for name in ranks[0]) and family is not phi3.FAMILY
+    is_marked = any(getattr(tensor.file, "markers", None) for tensor in ranks[0].values())
+    if len(ranks) == 1 and not (is_fused or is_marked or source.weight_files()[0] == PART.format(0, 0)):
+        return ranks[0], family
+    if scheme_of(source) is not None:
+        raise LitgenError(f"{source.name} holds an engine's shards of quantised weights, which are not supported.")
+    return join_ranks(ranks, config, source.name), llama.FAMILY if family is phi3.FAMILY else family
+
+
+def _read_into(name: str, match: Any, target: Weight) -> None:
+    if match.form.packing is None:
+        _write(name, match.slices, target)
+        return
+    assert isinstance(target, Packed)
+    for start, codes in match.slices():
+        target.write(start, codes)
+    if target.order is not None:
+        target.order.copy_(match.parts[0].order)
+    if target.gains is not None:
+        target.gains.copy_(match.gains)
+
+
+def read_weight(name: str, match: Any, form: Form, device: torch.device) -> Weight:
+    _read_into(name, match, weight := form.blank(device))
+    return weight
+
+
 class Checkpoint:
     def __init__(
         self, model: GPT, source: Source, matches: Any = None, between_weights: Callable[[], None] = lambda: None
     ) -> None:
         """With `matches`, only those weights are read."""
-        self._model, self._source, self._scheme, self._between_weights = (
-            model,
-            source,
-            scheme_of(source),
-            between_weights,
-        )
+        self._model, self._source, self._between_weights = model, source, between_weights
+        self._scheme = scheme_of(source)
         if matches is not None:
             self.matches = matches
 
@@ -98,10 +130,10 @@ class Checkpoint:
     def matches(self) -> dict[str, Match]:
         source = self._source
         tied = self._checked_config().tie_embeddings or self._model.config.tie_embeddings
-        tensors: Any = open_tensors(source)
+        tensors, family = _tensors_of(source, self._model.config)
         if self._scheme is not None:
             tensors = join_quantised(tensors, self._scheme, source.name)
-        return match_tensors(self._model, tensors, family_of(source)[0], source.name, tied)
+        return match_tensors(self._model, tensors, family, source.name, tied)
 
     def _checked_config(self) -> Config:
         """A config that was read from this checkpoint may have overrides. Any other must agree with it."""
@@ -134,19 +166,12 @@ class Checkpoint:
         with _new_weights(self._model, homes) as weights:
             previous = None
             # File by file, so that one is open at a time.
-            for name, match in sorted(self.matches.items(), key=lambda item: item[1].parts[0].file.path):
+            for name, match in sorted(self.matches.items(), key=lambda item: str(item[1].parts[0].file.path)):
                 self._between_weights()
                 if previous is not None and previous is not match.parts[0].file:
                     previous.close()
-                previous, target = match.parts[0].file, weights[name]
-                if match.form.packing is None:
-                    _write(name, match.slices, target)
-                    continue
-                assert isinstance(target, Packed)
-                for start, codes in match.slices():
-                    target.write(start, codes)
-                if target.order is not None:
-                    target.order.copy_(match.parts[0].order)
+                previous = match.parts[0].file
+                _read_into(name, match, weights[name])
 
 
 def _noise(shape: tuple[int, ...], device: torch.device) -> Iterator[tuple[int, Tensor]]:

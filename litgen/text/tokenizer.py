@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 
 from litgen.errors import LitgenError
-from litgen.source import BPE_FILES, Source, as_source, read_text
+from litgen.source import BPE_FILES, Source, read_text
 from litgen.text.template import ChatTemplate, Message, clean_messages
 
 
@@ -51,7 +51,7 @@ def _read(source: Source, settings: dict[str, Any], named: dict[str, str]) -> to
     if "tokenizer.json" in source:
         read = partial(tokenizers.Tokenizer.from_str, read_text(source.path("tokenizer.json")))
     elif is_gpt2s and all(file in source for file in BPE_FILES):
-        read = partial(_byte_level_bpe, list(map(str, source.paths(BPE_FILES))), settings, named)
+        read = partial(_byte_level_bpe, [str(source.path(file)) for file in BPE_FILES], settings, named)
     else:
         raise LitgenError(f"{source.name} has no tokenizer.json. Set tokenizer to a Hub id or folder that has one.")
     try:
@@ -70,7 +70,7 @@ class Tokenizer:
         chat_template: str | os.PathLike[str] | None = None,
         revision: str | None = None,
     ) -> None:
-        self.source = source = as_source(checkpoint, revision)
+        self.source = source = checkpoint if isinstance(checkpoint, Source) else Source(checkpoint, revision)
         self.template = ChatTemplate(source, chat_template)
 
         settings = source.settings("special_tokens_map.json") | {

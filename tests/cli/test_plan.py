@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from litgen import LLM, LitgenError, source
+from litgen import LLM, LitgenError
 from litgen.placement import rooms
 from litgen.placement.forms import own_weights
 from tests.support.tiny import SMALL
@@ -111,7 +111,7 @@ def test_too_little_memory_is_refused_before_fetching(unfetched):
 
 def test_too_little_disk_is_refused_before_fetching(unfetched, monkeypatch):
     usage = shutil.disk_usage(".")._replace(free=10 << 20)
-    monkeypatch.setattr(source.shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(LitgenError, match=r"does not fit on the disk .* MiB short"):
         LLM(unfetched, devices="cpu")
 

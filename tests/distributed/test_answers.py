@@ -4,7 +4,6 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from threading import Thread
 
 import pytest
 import torch
@@ -12,8 +11,6 @@ from safetensors.torch import load_file
 
 from litgen import LLM, LitgenError, SamplingParams
 from litgen.cli.main import main
-from litgen.distributed import crew, worker
-from litgen.distributed.meeting import Meeting
 from litgen.model.cuts import Shard
 from tests.support.adapters import assert_follows, write_adapter
 from tests.support.tiny import MODELS, SMALL, assert_close, random_ids, theirs, write_tokenizer
@@ -21,25 +18,6 @@ from tests.support.tiny import MODELS, SMALL, assert_close, random_ids, theirs, 
 GREEDY = SamplingParams(temperature=0, max_new_tokens=8, ignore_eos=True, logprobs=5)
 PROMPTS = [random_ids(length, seed=length).tolist() for length in (300, 1, 33)]
 QUANTISED = Path(__file__).parents[1] / "fixtures" / "quantised"
-
-
-@pytest.fixture
-def ranks_as_threads(monkeypatch):
-    """The same workers and the same gloo, without the seconds that each process takes to import PyTorch."""
-
-    class InThread(Thread):
-        def __init__(self, command, **_):
-            path, rank = command[3], int(command[4])
-            super().__init__(
-                target=lambda: worker.serve(Meeting.on_this_host(path), rank, rank, patient=True), daemon=True
-            )
-            self.start()
-
-        poll = kill = communicate = lambda self: None
-
-    monkeypatch.setattr(crew.subprocess, "Popen", InThread)
-    close = crew.Crew.close
-    monkeypatch.setattr(crew.Crew, "close", lambda self: (crew._dismiss(self.lines), close(self)))
 
 
 @pytest.mark.parametrize(("processes", "name"), [(2, "llama-tied"), (3, "qwen3_5_moe")])

@@ -56,7 +56,10 @@ def _decoder_settings(source: Source) -> Settings:
             f"{source.name} is an adapter. Give its base model as the checkpoint, and it as merge_adapter."
         )
     if "config.json" not in source:
-        raise LitgenError(f"{source.name} is not a checkpoint: it has neither config.json nor {LITGPT_CONFIG}.")
+        raise LitgenError(
+            f"{source.name} is not a checkpoint: it has neither config.json nor {LITGPT_CONFIG}. "
+            "For bare weights, name a model_config."
+        )
     settings = source.settings("config.json")
     if (kind := str(settings.get("model_type"))) not in MULTIMODAL:
         return settings
@@ -67,11 +70,13 @@ def _decoder_settings(source: Source) -> Settings:
 
 
 def is_native(source: Source) -> bool:
-    return source.is_litgpt or str(_decoder_settings(source).get("model_type")) in FAMILIES
+    return bool(source.manifest) or source.is_litgpt or str(_decoder_settings(source).get("model_type")) in FAMILIES
 
 
 def family_of(source: Source) -> tuple[Family, Settings]:
     """A checkpoint's family and its decoder's settings."""
+    if source.manifest is not None:
+        return litgpt.FAMILY, source.manifest["config"] | {"name": source.name}
     if source.is_litgpt:
         return litgpt.FAMILY, read_settings(source.path(LITGPT_CONFIG))
     settings = _decoder_settings(source)

@@ -1,0 +1,94 @@
+"""Files in the format of the `tensorizer` library. It only ever gets open files, so that it reaches no host itself."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from litgen.checkpoints.files import Listing, TensorFile
+from litgen.errors import LitgenError
+
+
+def library() -> Any:
+    try:
+        import tensorizer
+    except ImportError:
+        cure = "Install it from litgen's folder: pip install '.[tensorizer]'"
+        raise LitgenError(f"tensorizer's format needs that extra. {cure}") from None
+    return tensorizer
+
+
+def check_encryption() -> None:
+    if not library()._crypt.available:
+        raise LitgenError("Encryption needs libsodium. Install it with the system's package manager.")
+
+
+def _dtype(name: str) -> torch.dtype:
+    """NumPy's name, and after a NUL PyTorch's where NumPy has none."""
+    plain, _, own = name.partition("\0")
+    return getattr(torch, own.removeprefix("torch.")) if own else torch.from_numpy(np.empty(0, plain)).dtype
+
+
+class Tensorized(TensorFile):
+    def __init__(self, path: Any, key: bytes | None, *, verify: bool = True) -> None:
+        super().__init__(path, float("inf"))
+        self._key, self._verify = key, verify
+        self.markers: list[str] = []  # entries with no data, by which engines mark their own files
+        self._last: tuple[str, Tensor] | None = None
+
+    def _read(self, name: str | None) -> Any:
+        """A tensor, or the index. A reader of its own for each, since one keeps all that it has read."""
+        tensorizer = library()
+        if self._key is not None:
+            check_encryption()
+        try:
+            file = self.path.open("rb") if isinstance(self.path, Path) else self.path.reopened()
+            options = dict(lazy_load=True, num_readers=1, verify_hash=self._verify, device="cpu")
+            key = None if self._key is None else tensorizer.DecryptionParams.from_key(self._key)
+            wanted = None if name is None else name.__eq__
+            with file, tensorizer.TensorDeserializer(file, filter_func=wanted, encryption=key, **options) as reader:
+                return list(reader._metadata.values()) if name is None else reader[name].detach()
+        except tensorizer.CryptographyError:
+            if self._key is None:
+                raise LitgenError(f"{self.path} is encrypted. Give its key as key_file.") from None
+            if name is None:
+                raise LitgenError(f"{self.path} is not encrypted, so leave out key_file.") from None
+            raise LitgenError(f"{self.path} cannot be decrypted: the key is wrong, or the file was altered.") from None
+        except LitgenError:
+            raise
+        except Exception as error:  # a cut file can fail in nearly any way
+            raise self.damaged(error) from None
+
+    def tensor(self, name: str) -> Tensor:
+        if self._last is None or self._last[0] != name:
+            self._last = None  # before the next is read
+            self._last = name, self._read(name)
+        return self._last[1]
+
+    def close(self) -> None:
+        self._last = None
+
+    def listing(self) -> Listing:
+        for entry in self._read(None):
+            name = str(entry.name.normalize_())
+            if entry.data_offset + entry.data_length > self.size:
+                raise self.damaged(EOFError(f"it ends before {name} does"))
+            if name.endswith("_tensorized_marker"):
+                self.markers.append(name)
+            elif entry.type != library().TensorType.BUFFER:  # such as rotary tables, which we compute
+                yield name, tuple(entry.shape), _dtype(entry.dtype)
+
+
+def write_tensorized(path: Path, tensors: Iterator[tuple[str, Tensor]], key: bytes | None) -> None:
+    tensorizer = library()
+    with path.open("wb+") as file:
+        writer = tensorizer.TensorSerializer(file, encryption=None if key is None else tensorizer.EncryptionParams(key))
+        for index, (name, tensor) in enumerate(tensors):
+            # It encrypts in place for a moment, which a model that is running would notice.
+            writer.write_tensor(
+                index, name, tensorizer.TensorType.STATE_DICT, tensor if key is None else tensor.clone()
+            )
+        writer.close()

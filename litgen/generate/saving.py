@@ -1,0 +1,172 @@
+"""Save a model as it is loaded: from memory, or streamed from a checkpoint a layer at a time."""
+
+import json
+import logging
+import os
+import secrets
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from litgen.checkpoints import tensorized
+from litgen.checkpoints.destination import open_destination
+from litgen.checkpoints.saved import MERGED
+from litgen.checkpoints.writing import Entry, Writer
+from litgen.errors import LitgenError
+from litgen.model import GPT, Config
+from litgen.model.cuts import Cut, Shard
+from litgen.ops.memory import plain_maths
+from litgen.ops.packed import Packed
+from litgen.options import LoadOptions, SaveOptions
+from litgen.placement.adapter_matching import Adapter
+from litgen.placement.adapters import merge
+from litgen.placement.build import adapter_to_merge, model_on_meta
+from litgen.placement.forms import EMBEDDING, HEAD, named_weights, own_weights
+from litgen.placement.shares import Share
+from litgen.placement.weights import assign, read_weight
+from litgen.source import BPE_FILES, Source, read_key
+from litgen.text.defaults import end_ids
+from litgen.text.tokenizer import Tokenizer
+
+_CPU = torch.device("cpu")
+
+
+def _update_entries(path: str, update: Any) -> list[Entry]:
+    return [Entry(path + ending, factor, tuple(factor.shape)) for ending, factor in zip(MERGED, update, strict=True)]
+
+
+def entries_in_memory(model: GPT) -> Iterator[Entry]:
+    weights, sharers = own_weights(model), defaultdict(list)
+    with torch.device("meta"):
+        expected = {name: tuple(weight.shape) for name, weight in own_weights(GPT(model.config)).items()}
+    if odd := set(expected.items()) ^ {(name, tuple(weight.shape)) for name, weight in weights.items()}:
+        raise LitgenError(f"The model cannot be saved, because {min(odd)[0]} is not what its config describes.")
+    for name, weight in weights.items():
+        storage = id(weight) if isinstance(weight, Packed) else weight.untyped_storage().data_ptr()
+        sharers[storage, weight.device, weight.dtype].append(name)
+    shared = {name: names[0] for names in sharers.values() for name in names if len(names) > 1}
+    for name, weight in weights.items():
+        yield Entry(name, weight, tuple(weight.shape), shares=shared.get(name))
+    for path, module in model.named_modules():
+        if getattr(module, "merged", None) is not None and ".stand_ins." not in path:
+            yield from _update_entries(path, module.merged.updates()[1])
+
+
+def _streamed(
+    config: Config, source: Source, options: LoadOptions, merged: Adapter | None, shard: Shard
+) -> Iterator[Entry]:
+    """One rank's entries. Only the first has the weights that are not cut."""
+    share = Share(config, range(config.n_layer), not shard.rank, shard)
+    model, matches = share.model, share.matches(source)
+    forms, own = (
+        share.final_forms({name: match.form for name, match in matches.items()}, options, _CPU),
+        merged and share.adapter(merged),
+    )
+    shapes = {name: tuple(weight.shape) for name, weight in named_weights(share.whole).items()}
+    layers = defaultdict(list)
+    for name in filter(share.holds, matches):
+        if not shard.rank or any(index is not None for index in share.cut_of(name)[:2]):
+            layers[name.rpartition(".")[0]].append(name)
+    for path, names in layers.items():
+        for name in names:
+            assign(model, name, read_weight(name, matches[name], forms[name], _CPU))
+            matches[name].parts[0].file.close()
+        paths = [path]
+        if EMBEDDING in names and HEAD not in matches:
+            model.tie_head()
+            paths.append("lm_head")
+        if own is not None:
+            changed = {
+                name: rows for name, rows in own.replacements.items() if name in names or (name == HEAD and paths[1:])
+            }
+            updates = {
+                p: own.updates[p]
+                for p in paths
+                if p in own.updates and f"{p}.weight" in (*names, *[HEAD] * len(paths[1:]))
+            }
+            merge(model, replace(own, updates=updates, replacements=changed))
+        for name in (*names, *[HEAD] * (len(paths) > 1 and not model.is_tied)):
+            owner, _, kind = name.rpartition(".")
+            cut = share.cut_of(name)
+            yield Entry(name, getattr(model.get_submodule(owner), kind), shapes[name], Cut(*cut[:2]))
+        for owner in paths:
+            module: Any = model.get_submodule(owner)
+            if getattr(module, "merged", None) is not None and merged is not None and not shard.rank:
+                yield from _update_entries(owner, merged.updates[owner])
+            module.merged = None
+        for name in (*names, *[HEAD] * len(paths[1:])):
+            assign(model, name, torch.empty(shapes[name], device="meta"))
+
+
+def _key(options: SaveOptions) -> bytes | None:
+    if options.output_key_file is None:
+        return None
+    path = Path(options.output_key_file).expanduser()
+    if not os.path.lexists(path):
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(secrets.token_bytes(32))
+            file.flush()
+            os.fsync(file.fileno())
+        logging.getLogger("litgen").warning(f"A new key is in {path}. Without it the checkpoint cannot be read.")
+    return read_key(path)
+
+
+def _write_text(folder: Path, tokenizer: Tokenizer, source: Source) -> None:
+    text = tokenizer.source
+    for file in {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *BPE_FILES} & set(
+        text.text_files()
+    ):
+        shutil.copyfile(text.path(file), folder / file)
+    if not tokenizer.template.writes_special_tokens:
+        shutil.copyfile(text.path("prompt_style.yaml"), folder / "prompt_style.yaml")
+    elif tokenizer.template.text:
+        (folder / "chat_template.jinja").write_bytes(tokenizer.template.text.encode())
+    settings = source.settings("generation_config.json") | {"eos_token_id": sorted(end_ids(source, tokenizer.eos_id))}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+
+
+def write(
+    ranks: Iterable[Iterable[Entry]], config: Config, tokenizer: Tokenizer, source: Source,
+    output: str | os.PathLike[str], options: SaveOptions, adapter: object = None,
+) -> None:  # fmt: skip
+    """`source` and `adapter` are what the model was loaded from."""
+    if options.container == "tensorizer":
+        tensorized.check_encryption() if options.output_key_file else tensorized.library()
+    name, _, companion, key_file = source.address
+    inputs = [name, companion, key_file, tokenizer.source.address[0], adapter, options.output_key_file]
+    try:
+        with closing(open_destination(output, options.overwrite, inputs)) as destination, plain_maths():
+            writer = Writer(destination.draft, destination.finished, options.part_bytes, _key(options))
+            for entries in ranks:
+                writer.write_rank(entries)
+            written = set(destination.draft.iterdir())
+            _write_text(destination.draft, tokenizer, source)
+            for path in set(destination.draft.iterdir()) - written:
+                destination.finished(path)
+            saved = replace(config, name="", tie_embeddings=config.tie_embeddings and not writer.has(HEAD))
+            destination.publish(writer.manifest(asdict(saved), **destination.extras))
+    except OSError as error:
+        raise LitgenError(f"Nothing was saved to {output}: {error}") from None
+
+
+def save_checkpoint(
+    source: Source,
+    tokenizer: Tokenizer,
+    loading: LoadOptions,
+    ranks: int,
+    output: str | os.PathLike[str],
+    options: SaveOptions,
+) -> None:
+    """It needs no GPU, and holds one layer and one part at a time."""
+    model = model_on_meta(source)
+    if not isinstance(model, GPT):
+        raise LitgenError("Saving is not supported on the general path.")
+    merged = adapter_to_merge(model, source, loading)
+    each = (_streamed(model.config, source, loading, merged, Shard(rank, ranks)) for rank in range(ranks))
+    write(each, model.config, tokenizer, source, output, options, loading.merge_adapter)

@@ -1,0 +1,44 @@
+"""Text and settings from a local file."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from litgen.errors import LitgenError
+
+
+class YamlLoader(yaml.SafeLoader):
+    """Reads `1e-5` as a number, as YAML 1.2 does."""
+
+
+YamlLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$"), "+-.0123456789")
+
+
+def read_text(path: Path, max_characters: int = 1 << 28) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(max_characters + 1)
+    except UnicodeDecodeError as error:
+        raise LitgenError(
+            f"{path} is not UTF-8 text ({error.reason} at byte {error.start}). Save it as UTF-8."
+        ) from None
+    except OSError as error:
+        raise LitgenError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(text) > max_characters:
+        raise LitgenError(f"{path} is longer than the limit of {max_characters} characters.")
+    return text
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A JSON or YAML file that holds a mapping."""
+    text = read_text(path)
+    try:
+        settings = json.loads(text) if path.suffix == ".json" else yaml.load(text, YamlLoader)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise LitgenError(f"Cannot parse {path}: {' '.join(str(error).split())}") from None
+    if not isinstance(settings, dict):
+        raise LitgenError(f"{path} should hold names with their values.")
+    return settings
