@@ -16,7 +16,7 @@ from torch import Tensor
 
 from litgen.errors import LitgenError
 
-_SLICE_BYTES = 16 << 20
+SLICE_BYTES = 16 << 20
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _SAFETENSORS_DTYPES = _FLOATS | {"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "I32": torch.int32}
 _SAFETENSORS_DTYPES |= {"U8": torch.uint8, "I64": torch.int64}
@@ -72,7 +72,7 @@ class TensorFile:
 
 class Safetensors(TensorFile):
     def __init__(self, path: Path) -> None:
-        super().__init__(path, _SLICE_BYTES)
+        super().__init__(path, SLICE_BYTES)
 
     def _open(self) -> Any:
         try:
@@ -135,7 +135,7 @@ class Pickle(TensorFile):
     def __init__(self, path: Any) -> None:
         self._mappable = isinstance(path, Path) and zipfile.is_zipfile(path)  # others have to be read whole
         # Each opening unpickles the whole index, so a large file gets fewer of them.
-        super().__init__(path, max(4 * _SLICE_BYTES, path.stat().st_size / 64) if self._mappable else float("inf"))
+        super().__init__(path, max(4 * SLICE_BYTES, path.stat().st_size / 64) if self._mappable else float("inf"))
 
     def _open(self) -> Any:
         try:

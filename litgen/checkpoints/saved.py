@@ -1,6 +1,5 @@
 """Read a checkpoint that litgen saved. `tutorials/saving.md` specifies the format."""
 
-import zlib
 from functools import partial
 from typing import Any
 
@@ -21,7 +20,9 @@ _CHECKED_AT_ONCE = 16 << 20  # bytes
 
 
 def checksum(tensor: Tensor, so_far: int = 0) -> int:
-    return zlib.crc32(tensor.contiguous().flatten().view(torch.uint8).numpy().data, so_far)
+    from zlib_ng import zlib_ng  # several times as fast as the standard library
+
+    return zlib_ng.crc32(tensor.contiguous().flatten().view(torch.uint8).numpy().data, so_far)
 
 
 class _Verified(TensorFile):

@@ -1,5 +1,6 @@
 """Files in the format of the `tensorizer` library. It only ever gets open files, so that it reaches no host itself."""
 
+import mmap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from litgen.checkpoints.files import Listing, TensorFile
+from litgen.checkpoints.files import SLICE_BYTES, Listing, TensorFile
 from litgen.errors import LitgenError
 
 
@@ -34,9 +35,10 @@ def _dtype(name: str) -> torch.dtype:
 
 class Tensorized(TensorFile):
     def __init__(self, path: Any, key: bytes | None, *, verify: bool = True) -> None:
-        super().__init__(path, float("inf"))
+        super().__init__(path, SLICE_BYTES)
         self._key, self._verify = key, verify
         self.markers: list[str] = []  # entries with no data, by which engines mark their own files
+        self._entries: dict[str, Any] = {}
         self._last: tuple[str, Tensor] | None = None
 
     def _read(self, name: str | None) -> Any:
@@ -62,13 +64,22 @@ class Tensorized(TensorFile):
         except Exception as error:  # a cut file can fail in nearly any way
             raise self.damaged(error) from None
 
+    def _open(self) -> Any:
+        with self.path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
     def tensor(self, name: str) -> Tensor:
+        if self._key is None and not self._verify and isinstance(self.path, Path):  # there is nothing to do but read
+            entry = self._entries[name]
+            count, dtype = torch.Size(entry.shape).numel(), _dtype(entry.dtype)
+            return torch.frombuffer(self.contents, dtype=dtype, count=count, offset=entry.data_offset).view(entry.shape)
         if self._last is None or self._last[0] != name:
             self._last = None  # before the next is read
             self._last = name, self._read(name)
         return self._last[1]
 
     def close(self) -> None:
+        super().close()
         self._last = None
 
     def listing(self) -> Listing:
@@ -79,6 +90,7 @@ class Tensorized(TensorFile):
             if name.endswith("_tensorized_marker"):
                 self.markers.append(name)
             elif entry.type != library().TensorType.BUFFER:  # such as rotary tables, which we compute
+                self._entries[name] = entry
                 yield name, tuple(entry.shape), _dtype(entry.dtype)
 
 
