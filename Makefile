@@ -39,5 +39,5 @@ gpu-check:
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/python $(INSTALL) --editable '.[dev]'
+	$(BIN)/python $(INSTALL) --editable '.[dev,s3,serve,tensorizer,transformers]'
 	touch $@

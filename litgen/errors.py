@@ -7,3 +7,7 @@ class LitgenError(ValueError):
 
 class RequestError(LitgenError):
     """One request failed. The engine and its other requests are unharmed."""
+
+
+class SchemaError(RequestError):
+    """An answer reached a point from which its schema cannot be followed."""

@@ -1,5 +1,6 @@
 """Every option, once. A field here is a Python argument, a `--flag` and a key in run files."""
 
+import json
 import math
 import numbers
 import os
@@ -13,6 +14,7 @@ from litgen.errors import LitgenError
 
 PRECISIONS = {"32-true": "float32", "bf16-true": "bfloat16", "16-true": "float16"}
 QUANTISATIONS = ("int8", "int4")
+MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH = 100_000, 32
 MAX_SAMPLES = 10_000
 
 Options = TypeVar("Options")
@@ -65,6 +67,25 @@ def spell_size(size: int) -> str:
     return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size} B"
 
 
+def check_schema(given: Any) -> dict[str, Any]:
+    """A JSON schema, from an object or its text."""
+    try:
+        text = given if isinstance(given, str) else json.dumps(given, allow_nan=False)
+        if len(text) > MAX_SCHEMA_CHARACTERS:
+            raise ValueError(f"it is longer than {MAX_SCHEMA_CHARACTERS} characters")
+        level = [schema := json.loads(text)]
+        for _ in range(MAX_SCHEMA_DEPTH):
+            inner = (
+                item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+            )
+            level = [value for values in inner for value in values]
+        if level or not isinstance(schema, dict):
+            raise ValueError(f"it must be an object, nested at most {MAX_SCHEMA_DEPTH} deep")
+    except (ValueError, TypeError, RecursionError) as error:
+        raise LitgenError(f"The json_schema cannot be used: {error}.") from None
+    return schema
+
+
 def check_switches(owner: Any, *names: str) -> None:
     for name in names:
         if not isinstance(getattr(owner, name), bool):
@@ -92,6 +113,7 @@ class SamplingParams:
         seed: Makes sampling repeatable.
         logprobs: Report each new token's log-probability, and those of this many of the likeliest.
         prompt_logprobs: The same for the prompt's tokens.
+        json_schema: A JSON schema that the answer must follow.
         adapter: The name of one of the loaded adapters. By default the base model answers.
     """
 
@@ -109,6 +131,7 @@ class SamplingParams:
     seed: int | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    json_schema: str | Mapping[str, Any] | None = None
     adapter: str | None = None
 
     def __post_init__(self) -> None:
@@ -123,6 +146,8 @@ class SamplingParams:
         check_number(self, "presence_penalty", float, -math.inf)
         check_number(self, "frequency_penalty", float, -math.inf)
         check_switches(self, "ignore_eos")
+        if self.json_schema is not None:
+            object.__setattr__(self, "json_schema", json.dumps(check_schema(self.json_schema), ensure_ascii=False))
         if not isinstance(self.adapter, str | None):
             raise LitgenError(f"adapter must be the name of a loaded adapter, not {self.adapter!r}.")
         stop = (self.stop,) if isinstance(self.stop, str) else () if self.stop is None else self.stop

@@ -18,7 +18,7 @@ from litgen.options import check_names, names_of, pick
 from litgen.source.remote import is_url, without_secrets
 
 _CHECKPOINTS = ("checkpoint", "output", "model_config", "tokenizer", "merge_adapter", "adapters")
-_TEXT_TYPES = (str, str | None, str | os.PathLike[str] | None)
+_TEXT_TYPES = (str, str | None, str | os.PathLike[str] | None, str | Mapping[str, Any] | None)
 _TEXTS, _COUNTS = Sequence[str], Sequence[int] | None
 _NAMED = Mapping[str, str | os.PathLike[str]] | None
 

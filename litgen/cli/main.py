@@ -19,6 +19,7 @@ COMMANDS = {
     "generate_sequentially": "Continue a prompt, with the model's layers split across devices.",
     "chat": "Hold a conversation in the terminal.",
     "batch": "Work through a file of prompts. It resumes where it stopped.",
+    "serve": "Serve the OpenAI API.",
     "plan": "Show what would go where and whether it fits, without fetching weights.",
     "save": "Write a sharded, optionally quantised or encrypted, checkpoint.",
     "bench": "Measure speed on this machine.",

@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 
 from litgen.engine.pages import page_key
 from litgen.engine.speculation import Drafter
+from litgen.errors import SchemaError
 from litgen.ops.batch import PAGE_SIZE
 from litgen.options import SamplingParams
+from litgen.text.grammar import Guide
 from litgen.text.stream import TextStream
 
 Logprobs = dict[int, float]
@@ -20,6 +22,7 @@ class Request:
     end_ids: frozenset[int] = frozenset()
     text: TextStream | None = None
     adapter: int = 0  # its slot
+    guide: Guide | None = None
 
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])  # nothing predicts the first token
@@ -74,12 +77,23 @@ class Request:
         params = self.params
         return bool(params.repetition_penalty not in (None, 1) or params.presence_penalty or params.frequency_penalty)
 
+    @property
+    def edits_logits(self) -> bool:
+        """If so, each step needs all the tokens before it on the host."""
+        return self.guide is not None or self.is_penalised
+
     def append(self, token: int) -> None:
         self.tokens.append(token)
         if token in self.end_ids or (self.text is not None and self.text.push(token)):
             self.finish("stop", flush=token in self.end_ids)
-        elif len(self.tokens) >= self.max_length:
-            self.finish("length")
+            return
+        try:
+            is_complete = self.guide is not None and self.guide.advance(token)
+        except SchemaError as error:
+            self.fail(error)
+            return
+        if is_complete or len(self.tokens) >= self.max_length:
+            self.finish("stop" if is_complete else "length")
 
     def finish(self, reason: str, *, flush: bool = True) -> None:
         stopped = flush and self.text is not None and self.text.finish()

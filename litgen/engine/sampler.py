@@ -74,12 +74,15 @@ class Sampler:
             logits = logits[upload(np.array(rows, np.int64), logits.device)]
         if self._vocabulary < logits.shape[1]:
             logits = logits[:, : self._vocabulary]
-        if any(chunk.request.is_penalised for chunk in step.chunks):
+        if any(chunk.request.edits_logits for chunk in step.chunks):
             logits = logits.to(torch.float32, copy=True)
             for index, (chunk, position) in enumerate(drawn):
                 if chunk.request.is_penalised:
                     history = chunk.request.tokens[: chunk.start] + chunk.tokens[: position - chunk.start]
                     _penalise(logits[index], chunk.request, history)
+                if chunk.request.guide is not None:
+                    barred = ~chunk.request.guide.allowed[: logits.shape[1]]
+                    logits[index].masked_fill_(upload(barred, logits.device), -torch.inf)
         tokens = ops.sample(logits, [_draw(chunk.request, position) for chunk, position in drawn])
         step.picked = tokens.to("cpu", non_blocking=tokens.device.type in RUNTIMES)
         return tokens

@@ -99,7 +99,7 @@ class Scheduler:
         spare = self._draft_rows(len(going))
         if not going or len(going) > self._share() or any(chunk.draft for chunk in drawing):
             return []
-        if any(request.is_penalised or (spare > 0 and request.drafter.propose(request.tokens, 1)) for request in going):
+        if any(request.edits_logits or (spare > 0 and request.drafter.propose(request.tokens, 1)) for request in going):
             return []
         growing = [request for request in going if len(request.pages) * PAGE_SIZE <= request.scheduled]
         if len(growing) > self.pages.available or any(map(self._is_ready, self.running)):
@@ -181,7 +181,7 @@ class Scheduler:
     def _draft(self, request: Request, most: int) -> list[int]:
         room = (len(request.pages) + self.pages.available) * PAGE_SIZE
         most = min(most, request.horizon - 1 - len(request.tokens), room - len(request.tokens))
-        if most <= 0:
+        if most <= 0 or request.guide is not None:
             return []
         draft = request.drafter.propose(request.tokens, most)
         while len(request.pages) < pages_for(len(request.tokens) + len(draft)):

@@ -22,7 +22,7 @@ class Generation:
 
     def __init__(self, engine: Engine, request: Request) -> None:
         assert request.text is not None
-        self._engine, self._request, self._pieces = engine, request, request.text.pieces
+        self._engine, self._request, self.pieces = engine, request, request.text.pieces
 
     @property
     def done(self) -> bool:
@@ -32,6 +32,23 @@ class Generation:
     def token_count(self) -> int:
         return len(self._request.tokens) - self._request.prompt_length
 
+    @property
+    def prompt_length(self) -> int:
+        return self._request.prompt_length
+
+    def scored(self, start: int) -> list[tuple[int, Logprobs | None]]:
+        """The new tokens from this one on, each with its log-probabilities; none if those were not asked for."""
+        request = self._request
+        return list(zip(request.tokens[request.prompt_length + start :], request.logprobs[start:], strict=False))
+
+    def scored_prompt(self) -> list[tuple[int, Logprobs | None]]:
+        request = self._request
+        return (
+            []
+            if request.params.prompt_logprobs is None
+            else list(zip(request.tokens, request.prompt_logprobs, strict=False))
+        )
+
     def wait_for_tokens(self, count: int) -> None:
         self._engine.run_until(lambda: self.done or self.token_count >= count)
 
@@ -39,8 +56,8 @@ class Generation:
         """The text, in pieces as they become final."""
         read = 0
         while True:
-            self._engine.run_until(lambda: self.done or len(self._pieces) > read)  # noqa: B023
-            done, pieces = self.done, self._pieces[read:]
+            self._engine.run_until(lambda: self.done or len(self.pieces) > read)  # noqa: B023
+            done, pieces = self.done, self.pieces[read:]
             read += len(pieces)
             yield from pieces
             if done:
@@ -55,7 +72,7 @@ class Generation:
             raise request.error
         assert request.finish_reason is not None
         return Completion(
-            text="".join(self._pieces),
+            text="".join(self.pieces),
             token_ids=request.tokens[request.prompt_length :],
             prompt_token_ids=request.tokens[: request.prompt_length],
             finish_reason=request.finish_reason,

@@ -37,6 +37,7 @@ from litgen.placement.adapter_matching import Adapter, read_adapter, read_adapte
 from litgen.placement.build import is_on_meta, model_on_meta, place, plan_in_place
 from litgen.placement.plan import Plan
 from litgen.source import Source, as_source
+from litgen.text.grammar import Grammars
 from litgen.text.template import ChatTemplate
 from litgen.text.tokenizer import Tokenizer
 
@@ -201,6 +202,18 @@ class LLM:
         """Queue a prompt or a conversation and return at once, with a handle for each sample."""
         return self._submit(self._make([prompt], params))
 
+    def start_all(self, prompts: Sequence[Prompt], params: Params, *, grammar: str | None = None) -> list[Generation]:
+        """Queue all the prompts or none. `grammar` is in llguidance's dialect of Lark."""
+        return self._submit(self._make(prompts, params, grammar))
+
+    def encode_chat(self, messages: Conversation, **variables: Any) -> list[int]:
+        """The prompt that `chat` would make. `variables`, such as `tools`, go to the template."""
+        return self.tokenizer.encode_chat(messages, max_characters=self._requests.most_characters, **variables)
+
+    @property
+    def grammars(self) -> Grammars:
+        return self._requests.grammars
+
     @property
     def adapters(self) -> list[str]:
         """The names that requests may ask for."""
@@ -242,7 +255,7 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _make(self, inputs: Sequence[Any], params: Params) -> list[Request]:
+    def _make(self, inputs: Sequence[Any], params: Params, grammar: str | None = None) -> list[Request]:
         if self.engine.closed:
             raise LitgenError("This LLM is closed.")
         each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(inputs)
@@ -251,7 +264,7 @@ class LLM:
         requests = []
         for index, (prompt, own) in enumerate(zip(inputs, each, strict=True)):
             try:
-                requests += self._requests.make(prompt, own, self.engine.adapters)
+                requests += self._requests.make(prompt, own, self.engine.adapters, grammar)
             except LitgenError as error:
                 raise LitgenError(f"Input {index}: {error}" if len(inputs) > 1 else str(error)) from None
         return requests

@@ -1,5 +1,6 @@
 """From what a caller passes to requests that the engine can trust."""
 
+import json
 import numbers
 import secrets
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from litgen.errors import LitgenError
 from litgen.options import SamplingParams
 from litgen.source import Source
 from litgen.text.defaults import end_ids, sampling_defaults
+from litgen.text.grammar import Grammars, json_rule
 from litgen.text.stream import TextStream
 from litgen.text.template import Message
 from litgen.text.tokenizer import Tokenizer, check_size
@@ -38,8 +40,16 @@ class RequestMaker:
     def __init__(self, tokenizer: Tokenizer, source: Source, embedding_rows: int, max_seq_length: int) -> None:
         self._tokenizer, self._embedding_rows, self._max_seq_length = tokenizer, embedding_rows, max_seq_length
         self._defaults, self._end_ids = sampling_defaults(source), end_ids(source, tokenizer.eos_id)
+        self.grammars = Grammars(tokenizer, self._end_ids)
+        self.most_characters = _CHARACTERS_PER_TOKEN * max(max_seq_length, 1024)
 
-    def make(self, prompt: Prompt | Conversation, params: SamplingParams | None, adapters: Adapters) -> list[Request]:
+    def make(
+        self,
+        prompt: Prompt | Conversation,
+        params: SamplingParams | None,
+        adapters: Adapters,
+        grammar: str | None = None,
+    ) -> list[Request]:
         """A request for each sample."""
         if not isinstance(params, SamplingParams | None):
             raise LitgenError(f"Sampling options must be a SamplingParams, not {type(params).__name__}.")
@@ -53,20 +63,22 @@ class RequestMaker:
         seed = secrets.token_hex(16) if params.seed is None else params.seed
         ends = frozenset() if params.ignore_eos else self._end_ids
         decode, slot = self._tokenizer.decode, adapters.slot_of(params.adapter)
-        return [
-            Request(
-                list(tokens), length, params, f"{seed}/{sample}", ends, TextStream(decode, tokens, params.stop), slot
-            )
-            for sample in range(params.num_samples)
-        ]
+        if params.json_schema is not None:
+            grammar = f"start: {json_rule(json.loads(str(params.json_schema)))}"
+        if grammar is not None and params.ignore_eos:
+            raise LitgenError("ignore_eos cannot be combined with a schema, which says when the answer ends.")
+        guide, requests = None if grammar is None else self.grammars.guide(grammar), []
+        for sample in range(params.num_samples):
+            text, own = TextStream(decode, tokens, params.stop), guide and guide.copy()
+            requests.append(Request(list(tokens), length, params, f"{seed}/{sample}", ends, text, slot, own))
+        return requests
 
     def _token_ids(self, prompt: Any) -> list[int]:
-        most_characters = _CHARACTERS_PER_TOKEN * max(self._max_seq_length, 1024)
         if isinstance(prompt, str):
-            check_size(prompt, most_characters)
+            check_size(prompt, self.most_characters)
             tokens = self._tokenizer.encode(prompt)
         elif is_conversation(prompt):
-            tokens = self._tokenizer.encode_chat(prompt, max_characters=most_characters)
+            tokens = self._tokenizer.encode_chat(prompt, max_characters=self.most_characters)
         elif isinstance(prompt, list | tuple | range) and all(
             type(token) is int or (isinstance(token, numbers.Integral) and not isinstance(token, bool))
             for token in prompt

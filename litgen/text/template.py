@@ -101,14 +101,14 @@ class ChatTemplate:
         if not self.text:
             raise LitgenError(f"{self._where} has no chat template. Give one as chat_template, or use a raw prompt.")
 
-    def render(self, messages: Sequence[Message], special_tokens: Mapping[str, str]) -> str:
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         self.check()
         for role in {message["role"] for message in messages} - set(_ROLES):
             if not any(f"{quote}{role}{quote}" in str(self.text) for quote in "'\""):
                 raise LitgenError(f"The role {role!r} is unknown to the chat template. Use one of {', '.join(_ROLES)}.")
         try:
             return self._compiled.render(
-                messages=messages, tools=None, documents=None, add_generation_prompt=True, **special_tokens
+                {"tools": None, "documents": None, **variables}, messages=messages, add_generation_prompt=True
             )
         except Exception as error:  # a template is a program, and can fail as any other
             raise LitgenError(f"The chat template failed: {error}") from None

@@ -98,7 +98,21 @@ class Tokenizer:
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         return self._tokenizer.decode([int(token) for token in token_ids], skip_special_tokens=skip_special_tokens)
 
-    def encode_chat(self, messages: Sequence[Message], *, max_characters: int | None = None) -> list[int]:
+    def token_text(self, token: int) -> str:
+        """One token, with the space before it that some decoders drop at the start of a text."""
+        both, alone = (self.decode(ids, skip_special_tokens=False) for ids in ([self._anchor, token], [self._anchor]))
+        return both.removeprefix(alone)
+
+    @cached_property
+    def _anchor(self) -> int:
+        return self.encode("a", add_special_tokens=False)[-1]
+
+    def to_json(self) -> str:
+        return self._tokenizer.to_str()
+
+    def encode_chat(
+        self, messages: Sequence[Message], *, max_characters: int | None = None, **variables: Any
+    ) -> list[int]:
         """The prompt that asks for the assistant's next turn. A special token spelt out in a message stays text."""
         mark, hidden = secrets.token_hex(16), []
 
@@ -106,8 +120,10 @@ class Tokenizer:
             hidden.append(found[0])
             return f"{mark}{len(hidden) - 1}{mark}"
 
-        messages = _map_strings(clean_messages(messages), lambda text: self._special_pattern.sub(hide, text))
-        text = self.template.render(messages, self._named)
+        messages, variables = _map_strings(
+            [clean_messages(messages), variables], lambda text: self._special_pattern.sub(hide, text)
+        )
+        text = self.template.render(messages, self._named | variables)
         check_size(text, max_characters)
         add_special_tokens = not self.template.writes_special_tokens
         if not hidden:

@@ -1,0 +1,81 @@
+"""Serve the OpenAI API: completions, chat completions and models, with /health and /metrics.
+
+Set LITGEN_API_KEY to require a key. SIGTERM lets running requests finish.
+"""
+
+import os
+import signal
+import socket
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from litgen.cli.common import open_llm, open_text, say
+from litgen.errors import LitgenError
+from litgen.options import LLM_OPTIONS, check_number
+
+
+@dataclass(frozen=True)
+class ServeOptions:
+    """The server.
+
+    Args:
+        host: The address to listen on. Any but loopback needs LITGEN_API_KEY, or allow_without_key.
+        port: 0 takes a free one.
+        served_model_name: The model's name in requests. By default the Hub id, else the path's last component.
+        allow_without_key: Let anyone who can reach the address use the model.
+        max_queue: How many sequences may wait for the batch before requests get a 429.
+        shutdown_seconds: How long running requests may take to finish after SIGTERM.
+    """
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    served_model_name: str | None = None
+    allow_without_key: bool = False
+    max_queue: int = 256
+    shutdown_seconds: int = 30
+
+    def __post_init__(self) -> None:
+        check_number(self, "port", int, 0, 65535)
+        check_number(self, "max_queue", int, 0)
+        check_number(self, "shutdown_seconds", int, 0)
+
+
+OPTIONS = (ServeOptions, *LLM_OPTIONS)
+DEFAULTS: dict[str, Any] = {}
+
+
+def run(values: dict[str, Any]) -> None:
+    try:
+        import uvicorn
+
+        from litgen.serve.app import build_app
+        from litgen.serve.driver import Driver
+        from litgen.serve.guards import is_loopback
+    except ImportError as error:
+        cure = "Install the serve extra from litgen's folder: pip install '.[serve]'"
+        raise LitgenError(f"Serving needs {error.name}. {cure}") from None
+    host, key = values["host"], os.environ.get("LITGEN_API_KEY") or None
+    if not (is_loopback(host) or key or values["allow_without_key"]):
+        raise LitgenError(f"Others could reach {host}. Set LITGEN_API_KEY, or pass --allow_without_key.")
+    source, tokenizer = open_text(values)
+    last = PurePosixPath(source.name if "://" in source.name else str(source.address[0])).name
+    name = values["served_model_name"] or (source.name if source.on_hub else last)
+    if name in (values["adapters"] or ()):
+        raise LitgenError(f"The model and an adapter are both named {name}. Set served_model_name.")
+
+    listener = socket.create_server((host, values["port"]), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    driver = Driver(lambda: open_llm(values, source, tokenizer), lambda: setattr(server, "should_exit", True))
+    app = build_app(driver, name, values["max_queue"], key, is_loopback(host))
+    deadline = values["shutdown_seconds"]
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=deadline))
+    say(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1")
+    signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has shut down
+    driver.start()
+    try:
+        server.run([listener])
+    finally:
+        driver.stop()
+    if driver.load_error is not None:
+        raise driver.load_error

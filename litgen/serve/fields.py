@@ -1,0 +1,148 @@
+"""From a request's fields to what the engine takes. Each is honoured, or refused by name."""
+
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from litgen.errors import LitgenError
+from litgen.generate.llm import LLM
+from litgen.generate.prompts import is_token_list
+from litgen.options import SamplingParams, check_schema
+from litgen.serve.errors import ApiError
+from litgen.serve.tools import Tools, thought_rule
+from litgen.text.grammar import json_rule
+
+MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS = 128, 20, 16
+_SAMPLING = {
+    "max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "n": "num_samples",
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "stop", "seed", "ignore_eos")},
+    **{f"{kind}_penalty": f"{kind}_penalty" for kind in ("repetition", "presence", "frequency")},
+}  # fmt: skip
+_WITHOUT_EFFECT = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
+_ONLY_AS = {"logit_bias": {}, "suffix": "", "modalities": ["text"]}
+_THINKING_SWITCH = "enable_thinking"
+
+
+@dataclass
+class Job:
+    model: str
+    is_chat: bool
+    params: SamplingParams
+    stream: bool
+    with_usage: bool
+    prompts: list[Any] = field(default_factory=list)
+    echo: bool = False
+    grammar: str | None = None
+    tools: Tools | None = None
+    starts_thinking: bool = False  # the template has opened a `<think>`
+
+
+def _take(body: dict[str, Any], name: str, kind: Any, default: Any = None) -> Any:
+    value = body.pop(name, default)
+    if value is not default and (not isinstance(value, kind) or isinstance(value, bool) != (kind is bool)):
+        raise ApiError(f"{name} cannot be {value!r:.60}.", name)
+    return value
+
+
+def _with(params: SamplingParams, name: str, **changes: Any) -> SamplingParams:
+    try:
+        return replace(params, **changes)
+    except LitgenError as error:
+        raise ApiError(f"{name}: {error}", name) from None
+
+
+def _top_logprobs(body: dict[str, Any], name: str) -> int | None:
+    if (count := _take(body, name, int)) is not None and not 0 <= count <= MOST_LOGPROBS:
+        raise ApiError(f"{name} must be from 0 to {MOST_LOGPROBS}.", name)
+    return count
+
+
+def _common(body: dict[str, Any], llm: LLM, served_name: str, is_chat: bool) -> Job:
+    model = _take(body, "model", str, served_name)
+    if model != served_name and model not in llm.adapters:
+        raise ApiError(f"There is no model {model!r:.80}. /v1/models lists them.", "model", 404)
+    params = SamplingParams(max_new_tokens=None if is_chat else 16, adapter=None if model == served_name else model)
+    for name in filter(body.__contains__, _SAMPLING):
+        params = _with(params, name, **{_SAMPLING[name]: body.pop(name)})
+    if len(params.stop) > MOST_STOPS or any(len(text) > 1000 for text in params.stop):
+        raise ApiError(f"stop takes at most {MOST_STOPS} strings of at most 1000 characters.", "stop")
+    for name, neutral in (_ONLY_AS | {"best_of": params.num_samples}).items():
+        if body.pop(name, neutral) != neutral:
+            raise ApiError(f"{name} is not supported.", name)
+    with_usage = bool(_take(body, "stream_options", dict, {}).get("include_usage"))
+    return Job(model, is_chat, params, _take(body, "stream", bool, False), with_usage)
+
+
+def _schema(body: dict[str, Any]) -> dict[str, Any] | None:
+    wanted = _take(body, "response_format", dict, {"type": "text"})
+    if wanted.get("type") in ("text", "json_object"):
+        return None if wanted["type"] == "text" else {"type": "object"}
+    try:
+        return check_schema(wanted["json_schema"]["schema"] if wanted["type"] == "json_schema" else None)
+    except (LookupError, TypeError, LitgenError) as error:
+        raise ApiError(
+            f"response_format must be text, json_object, or json_schema with a schema: {error}", "response_format"
+        ) from None
+
+
+def _finished(job: Job, body: dict[str, Any]) -> Job:
+    if unknown := [name for name in body if name not in _WITHOUT_EFFECT]:
+        raise ApiError(f"{unknown[0]:.80} is not supported.", unknown[0][:80])
+    if len(job.prompts) * job.params.num_samples > MOST_CHOICES:
+        raise ApiError(f"n times the number of prompts may be at most {MOST_CHOICES}.", "n")
+    return job
+
+
+def completion_job(body: dict[str, Any], llm: LLM, served_name: str) -> Job:
+    job, prompt = _common(body, llm, served_name, False), _take(body, "prompt", str | list)
+    job.prompts, job.echo = (
+        [prompt] if isinstance(prompt, str) or is_token_list(prompt) else prompt,
+        _take(body, "echo", bool, False),
+    )
+    if not job.prompts or not all(isinstance(prompt, str) or is_token_list(prompt) for prompt in job.prompts):
+        raise ApiError("prompt must be text or token ids, or a list of those.", "prompt")
+    top, schema = _top_logprobs(body, "logprobs"), _schema(body)
+    job.params = replace(job.params, logprobs=top, prompt_logprobs=top if job.echo else None)
+    job.grammar = None if schema is None else f"start: {json_rule(schema)}"
+    return _finished(job, body)
+
+
+def _for_template(message: Any) -> Any:
+    """Templates know `system` and take a call's arguments as an object."""
+    if not isinstance(message, dict):
+        return message
+    message = {name: value for name, value in message.items() if value is not None}
+    if message.get("role") == "developer":
+        message["role"] = "system"
+    try:
+        for call in message.get("tool_calls", ()):
+            message.setdefault("content", "")
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
+    except (LookupError, TypeError, ValueError):
+        raise ApiError("Each of tool_calls needs a function whose arguments are JSON text.", "messages") from None
+    return message
+
+
+def chat_job(body: dict[str, Any], llm: LLM, served_name: str) -> Job:
+    job, schema = _common(body, llm, served_name, True), _schema(body)
+    top, wanted = _top_logprobs(body, "top_logprobs"), _take(body, "logprobs", bool, False)
+    if top and not wanted:
+        raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    job.params = replace(job.params, logprobs=top or 0 if wanted else None)
+    tools, choice = _take(body, "tools", list, []), _take(body, "tool_choice", str | dict, "auto")
+    job.tools = Tools.offered(tools, choice, _take(body, "parallel_tool_calls", bool, True), llm.tokenizer)
+    variables = _take(body, "chat_template_kwargs", dict, {})
+    if any(name != _THINKING_SWITCH or not isinstance(value, bool) for name, value in variables.items()):
+        raise ApiError(f"chat_template_kwargs takes only {_THINKING_SWITCH}, true or false.", "chat_template_kwargs")
+    messages = list(map(_for_template, _take(body, "messages", list, [])))
+    job.prompts = [llm.encode_chat(messages, **variables, **{"tools": job.tools.listed} if job.tools else {})]
+    job.starts_thinking = llm.tokenizer.decode(job.prompts[0][-16:]).rstrip().endswith("<think>")
+    if job.tools and schema is not None:
+        raise ApiError("response_format cannot be combined with tools, unless tool_choice is none.", "response_format")
+    answer = f"answer: {json_rule(schema)}" if schema is not None else job.tools and job.tools.rules(llm.grammars)
+    if answer:
+        job.grammar = (
+            f"start: thought answer\n{thought_rule(llm.grammars)}\n" if job.starts_thinking else "start: answer\n"
+        )
+        job.grammar += answer
+    return _finished(job, body)

@@ -1,0 +1,37 @@
+import pytest
+
+from litgen import LLM, SamplingParams
+from litgen.serve.fields import chat_job
+from litgen.serve.tools import Splitter, Tools
+from tests.support.tiny import TEMPLATE
+
+CALL = '<tool_call>\n{"name": "feed", "arguments": {"hay": 2}}\n</tool_call>'
+
+
+@pytest.mark.parametrize("size", [1, 3, 1000])
+@pytest.mark.parametrize(
+    ("text", "thinking", "expected"),
+    [
+        (" a < b <think> <tool", False, ("", " a < b <think> <tool", 0)),
+        ("\n<think>Hm.</think>\n\nYes.", False, ("Hm.", "Yes.", 0)),
+        (f"Hm.</think>\n\nSo:{CALL}\n{CALL}", True, ("Hm.", "So:", 2)),
+        ("<tool_call>{broken</tool_call>", False, ("", "<tool_call>{broken</tool_call>", 0)),
+        (CALL[:20], False, ("", CALL[:20], 0)),
+    ],
+)
+def test_text_is_sorted_alike_however_it_comes(text, thinking, expected, size):
+    splitter = Splitter(Tools([], [], True), thinking)
+    added = [splitter.feed(text[i : i + size], last=i + size >= len(text)) for i in range(0, len(text), size)]
+    thought, content = ("".join(part.get(name, "") for part in added) for name in ("reasoning_content", "content"))
+    calls = [call["function"] for part in added for call in part.get("tool_calls", ())]
+    assert (thought, content, calls) == (*expected[:2], [{"name": "feed", "arguments": '{"hay": 2}'}] * expected[2])
+
+
+def test_a_schema_lets_an_opened_thought_finish_first(checkpoint):
+    wanted = {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}
+    with LLM(checkpoint(), chat_template=TEMPLATE + "<think>\n") as llm:
+        job = chat_job({"messages": [{"role": "user", "content": "Hi"}], "response_format": wanted}, llm, "m")
+        guide = llm.grammars.guide(job.grammar)
+        ended = [guide.advance(token) for token in llm.tokenizer.encode("Any words.</think>\n\n7")]
+        assert job.starts_thinking and ended[-1] and not any(ended[:-1])
+        assert llm.generate("Hi", SamplingParams(json_schema='{"const": [1, "é"]}'))[0].text == '[1, "é"]'
