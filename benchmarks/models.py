@@ -1,10 +1,12 @@
-"""The two benchmark models, in the format that each peer reads."""
+"""The benchmark models, in the format that each peer reads."""
 
 import json
 import shutil
 import subprocess
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -14,11 +16,22 @@ from benchmarks.peers import HOME, WORKERS, python_of
 from litgen.source import Source
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ON_HUB = {
+    "135M": SMALL,
+    "pythia-14m": "EleutherAI/pythia-14m",
+    "gpt2": "openai-community/gpt2",
+    "gpt-neo-125m": "EleutherAI/gpt-neo-125m",
+}
 _LLAMA_1B = dict(
     model_type="llama", hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, num_attention_heads=32,
     num_key_value_heads=8, vocab_size=128256, max_position_embeddings=131072, rope_theta=500000.0, rms_norm_eps=1e-5,
     tie_word_embeddings=True, dtype="bfloat16",
 )  # fmt: skip
+# "128k" is little but a large vocabulary, so that sampling is a large share of its time.
+_RANDOM = {
+    "1B": _LLAMA_1B,
+    "128k": _LLAMA_1B | dict(hidden_size=256, intermediate_size=1024, num_hidden_layers=4, num_attention_heads=8),
+}
 
 
 def _once(name: str, write: Callable[[Path], object]) -> Path:
@@ -31,24 +44,24 @@ def _once(name: str, write: Callable[[Path], object]) -> Path:
     return path
 
 
-def _write_1b(folder: Path) -> None:
+def _write_random(settings: dict[str, Any], folder: Path) -> None:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(_LLAMA_1B))
+    (folder / "config.json").write_text(json.dumps(settings))
     with torch.device("meta"):
-        shapes = {name: weight.shape for name, weight in LlamaForCausalLM(LlamaConfig(**_LLAMA_1B)).named_parameters()}
+        shapes = {name: weight.shape for name, weight in LlamaForCausalLM(LlamaConfig(**settings)).named_parameters()}
     torch.manual_seed(0)
     tensors = {name: (torch.randn(s) * 0.02 if len(s) > 1 else torch.ones(s)).bfloat16() for name, s in shapes.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     # The small model's tokenizer, with filler words so that sampling covers the whole vocabulary.
     text = json.loads((hugging_face("135M") / "tokenizer.json").read_text())
-    text["model"]["vocab"] |= {f"word{i}": i for i in range(len(text["model"]["vocab"]), _LLAMA_1B["vocab_size"])}
+    text["model"]["vocab"] |= {f"word{i}": i for i in range(len(text["model"]["vocab"]), settings["vocab_size"])}
     Tokenizer.from_str(json.dumps(text)).save(str(folder / "tokenizer.json"))
 
 
 def hugging_face(size: str) -> Path:
-    return Source(SMALL).download() if size == "135M" else _once("1B", _write_1b)
+    return Source(_ON_HUB[size]).download() if size in _ON_HUB else _once(size, partial(_write_random, _RANDOM[size]))
 
 
 def gguf(size: str, kind: str = "F16") -> Path:
@@ -61,14 +74,14 @@ def gguf(size: str, kind: str = "F16") -> Path:
     return _once(f"{size}.gguf", lambda path: subprocess.run([*command, path], check=True))
 
 
-def litgpt_small() -> Path:
+def litgpt(size: str) -> Path:
     def convert(folder: Path) -> None:
-        shutil.copytree(hugging_face("135M"), folder)
+        shutil.copytree(hugging_face(size), folder)
         subprocess.run(
             [python_of("litgpt"), "-m", "litgpt", "convert_to_litgpt", folder], check=True, capture_output=True
         )
 
-    return _once("SmolLM2-135M-Instruct", convert)
+    return _once(_ON_HUB[size].partition("/")[2], convert)  # LitGPT knows a model by its folder's name
 
 
 def adapter(seed: int) -> Path:

@@ -13,10 +13,17 @@ WORKERS = Path(__file__).parent / "workers"
 THREADS = len(os.sched_getaffinity(0))
 
 _REQUIREMENTS = {
-    "transformers": ["torch==2.13.0", "transformers==5.27.1", "peft==0.22.0"],
+    "transformers": ["torch==2.13.0", "transformers[serving]==5.27.1", "peft==0.22.0", "lm-eval[api]==0.4.13"],
     "litgpt": ["torch==2.13.0", "litgpt==0.5.13", "requests", "tokenizers<0.24"],
     # From source, so that it uses this CPU's instructions.
-    "llama_cpp": ["--no-binary=llama-cpp-python", "llama-cpp-python==0.3.38", "gguf", "safetensors", "ml_dtypes"],
+    "llama_cpp": [
+        "--no-binary=llama-cpp-python",
+        "llama-cpp-python[server]==0.3.38",
+        "gguf",
+        "safetensors",
+        "ml_dtypes",
+    ],
+    "chart": ["matplotlib>=3.9,<4"],
 }
 
 

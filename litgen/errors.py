@@ -1,4 +1,7 @@
-"""The error that users see."""
+"""The errors that users see."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class LitgenError(ValueError):
@@ -11,3 +14,13 @@ class RequestError(LitgenError):
 
 class SchemaError(RequestError):
     """An answer reached a point from which its schema cannot be followed."""
+
+
+@contextmanager
+def needs_extra(extra: str, what: str) -> Iterator[None]:
+    """Around the imports of an optional library."""
+    try:
+        yield
+    except ImportError:
+        cure = f"Install it from litgen's folder: pip install '.[{extra}]'"
+        raise LitgenError(f"{what} needs the {extra} extra. {cure}") from None

@@ -1,8 +1,11 @@
 import os
 import shutil
+import signal
 from functools import cache
 from threading import Thread
 from types import SimpleNamespace
+
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # tests run side by side, so idle threads must not spin
 
 import hypothesis
 import pytest
@@ -18,6 +21,7 @@ from litgen.distributed.meeting import Meeting
 from tests.support import tiny
 from tests.support.simulated import Simulation
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()

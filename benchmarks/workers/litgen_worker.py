@@ -1,14 +1,15 @@
 import os
 import time
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import psutil
 import torch
-from protocol import seconds, serve
+from protocol import mean_seconds, seconds, serve
 
 import litgen.ops.cpu  # noqa: F401  # so that it counts among the bare imports
-from litgen import LLM, SamplingParams
+from litgen import LLM, SamplingParams, sequential
 from litgen.generate import bench
 from litgen.ops.memory import peak_memory
 from litgen.placement.forms import own_weights
@@ -37,6 +38,25 @@ class Litgen:
 
     def decode(self, prompts: list[list[int]], new_tokens: int) -> float:
         return bench.time_decoding(self.llm, prompts, new_tokens, **self.sampling).tokens_per_second
+
+    def sample(self, prompts: list[list[int]], new_tokens: int, **sampling: Any) -> float:
+        params, start = SamplingParams(max_new_tokens=new_tokens, **sampling), time.perf_counter()
+        return sum(len(done.token_ids) for done in self.llm.generate(prompts, params)) / (time.perf_counter() - start)
+
+    def forward(self, rows: list[list[int]], cached: bool, gradients: bool) -> float:
+        """The seconds of `model(x)`; if `cached`, for one token after those."""
+        model, ids = self.module, torch.tensor(rows)
+        with torch.set_grad_enabled(gradients):
+            if not cached:
+                return mean_seconds(lambda: model(ids))
+            model(ids, torch.arange(ids.shape[1]))
+            return mean_seconds(lambda: model(ids[:, :1], torch.tensor([ids.shape[1]])))
+
+    @cached_property
+    def module(self) -> torch.nn.Module:
+        model = self.llm.model
+        self.llm.close()
+        return sequential(model, "cpu", 1024, 2)
 
     def complete(self, prompts: list[list[int]], new_tokens: int) -> float:
         return bench.generation_seconds(self.llm, prompts, new_tokens)

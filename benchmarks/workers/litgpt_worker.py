@@ -3,7 +3,7 @@ import time
 import torch
 from litgpt import LLM
 from litgpt.generate.base import generate_fn
-from protocol import serve
+from protocol import mean_seconds, serve
 
 
 class LitGPT:
@@ -13,11 +13,23 @@ class LitGPT:
         llm.distribute(accelerator="cpu", precision=precision)
         self.model = llm.model
 
+    def _make_cache(self, length: int) -> None:
+        self.model.clear_kv_cache()
+        self.model.max_seq_length = length
+        self.model.set_kv_cache(1, length, dtype=self.model.lm_head.weight.dtype)
+
+    def forward(self, rows: list[list[int]], cached: bool, gradients: bool) -> float:
+        ids = torch.tensor(rows)
+        self._make_cache(ids.shape[1] + 1)
+        with torch.set_grad_enabled(gradients):
+            if not cached:
+                return mean_seconds(lambda: self.model(ids))
+            self.model(ids, torch.arange(ids.shape[1]))
+            return mean_seconds(lambda: self.model(ids[:, :1], torch.tensor([ids.shape[1]])))
+
     def _times(self, prompt: list[int], new_tokens: int) -> list[float]:
         """The start, and when each token arrived."""
-        self.model.clear_kv_cache()
-        self.model.max_seq_length = total = len(prompt) + new_tokens
-        self.model.set_kv_cache(1, total, dtype=self.model.lm_head.weight.dtype)
+        self._make_cache(total := len(prompt) + new_tokens)
         start = time.perf_counter()
         tokens = generate_fn(
             self.model, torch.tensor(prompt), total, temperature=0, include_prompt=False, include_eos=True

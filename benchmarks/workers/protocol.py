@@ -14,6 +14,15 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def mean_seconds(work: Callable[[], object]) -> float:
+    """Of as many calls as take a fifth of a second."""
+    calls, start = 0, time.perf_counter()
+    while (spent := time.perf_counter() - start) < 0.2:
+        work()
+        calls += 1
+    return spent / calls
+
+
 def serve(contender: Callable[..., Any]) -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # libraries print

@@ -1,8 +1,9 @@
 import time
+from typing import Any
 
 import torch
-from protocol import seconds, serve
-from transformers import AutoConfig, AutoModelForCausalLM
+from protocol import mean_seconds, seconds, serve
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 
 class Clock:
@@ -23,7 +24,8 @@ class Transformers:
         self, model: str, threads: int, dtype: str, batch_size: int = 32, random: bool = False, adapter: str = ""
     ) -> None:
         torch.set_num_threads(threads)
-        self.batch_size = batch_size
+        self.batch_size, self.folder = batch_size, model
+        self.tokenizer = None
         if random:
             self.model = AutoModelForCausalLM.from_config(
                 AutoConfig.from_pretrained(model), dtype=getattr(torch, dtype)
@@ -42,6 +44,27 @@ class Transformers:
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
         out = self.model.generate(ids, attention_mask=mask, max_new_tokens=new_tokens, do_sample=False, streamer=clock)
         assert out.shape[1] == width + new_tokens
+
+    def sample(
+        self, prompts: list[list[int]], new_tokens: int, logprobs: int = 0, stop: Any = None, **sampling: Any
+    ) -> float:
+        if stop:
+            self.tokenizer = self.tokenizer or PreTrainedTokenizerFast(tokenizer_file=f"{self.folder}/tokenizer.json")
+            sampling |= {"stop_strings": stop, "tokenizer": self.tokenizer}
+        options = {"do_sample": sampling["temperature"] > 0, "top_k": 0, "output_logits": bool(logprobs), **sampling}
+        ids, start = torch.tensor(prompts), time.perf_counter()
+        out = self.model.generate(ids, max_new_tokens=new_tokens, return_dict_in_generate=True, **options)
+        for logits in out.logits or ():
+            logits.log_softmax(-1).topk(logprobs)
+        return (out.sequences.numel() - ids.numel()) / (time.perf_counter() - start)
+
+    def forward(self, rows: list[list[int]], cached: bool, gradients: bool) -> float:
+        ids = torch.tensor(rows)
+        with torch.set_grad_enabled(gradients):
+            if not cached:
+                return mean_seconds(lambda: self.model(ids, use_cache=False))
+            cache = self.model(ids).past_key_values
+            return mean_seconds(lambda: self.model(ids[:, :1], past_key_values=cache))
 
     def decode(self, prompts: list[list[int]], new_tokens: int) -> float:
         clock = Clock()

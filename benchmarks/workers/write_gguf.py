@@ -1,4 +1,4 @@
-"""Write a Llama checkpoint folder as a GGUF file in F16, with no tokenizer: `write_gguf.py FOLDER FILE`."""
+"""Write a Llama checkpoint folder as a GGUF file in F16: `write_gguf.py FOLDER FILE`."""
 
 import json
 import sys
@@ -23,7 +23,14 @@ writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 writer.add_rope_freq_base(config["rope_theta"])
 writer.add_rope_dimension_count(size)
 writer.add_vocab_size(config["vocab_size"])
-writer.add_tokenizer_model("none")
+bpe = json.loads((folder / "tokenizer.json").read_text())["model"]  # SmolLM2's, in every benchmark model
+writer.add_tokenizer_model("gpt2")
+writer.add_tokenizer_pre("smollm")
+writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
+writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in bpe["merges"]])
+writer.add_bos_token_id(1)
+writer.add_eos_token_id(2)
+writer.add_add_bos_token(False)
 names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
 with safe_open(folder / "model.safetensors", "np") as file:
     for name in file.offset_keys():

@@ -10,15 +10,12 @@ import torch
 from torch import Tensor
 
 from litgen.checkpoints.files import SLICE_BYTES, Listing, TensorFile
-from litgen.errors import LitgenError
+from litgen.errors import LitgenError, needs_extra
 
 
 def library() -> Any:
-    try:
+    with needs_extra("tensorizer", "This format"):
         import tensorizer
-    except ImportError:
-        cure = "Install it from litgen's folder: pip install '.[tensorizer]'"
-        raise LitgenError(f"tensorizer's format needs that extra. {cure}") from None
     return tensorizer
 
 
@@ -39,20 +36,26 @@ class Tensorized(TensorFile):
         self._key, self._verify = key, verify
         self.markers: list[str] = []  # entries with no data, by which engines mark their own files
         self._entries: dict[str, Any] = {}
+        self._reader: Any = None
         self._last: tuple[str, Tensor] | None = None
 
     def _read(self, name: str | None) -> Any:
-        """A tensor, or the index. A reader of its own for each, since one keeps all that it has read."""
+        """A tensor, or the index."""
         tensorizer = library()
         if self._key is not None:
             check_encryption()
         try:
-            file = self.path.open("rb") if isinstance(self.path, Path) else self.path.reopened()
-            options = dict(lazy_load=True, num_readers=1, verify_hash=self._verify, device="cpu")
-            key = None if self._key is None else tensorizer.DecryptionParams.from_key(self._key)
-            wanted = None if name is None else name.__eq__
-            with file, tensorizer.TensorDeserializer(file, filter_func=wanted, encryption=key, **options) as reader:
-                return list(reader._metadata.values()) if name is None else reader[name].detach()
+            if self._reader is None:
+                file = self.path.open("rb") if isinstance(self.path, Path) else self.path.reopened()
+                options = dict(lazy_load=True, num_readers=1, verify_hash=self._verify, device="cpu")
+                key = None if self._key is None else tensorizer.DecryptionParams.from_key(self._key)
+                self._reader = tensorizer.TensorDeserializer(file, encryption=key, **options)  # it closes the file
+            if name is None:
+                return list(self._reader._metadata.values())
+            tensor = self._reader[name].detach()
+            # Or it would keep all that it has read, and never go back. A new reader would parse the index again.
+            self._reader._cache[self._entries[name].name] = self._reader._last_yielded_key = None
+            return tensor
         except tensorizer.CryptographyError:
             if self._key is None:
                 raise LitgenError(f"{self.path} is encrypted. Give its key as key_file.") from None
@@ -80,7 +83,9 @@ class Tensorized(TensorFile):
 
     def close(self) -> None:
         super().close()
-        self._last = None
+        if self._reader is not None:
+            self._reader.close()
+        self._reader = self._last = None
 
     def listing(self) -> Listing:
         for entry in self._read(None):

@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from litgen.cli.common import open_llm, open_text, say
-from litgen.errors import LitgenError
+from litgen.errors import LitgenError, needs_extra
 from litgen.options import LLM_OPTIONS, check_number
 
 
@@ -46,15 +46,12 @@ DEFAULTS: dict[str, Any] = {}
 
 
 def run(values: dict[str, Any]) -> None:
-    try:
+    with needs_extra("serve", "Serving"):
         import uvicorn
 
         from litgen.serve.app import build_app
         from litgen.serve.driver import Driver
         from litgen.serve.guards import is_loopback
-    except ImportError as error:
-        cure = "Install the serve extra from litgen's folder: pip install '.[serve]'"
-        raise LitgenError(f"Serving needs {error.name}. {cure}") from None
     host, key = values["host"], os.environ.get("LITGEN_API_KEY") or None
     if not (is_loopback(host) or key or values["allow_without_key"]):
         raise LitgenError(f"Others could reach {host}. Set LITGEN_API_KEY, or pass --allow_without_key.")

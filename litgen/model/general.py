@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from litgen.errors import LitgenError
+from litgen.errors import LitgenError, needs_extra
 from litgen.model.config import Config
 from litgen.model.decoder import Decoder
 from litgen.ops.memory import is_out_of_memory
@@ -24,13 +24,8 @@ def is_general(module: object) -> bool:
 
 def build_on_meta(source: Source) -> "General":
     kind = source.settings("config.json").get("model_type")
-    try:
+    with needs_extra("transformers", f"{source.name} has model_type {kind!r}, which"):
         import transformers
-    except ImportError:
-        raise LitgenError(
-            f"{source.name} has model_type {kind!r}, which litgen runs through transformers. "
-            "Install that extra from litgen's folder: pip install '.[transformers]'"
-        ) from None
     known = transformers.CONFIG_MAPPING
     if not isinstance(kind, str) or kind not in known or known[kind] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise LitgenError(

@@ -168,7 +168,7 @@ class Checkpoint:
             # File by file, so that one is open at a time.
             for name, match in sorted(self.matches.items(), key=lambda item: str(item[1].parts[0].file.path)):
                 self._between_weights()
-                if previous is not None and previous is not match.parts[0].file:
+                if previous is not None and previous.path is not match.parts[0].file.path:
                     previous.close()
                 previous = match.parts[0].file
                 _read_into(name, match, weights[name])

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from litgen.errors import LitgenError
+from litgen.errors import LitgenError, needs_extra
 from litgen.source.stores import Folder
 
 _RANGE_BYTES, _RANGES_AT_ONCE = 8 << 20, 16
@@ -50,11 +50,9 @@ def file_system(url: str, *, writing: bool = False) -> Any:
         return fsspec.filesystem("http", client_kwargs={"trust_env": True})
     if "@" in urlsplit(url).netloc or "?" in url:
         raise LitgenError("An s3:// URL takes no credentials. Use AWS's usual settings for them.")
-    try:
+    with needs_extra("s3", "An s3:// URL"):
         import botocore.session
         import s3fs
-    except ImportError:
-        raise LitgenError("s3:// needs the s3 extra. Install it from litgen's folder: pip install '.[s3]'") from None
     with remote_errors("read the AWS settings"):
         is_anonymous = botocore.session.get_session().get_credentials() is None  # which a public bucket allows
     return s3fs.S3FileSystem(anon=is_anonymous, skip_instance_cache=True, use_listings_cache=False)

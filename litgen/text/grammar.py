@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from litgen.errors import LitgenError, SchemaError
+from litgen.errors import LitgenError, SchemaError, needs_extra
 from litgen.text.tokenizer import Tokenizer
 
 # Fixed spacing, because a small model that may choose can pad for ever.
@@ -49,11 +49,8 @@ class Grammars:
 
     @cached_property
     def _library(self) -> Any:
-        try:
+        with needs_extra("structured", "A JSON schema"):
             import llguidance
-        except ImportError:
-            cure = "Install it from litgen's folder: pip install '.[structured]'"
-            raise LitgenError(f"JSON schemas need the structured extra. {cure}") from None
         return llguidance
 
     @cached_property

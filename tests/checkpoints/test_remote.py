@@ -1,6 +1,7 @@
 """s3:// and http:// checkpoints, from moto's server on loopback."""
 
 import json
+import sys
 import tempfile
 
 import boto3
@@ -90,3 +91,9 @@ def test_a_signed_url_stays_secret(s3, checkpoint, capsys):
     assert (main([*command, str(checkpoint("gpt2"))]), main([*command, "x", "--print_config"])) == (1, 0)
     printed = capsys.readouterr()
     assert all("private.safetensors" in text and "Signature" not in text for text in printed)
+
+
+def test_without_the_extra(s3, monkeypatch):
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    with pytest.raises(LitgenError, match=r"pip install '\.\[s3\]'"):
+        LLM("s3://models/any")

@@ -10,6 +10,7 @@ import pytest
 
 from litgen import LLM, SamplingParams
 from tests.support.adapters import write_adapter
+from tests.support.serving import serving
 from tests.support.tiny import SMALL, TEMPLATE
 
 MESSAGES = [{"role": "user", "content": "Name three camelids."}]
@@ -39,7 +40,7 @@ def eventually(condition):
 
 
 @pytest.fixture(scope="module")
-def server(serving):
+def server():
     with serving(SMALL, "--max_batch_size=4", "--max_queue=2") as found:
         yield found
 
@@ -158,7 +159,7 @@ def test_a_full_queue_and_disconnects(server):
     assert min(map(server.metric, ("time_to_first_token_seconds_count", "stage_busy_seconds", "generated_tokens"))) > 0
 
 
-def test_keys_adapters_tools_and_sigterm(serving, checkpoint, tmp_path):
+def test_keys_adapters_tools_and_sigterm(checkpoint, tmp_path):
     write_adapter(tmp_path, checkpoint())
     flags = ("--adapters", f"sql={tmp_path}", "--chat_template", TOOL_TEMPLATE, "--served_model_name=tiny")
     with serving(checkpoint(), *flags, LITGEN_API_KEY="secret-key") as server:
@@ -198,7 +199,7 @@ def test_keys_adapters_tools_and_sigterm(serving, checkpoint, tmp_path):
         assert server.process.wait() == 0 and "private words" not in logs and "secret-key" not in logs
 
 
-def test_health_fails_when_a_rank_dies(serving, checkpoint):
+def test_health_fails_when_a_rank_dies(checkpoint):
     with serving(checkpoint(), "--processes=2") as server:
         (worker,) = psutil.Process(server.process.pid).children()
         worker.kill()

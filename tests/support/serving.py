@@ -8,11 +8,11 @@ from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 import openai
-import pytest
 
 
 @contextmanager
-def _serving(checkpoint, *flags, **environment):
+def serving(checkpoint, *flags, **environment):
+    """A real server, on loopback."""
     command = [sys.executable, "-m", "litgen", "serve", str(checkpoint), "--port=0", "--devices=cpu", *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as process:
         try:
@@ -38,9 +38,3 @@ def _serving(checkpoint, *flags, **environment):
             yield SimpleNamespace(client=client, fetch=fetch, metric=metric, process=process)
         finally:
             process.terminate()
-
-
-@pytest.fixture(scope="session")
-def serving():
-    """Starts a real server on loopback."""
-    return _serving
