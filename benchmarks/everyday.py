@@ -15,7 +15,7 @@ from litgen.generate.bench import random_prompts
 
 _VOCABULARY = 49152
 _IN_LITGPT = ("pythia-14m", "135M")
-_LONGEST = {"pythia-14m": 2000, "gpt2": 1000, "gpt-neo-125m": 2000, "135M": 8000, "1B": 1000}  # prompts to time
+_LONGEST = {"pythia-14m": 490, "gpt2": 1000, "gpt-neo-125m": 2000, "135M": 8000, "1B": 1000}  # prompts to time
 _SAMPLINGS = {
     "greedy": {"temperature": 0},
     "top-p": {"top_p": 0.9},

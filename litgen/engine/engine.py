@@ -16,16 +16,17 @@ from litgen.engine.scheduler import Limits, Scheduler
 from litgen.engine.stages import GeneralStage, ModuleStage, Stage, build_stages
 from litgen.engine.step import Step
 from litgen.engine.turns import Turns
-from litgen.engine.watch import ModelState, hooks_registered, state_of
 from litgen.errors import LitgenError, RequestError
 from litgen.model import Config
 from litgen.model.decoder import Decoder
 from litgen.model.general import General
+from litgen.model.watch import ModelState, hooks_registered, state_of
 from litgen.ops.memory import memory_errors, plain_maths
 from litgen.ops.streams import RUNTIMES
 from litgen.options import EngineOptions
 from litgen.placement.adapter_matching import Adapter
 from litgen.placement.adapters import prepare
+from litgen.placement.hooks import is_ours
 from litgen.placement.needs import step_bounds
 from litgen.placement.plan import Plan
 
@@ -143,7 +144,7 @@ class Engine:
             while self.pipeline.in_flight:
                 self._sampler.apply(self.pipeline.collect())
         change()
-        self._state = state_of(self._model.module)
+        self._state = state_of(self._model.module, is_ours)
         self._build_pipeline(self._state.customised)
 
     def close(self) -> None:
@@ -191,7 +192,7 @@ class Engine:
 
     def _follow_model(self) -> None:
         """Build the stages, and again whenever the model is no longer what they were built from."""
-        self._hooks_seen, state = hooks_registered(), state_of(self._model.module)
+        self._hooks_seen, state = hooks_registered(), state_of(self._model.module, is_ours)
         if state != self._state:
             self.scheduler.restart(self._build_pipeline(state.customised))
             self._state = state

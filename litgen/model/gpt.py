@@ -13,9 +13,10 @@ from litgen.model.config import Config
 from litgen.model.decoder import Decoder
 from litgen.model.layers import Block
 from litgen.model.modules import Embedding, Linear, Norm, through
+from litgen.model.recorded import RecordedCalls
 from litgen.model.rotary import rotary_tables
 from litgen.model.rows import Rows
-from litgen.ops.batch import Batch
+from litgen.ops.batch import Batch, Layout
 from litgen.ops.memory import memory_errors
 from litgen.ops.transfer import transfer
 
@@ -82,16 +83,25 @@ class GPT(Decoder, nn.Module):
         `attention_mask` is 0 at padding, and covers the new tokens or all so far. `batch` is for the engine.
         """
         token_ids = self._checked(token_ids)
-        rows = None
         with memory_errors("Pass fewer tokens at a time, or lower max_seq_length."):
-            if batch is None:
-                batch, rows = self._lay_out(token_ids, input_pos, attention_mask)
-            x = self.embed(token_ids, batch)
-            for block in self.transformer.h:
-                x = block(x, batch)
-            if input_pos is not None:
-                self._rows = rows
-            return self.head(x, batch)
+            if batch is not None:
+                return self._logits(token_ids, batch)
+            layout, rows = self._lay_out(token_ids, input_pos, attention_mask)
+            if input_pos is None:
+                return self._step(token_ids, Batch.on(self.root, layout, cached=False))
+            if (logits := self._recorded.run(self, self._step, token_ids, layout)) is None:
+                logits = self._step(token_ids, Batch.on(self.root, layout))
+            self._rows = rows
+            return logits
+
+    def _step(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        return self._logits(token_ids, ops.with_rotary(batch, self.rotary_tables))
+
+    def _logits(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        x = self.embed(token_ids, batch)
+        for block in self.transformer.h:
+            x = block(x, batch)
+        return self.head(x, batch)
 
     def embed(self, token_ids: Tensor, batch: Batch) -> Tensor:
         x = self._through("project_in", self._through("wte", token_ids, batch), batch)
@@ -138,7 +148,7 @@ class GPT(Decoder, nn.Module):
 
     def clear_kv_cache(self) -> None:
         self.check_not_lent()
-        self._rows = None
+        self._rows, self._recorded = None, RecordedCalls()
         for block in self.blocks:
             block.attn.kv_cache = None
 
@@ -194,13 +204,12 @@ class GPT(Decoder, nn.Module):
                 raise LitgenError(f"Token id {extreme} is outside the model's vocabulary of {vocabulary}.")
         return transfer(token_ids, self.root)
 
-    def _lay_out(self, token_ids: Tensor, input_pos: Tensor | None, mask: Tensor | None) -> tuple[Batch, Rows]:
+    def _lay_out(self, token_ids: Tensor, input_pos: Tensor | None, mask: Tensor | None) -> tuple[Layout, Rows]:
         count, length = token_ids.shape
         if self.cos.device != self.root:  # the weights were assigned, as `load_state_dict(assign=True)` does
             self._build_rotary_tables()
         rows = Rows(self.config, count, length) if input_pos is None else self._cache_for(count)
-        layout, after = rows.place((count, length), input_pos, mask)
-        return ops.with_rotary(Batch.on(self.root, layout, cached=input_pos is not None), self.rotary_tables), after
+        return rows.place((count, length), input_pos, mask)
 
     def _cache_for(self, count: int) -> Rows:
         self.check_not_lent()

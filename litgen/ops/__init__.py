@@ -14,6 +14,7 @@ from litgen.ops.batch import Batch, Heads, Recurrence
 from litgen.ops.low_rank import LowRank
 from litgen.ops.packed import Weight, like
 from litgen.ops.reference import Choice, Draw
+from litgen.ops.widening import WideningLinear
 
 TUNED = {"cpu": "litgen.ops.cpu", "cuda": "litgen.ops.cuda"}  # by kind of device
 PLAIN_TENSORS = {Tensor, nn.Parameter}  # a subclass may do anything
@@ -28,9 +29,13 @@ def _tuned(kind: str) -> Any:
         return reference
 
 
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 def backend(activations: Sequence[Tensor | None], weights: Sequence[Tensor | None] = ()) -> Any:
     """The module whose operations suit these tensors."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.is_grad_enabled() or _is_traced():
         return reference
     activations, weights = [t for t in activations if t is not None], [t for t in weights if t is not None]
     tensors: list[Any] = [*activations, *weights]
@@ -41,6 +46,11 @@ def backend(activations: Sequence[Tensor | None], weights: Sequence[Tensor | Non
     return tuned if tuned is reference or tuned.takes(activations, weights) else reference
 
 
+def replays_in_place(weights: Sequence[Tensor]) -> bool:
+    """Whether a step with these weights can be recorded with no stream or thread of its own."""
+    return weights[0].is_cpu and backend((), weights) is not reference
+
+
 def lookup(table: Weight, ids: Tensor) -> Tensor:
     return backend((), (like(table),)).lookup(table, ids)
 
@@ -49,7 +59,15 @@ def keep(x: Tensor, batch: Batch) -> Tensor:
     return backend((x,)).keep(x, batch)
 
 
+def _widens(x: Tensor, weight: Weight) -> bool:
+    is_plain = type(weight) in PLAIN_TENSORS and not _is_traced() and not torch.is_autocast_enabled("cpu")
+    return is_plain and x.is_cpu and (x.dtype.itemsize, weight.dtype.itemsize) == (4, 2)
+
+
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+    if torch.is_grad_enabled() and _widens(x, weight):
+        out = WideningLinear.apply(x, weight, linear)
+        return out if bias is None else out + bias
     return backend((x,), (like(weight), bias)).linear(x, weight, bias)
 
 

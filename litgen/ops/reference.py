@@ -81,9 +81,8 @@ def scale(x: Tensor, factor: Tensor | float) -> Tensor:
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float) -> Tensor:
     """Layer norm if `centre`, else RMS norm; in at least float32. `offset` is added to the weight."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    if centre:
-        wide = wide - wide.mean(-1, keepdim=True)
-    wide = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * (weight.to(wide.dtype) + offset)
+    gain, shape = weight.to(wide.dtype) + offset if offset else weight.to(wide.dtype), x.shape[-1:]
+    wide = F.layer_norm(wide, shape, gain, None, eps) if centre else F.rms_norm(wide, shape, gain, eps)
     return (wide if bias is None else wide + bias).to(x.dtype)
 
 

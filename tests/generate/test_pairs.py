@@ -27,6 +27,7 @@ FEATURES = {  # the first value of each leaves it off
 }
 # Quantised matrices are saved for several ranks only if the cuts fall on multiples of 16.
 WIDER = {"bloom": {"hidden_size": 96}} | {name: {"moe_intermediate_size": 32} for name in MODELS if "moe" in name}
+WIDER["qwen3_5_moe"] |= {"shared_expert_intermediate_size": 32}
 SHARED = random_ids(11).tolist() * 4  # longer than a page, and repetitive enough to be drafted from
 PROMPTS = [SHARED, [*SHARED[:37], 5, 6], [7]]
 GREEDY = SamplingParams(temperature=0, max_new_tokens=10, ignore_eos=True, logprobs=3)

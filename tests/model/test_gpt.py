@@ -5,6 +5,7 @@ import torch
 
 from litgen import GPT, Config, LitgenError
 from litgen.model.presets import PRESETS
+from litgen.ops import widening
 from tests.support.tiny import assert_close, load, random_ids, their_logits, theirs
 
 
@@ -35,6 +36,45 @@ def test_gradients_cross_the_cuts(checkpoint):
         model(ids).square().mean().backward()
         other(ids).logits.square().mean().backward()
     assert_close(model.transformer.wte.weight.grad, other.model.embed_tokens.weight.grad, 1e-5)
+
+
+def test_16_bit_weights_differentiate_as_float32_ones(checkpoint, monkeypatch):
+    monkeypatch.setattr(widening, "_SLAB", 1000)
+    narrow, ids = load(checkpoint(), precision="bf16-true"), random_ids(2, 9)
+    wide = copy.deepcopy(narrow).float()
+    with torch.enable_grad():
+        for model in (narrow, wide):
+            model(ids).square().mean().backward()
+        x, weight = torch.randn(3, 400).double().requires_grad_(), torch.randn(5, 400).double().requires_grad_()
+        options = dict(fast_mode=True, check_forward_ad=True, check_batched_grad=True)
+        assert torch.autograd.gradcheck(
+            widening.WideningLinear.apply, (x, weight, torch.nn.functional.linear), **options
+        )
+    for found, expected in zip(narrow.parameters(), wide.parameters(), strict=True):
+        torch.testing.assert_close(found.grad, expected.grad.bfloat16())
+    with torch.enable_grad():
+        x = torch.randn(3, 64)
+        assert_close(*(torch.vmap(torch.func.jacrev(model.lm_head))(x) for model in (narrow, wide)))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3_5_moe"])
+def test_replayed_calls_follow_what_a_user_changes(checkpoint, name):
+    model, ids, seen = load(checkpoint(name), 2), random_ids(2, 9), []
+    first = model(ids, torch.arange(9))
+    kept = first.clone()
+    for change in (
+        lambda: model.transformer.h[0].norm_1.weight.data.mul_(2),
+        lambda: setattr(model.transformer.h[1].norm_2, "eps", 0.5),
+        lambda: setattr(model.transformer.h[2].norm_1, "weight", torch.nn.Parameter(torch.randn(64))),
+        lambda: model.transformer.h.__delitem__(1),
+        lambda: model.transformer.h[0].mlp.register_forward_hook(lambda _, __, out: seen.append(1) or -out),
+    ):
+        before = model(ids, torch.arange(9))
+        change()
+        after = model(ids, torch.arange(9))
+        assert torch.equal(after, model(ids)) and not torch.equal(after, before)
+        assert torch.equal(copy.deepcopy(model)(ids, torch.arange(9)), after)
+    assert len(seen) == 3 and torch.equal(first, kept)
 
 
 def test_a_hook_may_keep_or_replace_a_blocks_output(checkpoint):

@@ -2,22 +2,20 @@
 
 from typing import Any
 
-from numba import njit
-
-from litgen.ops.cpu.simd import WIDTH, at, fma, load, prefetch, share, splat, store, total
+from litgen.ops.cpu.simd import WIDTH, at, fma, inlined, load, prefetch, share, splat, store, total
 
 _AHEAD = 256  # elements
 _RANKS_AT_ONCE = 8
 
 
-@njit(forceinline=True)
+@inlined
 def _ranks(starts: Any, slots: Any, row: int) -> tuple[int, int]:
     if slots is None:
         return starts[1], starts[2]
     return starts[slots[row]], starts[slots[row] + 1]
 
 
-@njit(forceinline=True)
+@inlined
 def _stream(weights: Any, i: int, end: int) -> Any:
     prefetch(at(weights, i + _AHEAD))
     prefetch(at(weights, i + _AHEAD + WIDTH // 2))

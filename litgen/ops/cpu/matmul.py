@@ -6,7 +6,7 @@ One register tile serves every number of rows, so an output is summed in the sam
 from typing import Any
 
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -23,6 +23,7 @@ from litgen.ops.cpu.simd import (
     bounds,
     call,
     emit_prefetch,
+    helper,
     load,
     share,
     shuffle,
@@ -118,7 +119,7 @@ def _tile(_: Any, rows: Any, arguments: Any) -> Any:
     return types.void(types.int64, arguments), emit
 
 
-@njit(error_model="numpy")
+@helper
 def _tiles(out: Any, x: Any, weight: Any, rows: int, outputs: int, inputs: int, count: int, gap: int) -> None:
     passes = (rows + TILE_ROWS - 1) // TILE_ROWS
     panel = 1 if passes <= 4 else PANEL
@@ -134,7 +135,7 @@ def _tiles(out: Any, x: Any, weight: Any, rows: int, outputs: int, inputs: int, 
                     _tile(min(TILE_ROWS, rows - row), arguments)
 
 
-@njit(error_model="numpy")
+@helper
 def _product(part: int, parts: int, rows: int, out: Any, x: Any, weight: Any, outputs: int, inputs: int) -> None:
     first, last = share((outputs + TILE_OUTPUTS - 1) // TILE_OUTPUTS, part, parts)
     first, last = first * TILE_OUTPUTS, min(last * TILE_OUTPUTS, outputs)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -28,6 +28,8 @@ from litgen.ops.cpu.simd import (
     call,
     emit_prefetch,
     first_lanes,
+    helper,
+    inlined,
     largest,
     load,
     repeat,
@@ -67,7 +69,7 @@ def _store_pairs(_: Any, pointer: Any, rounded: Any, words: Any) -> Any:
     return types.void(pointer, vector, words), emit
 
 
-@njit(forceinline=True)
+@inlined
 def _input(x: Any, gains: Any, start: int, end: int) -> Any:
     if gains is None:
         return load(x, start, end)
@@ -229,7 +231,7 @@ def _tile(_: Any, rows: Any, arguments: Any) -> Any:
     return types.void(types.int64, arguments), emit
 
 
-@njit(error_model="numpy")
+@helper
 def _multiply(rows: int, panel: int, gap: int, out: Any, x: Any, matrix: Any, pitch: int) -> None:
     words, scales, zeros, padded, group, block, first_row, outputs = matrix
     row, first = panel * PANEL, panel * PANEL * (padded // group)

@@ -8,7 +8,6 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from litgen.ops.batch import PAGE_SIZE
 from litgen.ops.cpu.simd import (
@@ -16,6 +15,8 @@ from litgen.ops.cpu.simd import (
     at,
     exp,
     fma,
+    helper,
+    inlined,
     lanes,
     largest,
     load,
@@ -39,14 +40,15 @@ assert PAGE_SIZE == WIDTH, "one vector holds a query's scores for one page"
 PARTIAL_EXTRA = 2
 
 
-@njit(forceinline=True)
-def _rotate(out: Any, stride: int, x: Any, cos: Any, sin: Any, pairs: int, size: int, scale: float) -> None:
-    for i in range(pairs):
-        out[i * stride] = (x[i] * cos[i] - x[i + pairs] * sin[i]) * scale
-    for i in range(pairs):
-        out[(i + pairs) * stride] = (x[i + pairs] * cos[i] + x[i] * sin[i]) * scale
-    for i in range(2 * pairs, size):
-        out[i * stride] = x[i] * scale
+@helper
+def _rotate(out: Any, x: Any, cos: Any, sin: Any, pairs: int, size: int, scale: float) -> None:
+    for i in range(0, pairs, WIDTH):
+        first, second = load(x, i, pairs), load(at(x, pairs), i, pairs)
+        cosines, sines = load(cos, i, pairs), load(sin, i, pairs)
+        store(out, i, pairs, (first * cosines - second * sines) * scale)
+        store(at(out, pairs), i, pairs, (second * cosines + first * sines) * scale)
+    for i in range(2 * pairs, size, WIDTH):
+        store(out, i, size, load(x, i, size) * scale)
 
 
 def write(
@@ -62,17 +64,20 @@ def write(
         row_cos, row_sin = at(cos, row * pairs), at(sin, row * pairs)
         for head in range(heads):
             query = at(queries, (row * heads + head) * size)
-            _rotate(query, 1, at(source, head * size), row_cos, row_sin, pairs, size, scale[0])
+            _rotate(query, at(source, head * size), row_cos, row_sin, pairs, size, scale[0])
         page, place = pages[(tables[row] + position // PAGE_SIZE) * groups], position % PAGE_SIZE
         for head in range(kv_heads):
             base = (page * kv_heads + head) * size * PAGE_SIZE
             key, value = at(source, (heads + head) * size), at(source, (heads + kv_heads + head) * size)
-            _rotate(at(keys, base + place), PAGE_SIZE, key, row_cos, row_sin, pairs, size, np.float32(1))
+            room = at(values, base + place * size)  # the key passes through here on its way to a column
+            _rotate(room, key, row_cos, row_sin, pairs, size, np.float32(1))
+            for i in range(size):
+                keys[base + place + i * PAGE_SIZE] = room[i]
             for i in range(0, size, WIDTH):
-                store(at(values, base + place * size), i, size, load(value, i, size))
+                store(room, i, size, load(value, i, size))
 
 
-@njit(forceinline=True)
+@inlined
 def _combine(sums: Any, factors: Any, first: int, count: int, matrix: Any, stride: int, width: int, ahead: Any) -> Any:
     """Add `count` rows of `matrix` to each of three sums, weighted by that sum's own factors."""
     a, b, c = sums
@@ -86,7 +91,7 @@ def _combine(sums: Any, factors: Any, first: int, count: int, matrix: Any, strid
     return a, b, c
 
 
-@njit(error_model="numpy")
+@helper
 def _soften(scores: Any, own: int, start: int, end: int, window: int, slope: float, partial: Any, size: int) -> None:
     """Turn the scores of the query at place `own` into weights, and rescale its partial result to the highest yet."""
     highest = splat(partial[size])
@@ -109,7 +114,7 @@ def _soften(scores: Any, own: int, start: int, end: int, window: int, slope: flo
     partial[size + 1] += total(weights)
 
 
-@njit(error_model="numpy")
+@helper
 def _attend_segment(queries: Any, partials: Any, own: Any, slopes: Any, live: int, cache: Any, pages: Any) -> None:
     """Fold one segment into the partial results of three queries. Those past `live` repeat the last."""
     keys, values, groups, stride, size, window = cache
@@ -137,7 +142,7 @@ def _attend_segment(queries: Any, partials: Any, own: Any, slopes: Any, live: in
         store(partials[2], i, size, sums[2])
 
 
-@njit(error_model="numpy")
+@helper
 def _attend_split(
     partials: Any, queries: Any, slopes: Any, cache: Any, pages: Any,
     position: int, tokens: int, split: int, heads: int, group: int,

@@ -6,6 +6,7 @@ whole list of them, so a replayed step costs one call from Python and one fork o
 """
 
 import hashlib
+import math
 import os
 import threading
 from collections.abc import Callable
@@ -22,11 +23,14 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from litgen.ops.cpu.simd import BFLOAT16, FLOAT16, FP8, I32, I64, INT4, INT8, call
+from litgen.ops.memory import zeros
 from litgen.ops.transfer import constant
 
 ROWS = 2  # where an instruction holds its number of rows
 _ARGUMENTS = 18  # the most that a kernel may take
 _SPINS_BEFORE_YIELDING = 20_000
+_FRESH_FLOATS = 8 << 20  # `malloc` maps this much anew each time, and huge pages are quicker to touch
+_CPU = torch.device("cpu")
 _POINTERS = {
     torch.float32: types.CPointer(types.float32),
     torch.bfloat16: types.CPointer(BFLOAT16),
@@ -155,7 +159,11 @@ def run(instructions: np.ndarray) -> None:
 def empty(*shape: int) -> Tensor:
     """A float32 tensor for a kernel to fill."""
     recording = getattr(state, "recording", None)
-    return torch.empty(shape, dtype=torch.float32, device="cpu") if recording is None else recording.allocate(shape)
+    if recording is not None:
+        return recording.allocate(shape)
+    if math.prod(shape) >= _FRESH_FLOATS:
+        return zeros(shape, torch.float32, _CPU, dense=True)
+    return torch.empty(shape, dtype=torch.float32, device=_CPU)
 
 
 def launch(
@@ -167,7 +175,7 @@ def launch(
     operands = []
     for argument in arguments:
         if isinstance(argument, float):
-            argument = constant((argument,), torch.device("cpu"))
+            argument = constant((argument,), _CPU)
         if isinstance(argument, Tensor):
             if not argument.is_cpu or argument.dtype not in _POINTERS:
                 raise RuntimeError(f"A CPU kernel cannot read a {argument.dtype} tensor on {argument.device}.")

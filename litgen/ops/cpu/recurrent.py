@@ -4,22 +4,21 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from litgen.ops.batch import MOST_KEY_SIZE, MOST_TAPS, READ, SPAN, WRITE
-from litgen.ops.cpu.simd import WIDTH, at, exp, fma, load, share, splat, stack_floats, store, total
+from litgen.ops.cpu.simd import WIDTH, at, exp, fma, inlined, load, share, splat, stack_floats, store, total
 
 _WINDOW, _STRIP = MOST_TAPS * WIDTH, MOST_KEY_SIZE * WIDTH
 
 
-@njit(forceinline=True)
+@inlined
 def _fetch(local: Any, pool: Any, slot: int, slot_size: int, count: int, pitch: int, width: int) -> None:
     """Copy a strip of a slot, or zeros if there is no slot."""
     for i in range(count):
         store(at(local, i * WIDTH), 0, WIDTH, load(at(pool, slot * slot_size + i * pitch), 0, width * (slot >= 0)))
 
 
-@njit(forceinline=True)
+@inlined
 def _save(local: Any, pool: Any, slot: int, slot_size: int, count: int, pitch: int, width: int) -> None:
     for i in range(count if slot >= 0 else 0):
         store(at(pool, slot * slot_size + i * pitch), 0, width, load(at(local, i * WIDTH), 0, WIDTH))
@@ -49,7 +48,7 @@ def convolve(
                 _save(window, slots, states[3 * row + WRITE], taps * channels, taps, channels, width)
 
 
-@njit(forceinline=True)
+@inlined
 def _inverse_length(x: Any, size: int) -> Any:
     squares = splat(0.0)
     for i in range(0, size, WIDTH):
@@ -57,7 +56,7 @@ def _inverse_length(x: Any, size: int) -> Any:
     return 1 / math.sqrt(total(squares) + 1e-6)
 
 
-@njit(forceinline=True)
+@inlined
 def _advance(state: Any, query: Any, key: Any, value: Any, decay: float, rate: float, size: int) -> Any:
     """Take one token into a strip of a head's state, and return that strip of the answer to its query."""
     recalled = answer = splat(0.0)

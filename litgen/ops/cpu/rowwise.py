@@ -4,9 +4,8 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
 
-from litgen.ops.cpu.simd import WIDTH, at, exp, fma, keep, load, share, splat, store, total, where_less
+from litgen.ops.cpu.simd import WIDTH, at, exp, fma, inlined, keep, load, share, splat, store, total, where_less
 
 ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "sigmoid", "relu")  # `activate` takes an index into this
 
@@ -31,7 +30,7 @@ def scale(part: int, parts: int, rows: int, out: Any, x: Any, factors: Any, widt
             store(at(out, row * width), i, width, load(at(x, row * width), i, width) * factors[row * stride])
 
 
-@njit(forceinline=True, error_model="numpy")
+@inlined
 def _norm(target: Any, source: Any, weight: Any, bias: Any, width: int, eps: float, centre: int, offset: float) -> None:
     sums = squares = splat(0.0)
     if centre:
@@ -72,7 +71,7 @@ def norm_heads(
                 store(target, i, size, load(source, i, size))
 
 
-@njit(forceinline=True)
+@inlined
 def _normal_cdf(x: Any) -> Any:
     # Abramowitz and Stegun's formula 7.1.26 for erfc; the error is below 1.5e-7.
     z = where_less(x, 0.0, 0.0 - x, x) * math.sqrt(0.5)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from litgen.ops.reference import Draw
 
+_BLOCK = 1024
+
 
 def _top_k(row: np.ndarray, k: int) -> np.ndarray:
     """The ids of the k highest logits and their ties, in order of id."""
@@ -27,6 +29,18 @@ def _top_p_floor(weights: np.ndarray, top_p: float) -> float:
     return ranked[min(int(ranked.cumsum(dtype=np.float64).searchsorted(top_p * mass)), len(ranked) - 1)]
 
 
+def _fall(weights: np.ndarray, share: float) -> int:
+    """Where this share of the mass ends. A running sum is slow, so over many weights it is first taken by blocks."""
+    size = _BLOCK if len(weights) > _BLOCK else 1
+    sums = weights if size == 1 else np.add.reduceat(weights, np.arange(0, len(weights), size))
+    mass = sums.cumsum(dtype=np.float64)
+    block = int(mass.searchsorted(target := share * mass[-1], side="right"))
+    if size == 1:
+        return block
+    rest = (target - (mass[block - 1] if block else 0)) / sums[block]
+    return block * size + _fall(weights[block * size :][:size], min(max(rest, 0), 1 - 1e-9))
+
+
 def _sample_row(row: np.ndarray, draw: Draw) -> int:
     likeliest = int(row.argmax())
     best = row[likeliest]
@@ -35,12 +49,12 @@ def _sample_row(row: np.ndarray, draw: Draw) -> int:
     if not draw.temperature:
         return likeliest
     ids = _top_k(row, draw.top_k) if 0 < draw.top_k < len(row) else None
-    weights = np.exp(((row if ids is None else row[ids]) - best) / np.float32(max(draw.temperature, 1e-30)))
+    weights = (row if ids is None else row[ids]) - best
+    np.exp(np.divide(weights, np.float32(max(draw.temperature, 1e-30)), out=weights), out=weights)
     if floor := max(draw.min_p, _top_p_floor(weights, draw.top_p) if draw.top_p < 1 else 0):
         kept = (weights >= floor).nonzero()[0]
         ids, weights = kept if ids is None else ids[kept], weights[kept]
-    mass = weights.cumsum(dtype=np.float64)
-    index = mass.searchsorted(draw.uniform * mass[-1], side="right")
+    index = _fall(weights, draw.uniform)
     return int(index if ids is None else ids[index])
 
 

@@ -28,6 +28,10 @@ _CONVERTS_FLOAT16 = not IS_X86 or "+f16c" in _FEATURES
 
 WIDTH = 32  # floats in a `Vector`; LLVM spreads them over as many registers as the CPU needs
 
+# For functions that only kernels call. Leaving out the wrappers for Python and C saves compiling them.
+_HELPER = dict(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+helper, inlined = njit(**_HELPER), njit(forceinline=True, **_HELPER)
+
 F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 BYTES = ir.IntType(8).as_pointer()
 _FLOATS, _INTS = ir.VectorType(F32, WIDTH), ir.VectorType(I32, WIDTH)
@@ -236,7 +240,7 @@ def _power_of_two(_: Any, rounded: Any) -> Any:
     return vector(vector), emit
 
 
-@njit(forceinline=True)
+@inlined
 def exp(x: Any) -> Any:
     """e**x to float32's precision. Below 1e-30 it is zero, because denormal products are slow."""
     x = where_less(88.0, x, 88.0, x)
@@ -258,13 +262,13 @@ def prefetch(_: Any, pointer: Any) -> Any:
     return types.void(pointer), lambda _, builder, __, args: emit_prefetch(builder, args[0])
 
 
-@njit(forceinline=True)
+@inlined
 def share(count: int, part: int, parts: int) -> tuple[int, int]:
     """The start and end of one part's even share of `count` items."""
     return count * part // parts, count * (part + 1) // parts
 
 
-@njit(forceinline=True)
+@inlined
 def bounds(starts: Any, group: int, rows: int) -> tuple[int, int]:
     """The rows of one group. With no `starts`, there is one group."""
     if starts is None:
