@@ -85,11 +85,9 @@ class Bucket(Destination):
     """Each file is uploaded as it is finished, and the manifest last. Over an old save, they go in a new subfolder."""
 
     def __init__(self, output: str, overwrite: bool, inputs: Iterable[object]) -> None:
-        self._system, self._base, self.name = (
-            file_system(output, writing=True),
-            output.rstrip("/"),
-            without_secrets(output),
-        )
+        self._system = file_system(output, writing=True)
+        self._base = output.rstrip("/")
+        self.name = without_secrets(output)
         if any(f"{given}/".startswith(f"{self._base}/") for given in inputs):
             raise LitgenError(f"The output {output} holds files that the save needs. Choose another output.")
         with remote_errors(f"list {self.name}"):

@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from litgen.cli.common import say
-from litgen.options import LoadOptions, ParallelOptions, check_number, llm_options
+from litgen.options import LoadOptions, ParallelOptions, llm_options
+from litgen.values import check_number
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from litgen.options import AdapterOptions, ContextOptions, LoadOptions, ParallelOptions, llm_options, spell_size
+from litgen.options import AdapterOptions, ContextOptions, LoadOptions, ParallelOptions, llm_options
+from litgen.values import spell_size
 
 _BAR = 40
 _PARTS = {"weight_bytes": "█", "cache_bytes": "▓", "working_bytes": "▒"}

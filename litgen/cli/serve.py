@@ -12,7 +12,8 @@ from typing import Any
 
 from litgen.cli.common import open_llm, open_text, say
 from litgen.errors import LitgenError, needs_extra
-from litgen.options import LLM_OPTIONS, check_number
+from litgen.options import LLM_OPTIONS
+from litgen.values import check_number
 
 
 @dataclass(frozen=True)

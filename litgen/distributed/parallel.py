@@ -86,15 +86,11 @@ class Parallel:
         self, model: Decoder, source: Source | None, adapters: Sequence[Adapter],
         options: LoadOptions, parallel: ParallelOptions, context: ContextOptions,
     ) -> None:  # fmt: skip
-        whole, names = (
-            check_parallel(model, options, parallel, context.max_seq_length),
-            device_names(options, parallel.ranks),
-        )
-        self._cluster, self._width, self._threads = (
-            cluster_for(parallel),
-            parallel.tensor_parallel,
-            torch.get_num_threads(),
-        )
+        whole = check_parallel(model, options, parallel, context.max_seq_length)
+        names = device_names(options, parallel.ranks)
+        self._cluster = cluster_for(parallel)
+        self._width = parallel.tensor_parallel
+        self._threads = torch.get_num_threads()
         origin, merged = origin_of(whole, source, options), adapter_to_merge(whole, source, options)
         self.whole, self.crew = whole, Crew(parallel.ranks, self._cluster)
         try:
@@ -145,10 +141,8 @@ class Parallel:
             group = crew.meeting.group("stage 0", members, 0, on_gpus=on_own_gpus) if self._width > 1 else None
             for rank, line in crew.lines.items():
                 if on_distinct_gpus([seats[0], seats[rank]]):
-                    line.gpu, line.gpu_group = (
-                        self.plan.root,
-                        crew.meeting.group(f"line {rank}", [0, rank], 0, on_gpus=True),
-                    )
+                    line.gpu = self.plan.root
+                    line.gpu_group = crew.meeting.group(f"line {rank}", [0, rank], 0, on_gpus=True)
         except RuntimeError as error:
             raise crew.blame(calls, error) from None
         crew.answers(calls)

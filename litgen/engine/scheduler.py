@@ -111,10 +111,8 @@ class Scheduler:
 
     def _with_prompts(self, chunks: list[Chunk]) -> list[Chunk]:
         budget = self._prompt_budget(self.limits.step_tokens - sum(len(chunk.tokens) for chunk in chunks))
-        reading, scorable = (
-            deque(r for r in self.running if r.pending > 0 and not self._is_ready(r)),
-            SCORED_PROMPT_TOKENS,
-        )
+        reading = deque(r for r in self.running if r.pending > 0 and not self._is_ready(r))
+        scorable = SCORED_PROMPT_TOKENS
         while min(budget, scorable) > 0 and (request := reading.popleft() if reading else self._admit()):
             unscored = max(0, request.first_scored - request.scheduled)
             chunks.append(self._chunk(request, min(request.pending, budget, unscored + scorable), []))

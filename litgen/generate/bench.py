@@ -121,10 +121,8 @@ def measure(llm: LLM, prompt_tokens: int, new_tokens: int, streams: int, repeats
         return sorted([run() for _ in range(repeats + 1)][1:])[repeats // 2]
 
     vocabulary = llm.config.vocab_size
-    short, long = (
-        random_prompts(streams, DECODE_PROMPT_TOKENS, vocabulary),
-        random_prompts(1, prompt_tokens, vocabulary),
-    )
+    short = random_prompts(streams, DECODE_PROMPT_TOKENS, vocabulary)
+    long = random_prompts(1, prompt_tokens, vocabulary)
     prefill = prompt_tokens / median(lambda: generation_seconds(llm, long, 1))
     decode = median(lambda: time_decoding(llm, short[:1], new_tokens)).tokens_per_second
     together = median(lambda: time_decoding(llm, short, new_tokens))

@@ -29,7 +29,6 @@ from litgen.options import (
     SaveOptions,
     TextOptions,
     build,
-    check_names,
     names_of,
     pick,
 )
@@ -40,6 +39,7 @@ from litgen.source import Source, as_source
 from litgen.text.grammar import Grammars
 from litgen.text.template import ChatTemplate
 from litgen.text.tokenizer import Tokenizer
+from litgen.values import check_names
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 

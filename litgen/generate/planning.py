@@ -23,10 +23,8 @@ def forecast(checkpoint: str | os.PathLike[str], **options: Any) -> dict[str, An
         forms = with_adapters(model, forms, adapters, merged, loading)
         planner = planner_for(model, forms, loading, context.max_seq_length, context.max_batch_size, here=False)
     else:
-        whole, names = (
-            check_parallel(model, loading, parallel, context.max_seq_length),
-            device_names(loading, parallel.ranks),
-        )
+        whole = check_parallel(model, loading, parallel, context.max_seq_length)
+        names = device_names(loading, parallel.ranks)
         seats = [take_seat(name, rank, here=loading.max_memory is None) for rank, name in enumerate(names)]
         planner = parallel_planner(whole, forms, adapters, merged, seats, loading, parallel, context)
         ranks = [{"rank": rank, "device": seat.device} for rank, seat in enumerate(seats)]

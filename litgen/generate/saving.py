@@ -29,7 +29,7 @@ from litgen.placement.adapters import merge
 from litgen.placement.build import adapter_to_merge, model_on_meta
 from litgen.placement.forms import EMBEDDING, HEAD, named_weights, own_weights
 from litgen.placement.shares import Share
-from litgen.placement.weights import assign, read_weight
+from litgen.placement.weights import OneOpenFile, assign, read_weight
 from litgen.source import BPE_FILES, Source, read_key
 from litgen.text.defaults import end_ids
 from litgen.text.tokenizer import Tokenizer
@@ -64,43 +64,34 @@ def _streamed(
     """One rank's entries. Only the first has the weights that are not cut."""
     share = Share(config, range(config.n_layer), not shard.rank, shard)
     model, matches = share.model, share.matches(source)
-    forms, own = (
-        share.final_forms({name: match.form for name, match in matches.items()}, options, _CPU),
-        merged and share.adapter(merged),
-    )
+    forms = share.final_forms({name: match.form for name, match in matches.items()}, options, _CPU)
+    own = merged and share.adapter(merged)
     shapes = {name: tuple(weight.shape) for name, weight in named_weights(share.whole).items()}
-    layers = defaultdict(list)
+    layers, files = defaultdict(list), OneOpenFile()
     for name in filter(share.holds, matches):
         if not shard.rank or any(index is not None for index in share.cut_of(name)[:2]):
             layers[name.rpartition(".")[0]].append(name)
-    for path, names in layers.items():
+    for names in layers.values():
         for name in names:
-            assign(model, name, read_weight(name, matches[name], forms[name], _CPU))
-            matches[name].parts[0].file.close()
-        paths = [path]
+            assign(model, name, read_weight(name, files.turn_to(matches[name]), forms[name], _CPU))
         if EMBEDDING in names and HEAD not in matches:
             model.tie_head()
-            paths.append("lm_head")
+            names.append(HEAD)
+        paths = list(dict.fromkeys(name.rpartition(".")[0] for name in names))
         if own is not None:
-            changed = {
-                name: rows for name, rows in own.replacements.items() if name in names or (name == HEAD and paths[1:])
-            }
-            updates = {
-                p: own.updates[p]
-                for p in paths
-                if p in own.updates and f"{p}.weight" in (*names, *[HEAD] * len(paths[1:]))
-            }
+            changed = {name: own.replacements[name] for name in names if name in own.replacements}
+            updates = {path: own.updates[path] for path in paths if path in own.updates and f"{path}.weight" in names}
             merge(model, replace(own, updates=updates, replacements=changed))
-        for name in (*names, *[HEAD] * (len(paths) > 1 and not model.is_tied)):
-            owner, _, kind = name.rpartition(".")
-            cut = share.cut_of(name)
-            yield Entry(name, getattr(model.get_submodule(owner), kind), shapes[name], Cut(*cut[:2]))
+        for name in names:
+            if name != HEAD or not model.is_tied:
+                owner, _, kind = name.rpartition(".")
+                yield Entry(name, getattr(model.get_submodule(owner), kind), shapes[name], Cut(*share.cut_of(name)[:2]))
         for owner in paths:
             module: Any = model.get_submodule(owner)
             if getattr(module, "merged", None) is not None and merged is not None and not shard.rank:
                 yield from _update_entries(owner, merged.updates[owner])
             module.merged = None
-        for name in (*names, *[HEAD] * len(paths[1:])):
+        for name in names:
             assign(model, name, torch.empty(shapes[name], device="meta"))
 
 

@@ -119,10 +119,8 @@ class DeltaNet(Mixer):
     def cut(self, shard: Shard) -> Cuts:
         whole = self.shape
         values, keys = shard.heads(whole.value_heads, whole.key_heads)
-        self.shape, width = (
-            whole._replace(key_heads=len(keys), value_heads=len(values)),
-            whole.key_heads * whole.key_size,
-        )
+        self.shape = whole._replace(key_heads=len(keys), value_heads=len(values))
+        width = whole.key_heads * whole.key_size
         own = spread(values, whole.value_size)
         channels = np.concatenate([*(spread(keys, whole.key_size, start) for start in (0, width)), own + 2 * width])
         by_head = {f"{name}.weight": Cut(spread(values, 1)) for name in ("forget", "learn", "log_rate", "forget_bias")}

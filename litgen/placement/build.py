@@ -14,7 +14,7 @@ from litgen.model.families import is_native
 from litgen.model.general import General, build_on_meta
 from litgen.ops.memory import memory_errors, plain_maths
 from litgen.ops.transfer import copies_directly
-from litgen.options import LoadOptions, spell_size
+from litgen.options import LoadOptions
 from litgen.placement.adapter_matching import Adapter, read_adapter, saved_adapter
 from litgen.placement.adapters import carry_merged, merge, unties
 from litgen.placement.devices import is_count, resolve_devices
@@ -28,6 +28,7 @@ from litgen.placement.planner import Planner
 from litgen.placement.rooms import limits_of, rooms_for
 from litgen.placement.weights import Checkpoint, Loaded, Origin, Random
 from litgen.source import Source
+from litgen.values import spell_size
 
 
 def model_on_meta(source: Source) -> Decoder:

@@ -9,12 +9,13 @@ from itertools import accumulate
 
 from litgen.model import Config
 from litgen.ops.batch import PAGE_SIZE, pages_for
-from litgen.options import QUANTISATIONS, LoadOptions, spell_size
+from litgen.options import QUANTISATIONS, LoadOptions
 from litgen.placement.forms import Forms, forms_on
 from litgen.placement.needs import Needs, step_tokens, window_pages
 from litgen.placement.partition import Slot, partition
 from litgen.placement.plan import Plan, StagePlan
 from litgen.placement.rooms import Room
+from litgen.values import spell_size
 
 _USEFUL_CONTEXT = 1024  # blocks go to the CPU to make room for this much context, and no more unless it is asked for
 _FEWEST_SEQUENCES = 4  # windows and states for so many come before a longer context

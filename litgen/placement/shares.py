@@ -147,10 +147,8 @@ class Share:
         origin: Checkpoint | Random = Random(self.model)
         if isinstance(weights, Source):
             matches = self.matches(weights)
-            forms, own = (
-                {name: match.form for name, match in matches.items()},
-                {n: m for n, m in matches.items() if self.holds(n)},
-            )
+            forms = {name: match.form for name, match in matches.items()}
+            own = {n: m for n, m in matches.items() if self.holds(n)}
             origin = Checkpoint(self.model, weights, own, between_weights)
         else:
             forms = self.forms(

@@ -116,6 +116,18 @@ def read_weight(name: str, match: Any, form: Form, device: torch.device) -> Weig
     return weight
 
 
+class OneOpenFile:
+    """Closes a file once reading moves on to another."""
+
+    _file: Any = None
+
+    def turn_to(self, match: Match) -> Match:
+        if self._file is not None and self._file.path is not match.parts[0].file.path:
+            self._file.close()
+        self._file = match.parts[0].file
+        return match
+
+
 class Checkpoint:
     def __init__(
         self, model: GPT, source: Source, matches: Any = None, between_weights: Callable[[], None] = lambda: None
@@ -164,14 +176,11 @@ class Checkpoint:
 
     def fill(self, homes: Homes) -> None:
         with _new_weights(self._model, homes) as weights:
-            previous = None
-            # File by file, so that one is open at a time.
-            for name, match in sorted(self.matches.items(), key=lambda item: str(item[1].parts[0].file.path)):
+            by_file = sorted(self.matches, key=lambda name: str(self.matches[name].parts[0].file.path))
+            files = OneOpenFile()
+            for name in by_file:
                 self._between_weights()
-                if previous is not None and previous.path is not match.parts[0].file.path:
-                    previous.close()
-                previous = match.parts[0].file
-                _read_into(name, match, weights[name])
+                _read_into(name, files.turn_to(self.matches[name]), weights[name])
 
 
 def _noise(shape: tuple[int, ...], device: torch.device) -> Iterator[tuple[int, Tensor]]:

@@ -12,13 +12,11 @@ _LOWEST = -9999.0  # JSON has no infinity
 
 class Choice:
     def __init__(self, index: int, generation: Generation, prompt: Any, job: Job, tokenizer: Tokenizer) -> None:
-        self.generation, self._index, self._prompt, self._job, self._tokenizer = (
-            generation,
-            index,
-            prompt,
-            job,
-            tokenizer,
-        )
+        self.generation = generation
+        self._index = index
+        self._prompt = prompt
+        self._job = job
+        self._tokenizer = tokenizer
         self._splitter = Splitter(job.tools, job.starts_thinking)
         self._pieces = self._tokens = self._offset = 0  # sent so far
         self._is_first, self.is_finished = True, False

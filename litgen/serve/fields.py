@@ -7,10 +7,11 @@ from typing import Any
 from litgen.errors import LitgenError
 from litgen.generate.llm import LLM
 from litgen.generate.prompts import is_token_list
-from litgen.options import SamplingParams, check_schema
+from litgen.options import SamplingParams
 from litgen.serve.errors import ApiError
 from litgen.serve.tools import Tools, thought_rule
 from litgen.text.grammar import json_rule
+from litgen.values import check_schema
 
 MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS = 128, 20, 16
 _SAMPLING = {
@@ -95,10 +96,8 @@ def _finished(job: Job, body: dict[str, Any]) -> Job:
 
 def completion_job(body: dict[str, Any], llm: LLM, served_name: str) -> Job:
     job, prompt = _common(body, llm, served_name, False), _take(body, "prompt", str | list)
-    job.prompts, job.echo = (
-        [prompt] if isinstance(prompt, str) or is_token_list(prompt) else prompt,
-        _take(body, "echo", bool, False),
-    )
+    job.prompts = [prompt] if isinstance(prompt, str) or is_token_list(prompt) else prompt
+    job.echo = _take(body, "echo", bool, False)
     if not job.prompts or not all(isinstance(prompt, str) or is_token_list(prompt) for prompt in job.prompts):
         raise ApiError("prompt must be text or token ids, or a list of those.", "prompt")
     top, schema = _top_logprobs(body, "logprobs"), _schema(body)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from litgen.errors import LitgenError
-from litgen.options import check_schema
 from litgen.serve.errors import ApiError
 from litgen.text.grammar import Grammars, json_rule
 from litgen.text.tokenizer import Tokenizer
+from litgen.values import check_schema
 
 MOST_TOOLS = 128
 _CALL, _END_CALL, _THINK, _END_THINK = "<tool_call>", "</tool_call>", "<think>", "</think>"

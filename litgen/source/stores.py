@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from litgen.errors import LitgenError
-from litgen.options import spell_size
+from litgen.values import spell_size
 
 
 class Folder:

@@ -71,10 +71,8 @@ def test_any_count_of_ranks_loads_it_with_its_adapter(checkpoint, ranks_as_threa
         f"--merge_adapter={tmp_path / 'a'}",
         *[f"--quantize={quantize}"] * bool(quantize),
     ]
-    saved, expected = (
-        save(base, tmp_path / "saved", *flags),
-        greedy(base, quantize=quantize, merge_adapter=tmp_path / "a", tensor_parallel=ranks),
-    )
+    saved = save(base, tmp_path / "saved", *flags)
+    expected = greedy(base, quantize=quantize, merge_adapter=tmp_path / "a", tensor_parallel=ranks)
     for options in ({}, {"tensor_parallel": 3}, {"tensor_parallel": 2, "processes": 2}):
         torch.testing.assert_close(greedy(saved, **options), expected, atol=1e-3 if quantize else 1e-4, rtol=0)
     with LLM(saved) as llm:
@@ -93,10 +91,8 @@ def test_a_published_quantisation(tmp_path, name):
 
 def test_a_float16_save_stands_alone_and_can_be_quantised(folder, tmp_path):
     edit_json(folder / "config.json", eos_token_id=[258, 7])
-    saved, expected = (
-        save(folder, tmp_path / "saved", "--precision=16-true", "--max_shard_size=40KB"),
-        load(folder)(IDS),
-    )
+    saved = save(folder, tmp_path / "saved", "--precision=16-true", "--max_shard_size=40KB")
+    expected = load(folder)(IDS)
     shutil.rmtree(folder)
     assert max(path.stat().st_size for path in saved.glob("*.safetensors")) <= 40_000
     assert json.loads((saved / "generation_config.json").read_text())["eos_token_id"] == [7, 258]
@@ -136,10 +132,8 @@ def test_a_damaged_part_is_named(checkpoint, tmp_path, flags, damage):
 
 
 def test_format_1_opens_and_a_newer_one_is_refused(tmp_path):
-    saved, expected = (
-        shutil.copytree(FIXTURES / "format-1", tmp_path / "saved"),
-        load_file(FIXTURES / "format-1.safetensors"),
-    )
+    saved = shutil.copytree(FIXTURES / "format-1", tmp_path / "saved")
+    expected = load_file(FIXTURES / "format-1.safetensors")
     assert_close(load(saved)(expected["ids"]), expected["logits"], 1e-3)
     edit_json(saved / "litgen.json", format=2)
     with pytest.raises(LitgenError, match="format 2"):

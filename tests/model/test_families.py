@@ -151,10 +151,8 @@ _QWEN_VISION = dict(hidden_size=16, intermediate_size=16, depth=1, num_heads=2, 
 def test_a_multimodal_checkpoint_loads_its_text_decoder(checkpoint, tmp_path, kind, name, vision):
     text = json.loads((checkpoint(name) / "config.json").read_text())
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=dict(vision))
-    model, ids = (
-        randomise(transformers.AutoModelForImageTextToText.from_config(config)),
-        random_ids(1, 20).clamp(min=11),
-    )
+    model = randomise(transformers.AutoModelForImageTextToText.from_config(config))
+    ids = random_ids(1, 20).clamp(min=11)
     model.save_pretrained(tmp_path)
     assert_close(load(tmp_path)(ids), model(ids).logits)
 

@@ -120,10 +120,8 @@ MIXED = dict(
 
 def write_model(folder, **changes):
     shape = dict(n_layer=3, n_embd=32, n_head=2, n_query_groups=1, intermediate_size=24, vocab_size=32, block_size=128)
-    config, generator = (
-        Config.from_name("Llama-3.2-1B", **shape, **changes, tie_embeddings=False),
-        torch.Generator().manual_seed(0),
-    )
+    config = Config.from_name("Llama-3.2-1B", **shape, **changes, tie_embeddings=False)
+    generator = torch.Generator().manual_seed(0)
     state = GPT(config).state_dict()
     state = {name: torch.randn(t.shape, generator=generator) * 0.25 + (t.dim() == 1) for name, t in state.items()}
     Path(folder, "model_config.yaml").write_text(yaml.dump(asdict(config)))

@@ -129,10 +129,8 @@ class Runtime:
 
     def allocate(self, like, device):
         """Rubbish, with a life that is tied to the current stream."""
-        values, stream = (
-            spoil(torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)),
-            self.current_stream(device),
-        )
+        values = spoil(torch.empty_strided(like.shape, like.stride(), dtype=like.dtype))
+        stream = self.current_stream(device)
         remote = Remote(values, device)
         if stream.capture is None:
             remote.block = Block()

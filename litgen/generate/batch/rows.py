@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from litgen.errors import LitgenError
-from litgen.options import SamplingParams, check_names, names_of
+from litgen.options import SamplingParams, names_of
+from litgen.values import check_names
 
 MAX_LINE_CHARACTERS = 1 << 24
 _KEYS = ["id", "prompt", "messages", *names_of(SamplingParams)]

@@ -78,10 +78,8 @@ def keep(x: Tensor, batch: Batch) -> Tensor:
 def _product(x: Tensor, weight: Weight, starts: Tensor | None = None, experts: int = 1) -> Tensor:
     outputs, inputs = len(weight) // experts, x.shape[-1]
     _expect((experts * outputs, inputs), weight)
-    out, parts = (
-        empty(*x.shape[:-1], outputs),
-        max(1, weight.nbytes // experts // _BYTES_PER_PART // torch.get_num_threads()),
-    )
+    out = empty(*x.shape[:-1], outputs)
+    parts = max(1, weight.nbytes // experts // _BYTES_PER_PART // torch.get_num_threads())
     if isinstance(weight, Packed):
         x = _inputs_for(weight, x)
         kernel, matrix = packed.matmul, (x.shape[-1], outputs, *_matrix(weight))

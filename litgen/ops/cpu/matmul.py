@@ -18,6 +18,7 @@ from litgen.ops.cpu.simd import (
     I32,
     I64,
     IS_X86,
+    LANES,
     WIDTH,
     at,
     bounds,
@@ -32,7 +33,7 @@ from litgen.ops.cpu.simd import (
 )
 
 # The tile fills the registers: one for each sum, one for each matrix row and one for the input.
-LANES, TILE_OUTPUTS, TILE_ROWS = (16, 4, 5) if HAS_AVX512 else (8, 3, 4) if IS_X86 else (4, 4, 6)
+TILE_OUTPUTS, TILE_ROWS = (4, 5) if HAS_AVX512 else (3, 4) if IS_X86 else (4, 6)
 SPAN = 2048  # inputs summed in registers at a time, so that the rows of a tile stay in cache
 PANEL = 16  # tiles of the matrix that stay in the L2 cache while many rows pass
 

@@ -207,10 +207,8 @@ def _emit_tile(builder: Any, kind: Any, scale_kind: Any, rows: int, spread: int,
         target = builder.bitcast(offset(out, (outputs, row), (column, 1)), _FLOATS.as_pointer())
         before = first_lanes(builder, builder.sub(hidden, column), _LANES)
         mask = builder.and_(first_lanes(builder, builder.sub(visible, column), _LANES), builder.not_(before))
-        value, ends = (
-            builder.load(totals[row, (panel, lane)]),
-            [builder.extract_element(mask, I32(i)) for i in (0, _LANES - 1)],
-        )
+        value = builder.load(totals[row, (panel, lane)])
+        ends = [builder.extract_element(mask, I32(i)) for i in (0, _LANES - 1)]
         with builder.if_else(builder.and_(*ends), likely=True) as (whole, part):
             with whole:
                 builder.store(value, target, align=4)
@@ -250,10 +248,8 @@ def matmul(
         begin, end = bounds(starts, expert, rows)
         if begin == end:
             continue
-        matrix, base = (
-            (words, scales, zeros, padded, group, block, expert * outputs, outputs),
-            expert * outputs // PANEL,
-        )
+        matrix = (words, scales, zeros, padded, group, block, expert * outputs, outputs)
+        base = expert * outputs // PANEL
         first, last = share(((expert + 1) * outputs + PANEL - 1) // PANEL - base, part, parts)
         gap = (last - first) // _SPREAD if end - begin == 1 else 0
         for panel in range(base + first, base + first + gap):

@@ -12,15 +12,14 @@ import numpy as np
 from litgen.ops.batch import PAGE_SIZE
 from litgen.ops.cpu.simd import (
     WIDTH,
+    add_rows,
     at,
     exp,
     fma,
     helper,
-    inlined,
     lanes,
     largest,
     load,
-    prefetch,
     share,
     splat,
     stack_floats,
@@ -77,29 +76,16 @@ def write(
                 store(room, i, size, load(value, i, size))
 
 
-@inlined
-def _combine(sums: Any, factors: Any, first: int, count: int, matrix: Any, stride: int, width: int, ahead: Any) -> Any:
-    """Add `count` rows of `matrix` to each of three sums, weighted by that sum's own factors."""
-    a, b, c = sums
-    for i in range(count):
-        prefetch(at(ahead, i * WIDTH))
-        prefetch(at(ahead, i * WIDTH + WIDTH // 2))
-        row = load(at(matrix, i * stride), 0, width)
-        a = fma(row, factors[0][first + i], a)
-        b = fma(row, factors[1][first + i], b)
-        c = fma(row, factors[2][first + i], c)
-    return a, b, c
-
-
 @helper
 def _soften(scores: Any, own: int, start: int, end: int, window: int, slope: float, partial: Any, size: int) -> None:
     """Turn the scores of the query at place `own` into weights, and rescale its partial result to the highest yet."""
     highest = splat(partial[size])
     for i in range(start, end, WIDTH):
-        ahead = lanes() + (i - own)
-        seen = where_less(ahead, 1.0, fma(ahead, slope, load(at(scores, i), 0, WIDTH)), -np.inf)
-        seen = where_less(-window, ahead, seen, -np.inf)
-        store(at(scores, i), 0, WIDTH, seen)
+        seen = load(at(scores, i), 0, WIDTH)
+        if slope or i + WIDTH > own + 1 or i <= own - window:
+            ahead = lanes() + (i - own)
+            seen = where_less(-window, ahead, where_less(ahead, 1.0, fma(ahead, slope, seen), -np.inf), -np.inf)
+            store(at(scores, i), 0, WIDTH, seen)
         highest = where_less(highest, seen, seen, highest)
     top, weights = largest(highest), splat(0.0)
     for i in range(start, end, WIDTH):
@@ -123,7 +109,7 @@ def _attend_segment(queries: Any, partials: Any, own: Any, slopes: Any, live: in
     start, end = max(0, own[0] - window + 1) // PAGE_SIZE * PAGE_SIZE, min(own[2] + 1, SEGMENT)
     for first in range(start, end, PAGE_SIZE):
         page = pages[first // PAGE_SIZE * groups] * stride
-        sums = _combine((zero, zero, zero), queries, 0, size, at(keys, page), PAGE_SIZE, WIDTH, at(values, page))
+        sums = add_rows((zero, zero, zero), queries, 0, size, at(keys, page), PAGE_SIZE, at(values, page))
         store(at(scores[0], first), 0, WIDTH, sums[0])
         store(at(scores[1], first), 0, WIDTH, sums[1])
         store(at(scores[2], first), 0, WIDTH, sums[2])
@@ -133,10 +119,16 @@ def _attend_segment(queries: Any, partials: Any, own: Any, slopes: Any, live: in
         sums = (load(partials[0], i, size), load(partials[1], i, size), load(partials[2], i, size))
         for first in range(start, end, PAGE_SIZE):
             count, strip = min(PAGE_SIZE, end - first), at(values, pages[first // PAGE_SIZE * groups] * stride + i)
-            if size - i >= WIDTH:  # the constant width takes the test for a short row out of the loop
-                sums = _combine(sums, scores, first, count, strip, size, WIDTH, strip)
-            else:
-                sums = _combine(sums, scores, first, count, strip, size, size - i, strip)
+            if size - i >= WIDTH:
+                sums = add_rows(sums, scores, first, count, strip, size, strip)
+                continue
+            for key in range(first, first + count):
+                row = load(at(strip, (key - first) * size), 0, size - i)
+                sums = (
+                    fma(row, scores[0][key], sums[0]),
+                    fma(row, scores[1][key], sums[1]),
+                    fma(row, scores[2][key], sums[2]),
+                )
         store(partials[0], i, size, sums[0])
         store(partials[1], i, size, sums[1])
         store(partials[2], i, size, sums[2])

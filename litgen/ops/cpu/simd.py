@@ -27,6 +27,7 @@ HAS_AVX2, HAS_AVX512 = "+avx2" in _FEATURES, "+avx512bw" in _FEATURES
 _CONVERTS_FLOAT16 = not IS_X86 or "+f16c" in _FEATURES
 
 WIDTH = 32  # floats in a `Vector`; LLVM spreads them over as many registers as the CPU needs
+LANES = 16 if HAS_AVX512 else 8 if IS_X86 else 4  # floats in a register
 
 # For functions that only kernels call. Leaving out the wrappers for Python and C saves compiling them.
 _HELPER = dict(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
@@ -196,6 +197,48 @@ def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
         return call(builder, f"llvm.fmuladd.v{WIDTH}f32", _FLOATS, *_as_vectors(context, builder, signature, args))
 
     return vector(left, right, addend), emit
+
+
+@intrinsic
+def add_rows(_: Any, sums: Any, factors: Any, first: Any, count: Any, matrix: Any, stride: Any, ahead: Any) -> Any:
+    """Add `count` rows of `WIDTH` floats to each sum, times its own factors from `first` on, and prefetch as many.
+
+    It goes a register at a time, since three whole vectors and a row are more than AVX2's registers hold.
+    """
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        totals, weights = (cgutils.unpack_tuple(builder, values) for values in args[:2])
+        floats, starts = ir.VectorType(F32, LANES), range(0, WIDTH, LANES)
+        cells = [
+            [cgutils.alloca_once_value(builder, shuffle(builder, v, v, [*range(i, i + LANES)])) for i in starts]
+            for v in totals
+        ]
+        with cgutils.for_range(builder, args[3]) as loop:
+            row = builder.gep(args[4], [builder.mul(loop.index, args[5])])
+            for line in (0, WIDTH // 2):
+                emit_prefetch(
+                    builder, builder.gep(args[6], [builder.add(builder.mul(loop.index, I64(WIDTH)), I64(line))])
+                )
+            spread = [
+                repeat(builder, builder.load(builder.gep(w, [builder.add(args[2], loop.index)])), LANES)
+                for w in weights
+            ]
+            for start, column in zip(starts, zip(*cells, strict=True), strict=True):
+                values = builder.load(builder.bitcast(builder.gep(row, [I64(start)]), floats.as_pointer()), align=4)
+                for cell, factor in zip(column, spread, strict=True):
+                    builder.store(
+                        call(builder, f"llvm.fmuladd.v{LANES}f32", floats, values, factor, builder.load(cell)), cell
+                    )
+        return cgutils.pack_array(builder, [_joined(builder, list(map(builder.load, own))) for own in cells])
+
+    return sums(sums, factors, types.int64, types.int64, matrix, types.int64, ahead), emit
+
+
+def _joined(builder: Any, pieces: list[Any]) -> Any:
+    if len(pieces) == 1:
+        return pieces[0]
+    first, second = _joined(builder, pieces[: len(pieces) // 2]), _joined(builder, pieces[len(pieces) // 2 :])
+    return shuffle(builder, first, second, list(range(2 * first.type.count)))
 
 
 @intrinsic
