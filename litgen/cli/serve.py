@@ -4,8 +4,6 @@ Set LITGEN_API_KEY to require a key. SIGTERM lets running requests finish.
 """
 
 import os
-import signal
-import socket
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -48,11 +46,8 @@ DEFAULTS: dict[str, Any] = {}
 
 def run(values: dict[str, Any]) -> None:
     with needs_extra("serve", "Serving"):
-        import uvicorn
-
-        from litgen.serve.app import build_app
-        from litgen.serve.driver import Driver
         from litgen.serve.guards import is_loopback
+        from litgen.serve.server import Server
     host, key = values["host"], os.environ.get("LITGEN_API_KEY") or None
     if not (is_loopback(host) or key or values["allow_without_key"]):
         raise LitgenError(f"Others could reach {host}. Set LITGEN_API_KEY, or pass --allow_without_key.")
@@ -61,19 +56,9 @@ def run(values: dict[str, Any]) -> None:
     name = values["served_model_name"] or (source.name if source.on_hub else last)
     if name in (values["adapters"] or ()):
         raise LitgenError(f"The model and an adapter are both named {name}. Set served_model_name.")
-
-    listener = socket.create_server((host, values["port"]), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    driver = Driver(lambda: open_llm(values, source, tokenizer), lambda: setattr(server, "should_exit", True))
-    app = build_app(driver, name, values["max_queue"], key, is_loopback(host))
-    deadline = values["shutdown_seconds"]
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=deadline))
-    say(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1")
-    signal.signal(signal.SIGTERM, lambda *_: None)  # uvicorn raises it again once it has shut down
-    driver.start()
-    try:
-        server.run([listener])
-    finally:
-        driver.stop()
-    if driver.load_error is not None:
-        raise driver.load_error
+    if tokenizer.template.text:
+        tokenizer.template.check()
+    limits = values["max_queue"], key, values["shutdown_seconds"]
+    server = Server(lambda: open_llm(values, source, tokenizer), name, host, values["port"], *limits)
+    say(f"Serving {name}, once it has loaded, at {server.url}")
+    server.load_and_serve()

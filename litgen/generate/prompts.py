@@ -65,8 +65,9 @@ class RequestMaker:
         decode, slot = self._tokenizer.decode, adapters.slot_of(params.adapter)
         if params.json_schema is not None:
             grammar = f"start: {json_rule(json.loads(str(params.json_schema)))}"
-        if grammar is not None and params.ignore_eos:
-            raise LitgenError("ignore_eos cannot be combined with a schema, which says when the answer ends.")
+        for name in ("ignore_eos", "stop") if grammar is not None else ():
+            if getattr(params, name):
+                raise LitgenError(f"{name} cannot be combined with a schema, which says when the answer ends.")
         guide, requests = None if grammar is None else self.grammars.guide(grammar), []
         for sample in range(params.num_samples):
             text, own = TextStream(decode, tokens, params.stop), guide and guide.copy()

@@ -31,10 +31,7 @@ def _start(parse: Parser, body: dict[str, Any], llm: LLM, name: str) -> tuple[Jo
         raise ApiError("The request is nested too deeply.") from None
     except LitgenError as error:
         raise error if isinstance(error, ApiError) else ApiError(str(error)) from None
-    count = job.params.num_samples
-    return job, [
-        Choice(i, generation, job.prompts[i // count], job, llm.tokenizer) for i, generation in enumerate(generations)
-    ]
+    return job, [Choice(index, generation, job, llm) for index, generation in enumerate(generations)]
 
 
 class Answer:
@@ -70,7 +67,7 @@ class Answer:
         except LitgenError as error:
             has_left = self._listener.done()
             status = 400 if has_left or isinstance(error, SchemaError) else 500
-            raise ApiError(self._watch.failure or str(error), status=status) from None
+            raise self._watch.failure or ApiError(str(error), status=status) from None
 
     async def whole(self) -> Response:
         try:
@@ -106,14 +103,19 @@ def build_app(driver: Driver, name: str, max_queue: int, api_key: str | None, is
 
     async def answer(request: Request, parse: Parser) -> Response:
         llm, body = driver.llm, await read_body(request)
-        if driver.backlog + len(starting) >= llm.engine.limits.sequences + max_queue:
-            raise ApiError(f"The queue is full, at {max_queue} sequences. Try again later.", status=429)
+        most = llm.engine.limits.sequences + max_queue
+        full = ApiError(f"The queue is full, at {max_queue} sequences. Try again later.", status=429)
+        if driver.backlog + len(starting) >= most:
+            raise full
         starting.add(id(request))
         try:
             job, choices = await asyncio.to_thread(_start, parse, body, llm, name)
         finally:
             starting.remove(id(request))
         watch = Watch([choice.generation for choice in choices], job.stream, asyncio.get_running_loop())
+        if driver.backlog + len(choices) > most:
+            watch.cancel()
+            raise full if len(choices) <= most else ApiError(f"n times the prompts may be at most {most} here.", "n")
         driver.watch(watch)
         reply = Answer(job, choices, watch, request)
         return StreamingResponse(reply.events(), media_type="text/event-stream") if job.stream else await reply.whole()

@@ -29,7 +29,7 @@ class Watch:
     moved: asyncio.Event = field(default_factory=asyncio.Event)
     since: float = field(default_factory=time.perf_counter)
     tokens: int = 0
-    failure: str | None = None
+    failure: ApiError | None = None
 
     def cancel(self) -> None:
         for generation in self.generations:
@@ -78,11 +78,16 @@ class Driver:
 
     @property
     def backlog(self) -> int:
-        return sum(len(watch.generations) for watch in list(self._watches))
+        return sum(not generation.done for watch in list(self._watches) for generation in watch.generations)
 
     def watch(self, watch: Watch) -> None:
         self._watches.add(watch)
         self._work.set()
+
+    def fail_all(self, failure: ApiError) -> None:
+        for watch in list(self._watches):
+            watch.failure = failure
+            watch.cancel()
 
     def _run(self, open_llm: Callable[[], LLM], give_up: Callable[[], None]) -> None:
         try:
@@ -109,9 +114,7 @@ class Driver:
                 "The engine failed: %s", error, exc_info=not isinstance(error, LitgenError)
             )
             self._problem = f"The engine failed: {error}"
-            for watch in list(self._watches):
-                watch.failure = self._problem
-                watch.cancel()
+            self.fail_all(ApiError(self._problem, status=500))
             self._is_idle()
 
     def _is_idle(self) -> bool:
@@ -124,7 +127,7 @@ class Driver:
                     self._first.observe(now - watch.since)
                 self._tokens.inc(new)
                 watch.tokens, self._token_count = watch.tokens + new, self._token_count + new
-                self._problem = watch.failure
+                self._problem = self._problem if watch.failure else None
             if done:
                 self._watches.remove(watch)
             if done or (new and watch.streams):
@@ -142,9 +145,8 @@ class Driver:
         scheduler, pipeline = self._llm.engine.scheduler, self._llm.engine.pipeline
         (then, tokens, busy_then), running = self._marks[0], len(scheduler.running)
         seconds, pages = time.perf_counter() - then, scheduler.pages
-        unfinished = sum(not generation.done for watch in list(self._watches) for generation in watch.generations)
         yield GaugeMetricFamily("litgen_running_sequences", "In the batch.", running)
-        yield GaugeMetricFamily("litgen_waiting_sequences", "In the queue.", max(unfinished - running, 0))
+        yield GaugeMetricFamily("litgen_waiting_sequences", "In the queue.", max(self.backlog - running, 0))
         yield GaugeMetricFamily("litgen_cache_use_ratio", "Pages held by requests.", 1 - pages.available / pages.count)
         yield GaugeMetricFamily("litgen_tokens_per_second", "Lately.", (self._token_count - tokens) / seconds)
         shares = GaugeMetricFamily("litgen_stage_busy_ratio", "Lately.", labels=["stage"])

@@ -9,7 +9,8 @@ from litgen.generate.llm import LLM
 from litgen.generate.prompts import is_token_list
 from litgen.options import SamplingParams
 from litgen.serve.errors import ApiError
-from litgen.serve.tools import Tools, thought_rule
+from litgen.serve.tools import Tools, start_rules
+from litgen.serve.wire import without_nulls
 from litgen.text.grammar import json_rule
 from litgen.values import check_schema
 
@@ -19,7 +20,15 @@ _SAMPLING = {
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "stop", "seed", "ignore_eos")},
     **{f"{kind}_penalty": f"{kind}_penalty" for kind in ("repetition", "presence", "frequency")},
 }  # fmt: skip
-_WITHOUT_EFFECT = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
+_WITHOUT_EFFECT = (
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "include_obfuscation",
+)
 _ONLY_AS = {"logit_bias": {}, "suffix": "", "modalities": ["text"]}
 _THINKING_SWITCH = "enable_thinking"
 
@@ -63,6 +72,8 @@ def _common(body: dict[str, Any], llm: LLM, served_name: str, is_chat: bool) -> 
     if model != served_name and model not in llm.adapters:
         raise ApiError(f"There is no model {model!r:.80}. /v1/models lists them.", "model", 404)
     params = SamplingParams(max_new_tokens=None if is_chat else 16, adapter=None if model == served_name else model)
+    if "max_tokens" in body and body.get("max_completion_tokens", body["max_tokens"]) != body["max_tokens"]:
+        raise ApiError("max_tokens and max_completion_tokens differ. Give one.", "max_tokens")
     for name in filter(body.__contains__, _SAMPLING):
         params = _with(params, name, **{_SAMPLING[name]: body.pop(name)})
     if len(params.stop) > MOST_STOPS or any(len(text) > 1000 for text in params.stop):
@@ -70,25 +81,33 @@ def _common(body: dict[str, Any], llm: LLM, served_name: str, is_chat: bool) -> 
     for name, neutral in (_ONLY_AS | {"best_of": params.num_samples}).items():
         if body.pop(name, neutral) != neutral:
             raise ApiError(f"{name} is not supported.", name)
-    with_usage = bool(_take(body, "stream_options", dict, {}).get("include_usage"))
+    streaming = without_nulls(_take(body, "stream_options", dict, {}))
+    with_usage = _take(streaming, "include_usage", bool, False)
+    _refuse_rest(streaming, "stream_options.")
     return Job(model, is_chat, params, _take(body, "stream", bool, False), with_usage)
 
 
 def _schema(body: dict[str, Any]) -> dict[str, Any] | None:
-    wanted = _take(body, "response_format", dict, {"type": "text"})
-    if wanted.get("type") in ("text", "json_object"):
-        return None if wanted["type"] == "text" else {"type": "object"}
+    wanted = without_nulls(_take(body, "response_format", dict, {"type": "text"}))
+    kind = wanted.pop("type", None)
+    described = _take(wanted, "json_schema", dict, {}) if kind == "json_schema" else {}
+    _refuse_rest(wanted, "response_format.")
+    if kind in ("text", "json_object"):
+        return None if kind == "text" else {"type": "object"}
     try:
-        return check_schema(wanted["json_schema"]["schema"] if wanted["type"] == "json_schema" else None)
-    except (LookupError, TypeError, LitgenError) as error:
-        raise ApiError(
-            f"response_format must be text, json_object, or json_schema with a schema: {error}", "response_format"
-        ) from None
+        return check_schema(described.get("schema"))
+    except LitgenError as error:
+        message = f"response_format must be text, json_object, or json_schema with a schema. {error}"
+        raise ApiError(message, "response_format") from None
+
+
+def _refuse_rest(fields: dict[str, Any], within: str = "") -> None:
+    if unknown := [within + name[:80] for name in fields if name not in _WITHOUT_EFFECT]:
+        raise ApiError(f"{unknown[0]} is not supported.", unknown[0])
 
 
 def _finished(job: Job, body: dict[str, Any]) -> Job:
-    if unknown := [name for name in body if name not in _WITHOUT_EFFECT]:
-        raise ApiError(f"{unknown[0]:.80} is not supported.", unknown[0][:80])
+    _refuse_rest(body)
     if len(job.prompts) * job.params.num_samples > MOST_CHOICES:
         raise ApiError(f"n times the number of prompts may be at most {MOST_CHOICES}.", "n")
     return job
@@ -110,7 +129,7 @@ def _for_template(message: Any) -> Any:
     """Templates know `system` and take a call's arguments as an object."""
     if not isinstance(message, dict):
         return message
-    message = {name: value for name, value in message.items() if value is not None}
+    message = without_nulls(message)
     if message.get("role") == "developer":
         message["role"] = "system"
     try:
@@ -136,12 +155,13 @@ def chat_job(body: dict[str, Any], llm: LLM, served_name: str) -> Job:
     messages = list(map(_for_template, _take(body, "messages", list, [])))
     job.prompts = [llm.encode_chat(messages, **variables, **{"tools": job.tools.listed} if job.tools else {})]
     job.starts_thinking = llm.tokenizer.decode(job.prompts[0][-16:]).rstrip().endswith("<think>")
+    has_switch = _THINKING_SWITCH in str(llm.tokenizer.template.text)
+    if not has_switch and variables.get(_THINKING_SWITCH, job.starts_thinking) != job.starts_thinking:
+        raise ApiError(f"This model's chat template has no {_THINKING_SWITCH}.", "chat_template_kwargs")
     if job.tools and schema is not None:
         raise ApiError("response_format cannot be combined with tools, unless tool_choice is none.", "response_format")
     answer = f"answer: {json_rule(schema)}" if schema is not None else job.tools and job.tools.rules(llm.grammars)
     if answer:
-        job.grammar = (
-            f"start: thought answer\n{thought_rule(llm.grammars)}\n" if job.starts_thinking else "start: answer\n"
-        )
-        job.grammar += answer
+        start = start_rules(llm.grammars, opened=job.starts_thinking, thinks=variables.get(_THINKING_SWITCH, False))
+        job.grammar = f"{start}\n{answer}"
     return _finished(job, body)

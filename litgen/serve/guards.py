@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 
 from litgen.serve.errors import ApiError
+from litgen.serve.wire import without_nulls
 
 MOST_BODY_BYTES = 8 << 20
 
@@ -67,4 +68,4 @@ async def read_body(request: Request) -> dict[str, Any]:
         raise ApiError(f"The body is not JSON ({error}).") from None
     if not isinstance(body, dict):
         raise ApiError("The body must be a JSON object.")
-    return {name: value for name, value in body.items() if value is not None}
+    return without_nulls(body)

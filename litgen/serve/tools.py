@@ -1,6 +1,7 @@
 """`<tool_call>` JSON and `<think>` text: their grammars, and telling them from content."""
 
 import json
+import re
 import secrets
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +14,19 @@ from litgen.values import check_schema
 
 MOST_TOOLS = 128
 _CALL, _END_CALL, _THINK, _END_THINK = "<tool_call>", "</tool_call>", "<think>", "</think>"
+_SHOWS_JSON = re.compile(r"""<tool_call>[^<]{0,80}\{\s*\\?["'](name|arguments)""")  # others put XML in the same tags
+_WHOLE_CALL = re.compile(r'(?:[^"]|"(?:[^"\\]|\\.)*+")*?(?=</tool_call>)', re.DOTALL)  # a tag in a string is text
 
 
-def thought_rule(grammars: Grammars) -> str:
+def start_rules(grammars: Grammars, *, opened: bool, thinks: bool) -> str:
+    """Rules that lead to `answer`: after a thought if the template has `opened` one, or the request `thinks`."""
+    if not (opened or thinks):
+        return "start: answer"
     end, anything = grammars.tag(_END_THINK), r"/(.|\n)*/"
+    start = "start: thought answer" if opened else f"start: ({grammars.tag(_THINK)} thought)? answer"
     if end.startswith('"'):
-        return f'thought: musing "\\n\\n"\nmusing[suffix={end}]: {anything}'
-    return f'thought: {anything} {end} "\\n\\n"'
+        return f'{start}\nthought: musing "\\n\\n"\nmusing[suffix={end}]: {anything}'
+    return f'{start}\nthought: {anything} {end} "\\n\\n"'
 
 
 @dataclass(frozen=True)
@@ -32,14 +39,13 @@ class Tools:
     def offered(cls, tools: list[Any], choice: Any, parallel: bool, tokenizer: Tokenizer) -> "Tools | None":
         if choice == "none" or (choice == "auto" and not tools):
             return None
-        template = tokenizer.template.text or ""
-        is_json = _CALL in template and "arguments" in template and "<function=" not in template
+        is_json = _SHOWS_JSON.search(tokenizer.template.text or "")
         if not is_json or _CALL not in tokenizer.decode(tokenizer.encode(_CALL)):
             raise ApiError("tools need a chat template with the <tool_call> JSON convention.", "tools")
         try:
             functions = [tool["function"] for tool in tools if tool["type"] == "function"]
-            for function in functions:
-                check_schema(function.get("parameters") or {})
+            for function in (function for function in functions if function.get("parameters")):
+                function["parameters"] = check_schema(function["parameters"])
             names = {function["name"].strip() for function in functions}
         except (LookupError, TypeError, AttributeError, LitgenError) as error:
             raise ApiError(f"Each of tools must be a function with a name and a schema: {error}", "tools") from None
@@ -95,17 +101,20 @@ class Splitter:
             self._held = held.lstrip()
             self._state = "content" if self._held else state
             return self._state != state
-        tag = {"reasoning_content": _END_THINK, "call": _END_CALL, "content": _CALL if self._tools else None}[state]
+        if state == "call":  # held back until it is whole
+            whole = _WHOLE_CALL.match(held)
+            if whole or last:
+                end = whole.end() + len(_END_CALL) if whole else len(held)
+                if not self._add_call(whole[0] if whole else held, added):
+                    added["content"] = added.get("content", "") + _CALL + held[:end]
+                self._held, self._state = held[end:], "gap"
+            return self._state != state
+        tag = _END_THINK if state == "reasoning_content" else _CALL if self._tools else None
         before, found, self._held = held.partition(tag) if tag else (held, "", "")
-        if not found and not last and tag:  # hold back a call until it is whole, and what may be the start of a tag
-            kept = (
-                len(held) if state == "call" else next((n for n in range(len(tag), 0, -1) if held.endswith(tag[:n])), 0)
-            )
+        if tag and not found and not last:  # hold back what may be the start of the tag
+            kept = next((n for n in range(len(tag), 0, -1) if held.endswith(tag[:n])), 0)
             before, self._held = held[: len(held) - kept], held[len(held) - kept :]
-        if state != "call":
-            added[state] = added.get(state, "") + before
-        elif (found or last) and not self._add_call(before, added):
-            added["content"] = added.get("content", "") + _CALL + before + found
+        added[state] = added.get(state, "") + before
         if found:
             self._state = "call" if state == "content" else "gap"
         return bool(found)

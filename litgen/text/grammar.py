@@ -14,9 +14,16 @@ from litgen.text.tokenizer import Tokenizer
 _SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 
 
+def _check_exact(digits: str) -> None:
+    if abs(int(digits)) > 2**53:  # llguidance would round it
+        raise LitgenError(f"The json_schema is not supported: {digits:.30} is larger than 2**53.")
+
+
 def json_rule(schema: dict[str, Any]) -> str:
     """The right side of a rule, in llguidance's dialect of Lark."""
-    return f"%json {json.dumps(schema | {'x-guidance': _SPACING})}"
+    text = json.dumps(schema | {"x-guidance": _SPACING})
+    json.loads(text, parse_int=_check_exact)
+    return f"%json {text}"
 
 
 class Guide:
@@ -59,6 +66,10 @@ class Grammars:
             return self._library.LLTokenizer(self._tokenizer.to_json(), eos_token=self._end_ids or None)
         except ValueError as error:
             raise LitgenError(f"JSON schemas are not supported with this tokenizer: {error}") from None
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token stands for, even if that is part of a character."""
+        return self._vocabulary.decode_bytes([token])
 
     def tag(self, text: str) -> str:
         """A tag such as `<tool_call>` in a rule: as a token of its own if it is one, else as text."""

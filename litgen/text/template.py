@@ -90,7 +90,10 @@ class ChatTemplate:
 
     @cached_property
     def _compiled(self) -> Any:
-        return _compile(self.text or "")
+        try:
+            return _compile(self.text or "")
+        except Exception as error:  # Jinja's own, or Python's for what Jinja makes of it
+            raise LitgenError(f"The chat template cannot be compiled: {error}") from None
 
     def check(self) -> None:
         if self._style and not self.text:
@@ -100,6 +103,7 @@ class ChatTemplate:
             )
         if not self.text:
             raise LitgenError(f"{self._where} has no chat template. Give one as chat_template, or use a raw prompt.")
+        self._compiled  # noqa: B018  # for its errors
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         self.check()

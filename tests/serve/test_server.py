@@ -2,6 +2,7 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import openai
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 from litgen import LLM, SamplingParams
+from litgen.cli.main import main
 from tests.support.adapters import write_adapter
 from tests.support.serving import serving
 from tests.support.tiny import SMALL, TEMPLATE
@@ -90,6 +92,24 @@ def test_echo_with_the_prompts_logprobs(server, llm):
     assert choice.logprobs.token_logprobs == [found and found[token] for token, found in scores]
 
 
+def test_tokens_that_are_parts_of_characters(server):
+    prompt = "A 🦙 eats 漢"
+    (choice,) = server.client.completions.create(
+        model=SMALL, prompt=prompt, max_tokens=0, echo=True, logprobs=0
+    ).choices
+    for token, offset in zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True):
+        assert prompt[offset] in " 🦙漢" if token.startswith("bytes:\\x") else prompt.startswith(token, offset)
+    wanted = {"type": "json_schema", "json_schema": {"name": "text", "schema": {"const": prompt}}}
+    (choice,) = server.client.chat.completions.create(
+        model=SMALL, messages=MESSAGES, response_format=wanted, logprobs=True
+    ).choices
+    assert (
+        b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode()
+        == choice.message.content
+        == f'"{prompt}"'
+    )
+
+
 def test_a_json_schema(server, llm):
     params = SamplingParams(temperature=1.5, seed=1, num_samples=3, json_schema=SCHEMA)
     wanted = {"type": "json_schema", "json_schema": {"name": "animal", "schema": SCHEMA}}
@@ -120,11 +140,19 @@ def _nested(depth):
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "content"),
         ({"messages": [{"role": "user", "content": "word " * 9000}]}, "8192"),
         ({"messages": []}, "messages"),
+        ({"n": 7}, "at most 6"),
+        ({"max_tokens": 4, "max_completion_tokens": 9}, "differ"),
+        ({"stream_options": {"continuous_usage_stats": True}}, "stream_options.continuous"),
+        ({"stream_options": {"include_usage": "false"}}, "include_usage"),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, "enable_thinking"),
+        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, "response_format.schema"),
+        ({"response_format": {"type": "json_object"}, "stop": ","}, "stop cannot"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": 2**64 + 1}}}}, "larger"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": _nested(40)}}}, "nested"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "other.json"}}}}, "schema"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"uniqueItems": True}}}}, "uniqueItems"),
     ],
-    ids=range(14),
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_field_that_cannot_be_honoured_is_named_before_streaming(server, fields, named):
     with pytest.raises(openai.BadRequestError, match=named) as error:
@@ -199,6 +227,24 @@ def test_keys_adapters_tools_and_sigterm(checkpoint, tmp_path):
         assert server.process.wait() == 0 and "private words" not in logs and "secret-key" not in logs
 
 
+def test_requests_that_outlast_the_deadline_are_told():
+    endless = dict(model=SMALL, prompt="Hi", max_tokens=8000, temperature=2, extra_body={"ignore_eos": True})
+    with serving(SMALL, "--shutdown_seconds=0") as server, ThreadPoolExecutor() as pool:
+        whole = pool.submit(server.client.completions.create, **endless)
+        stream = server.client.completions.create(**endless, stream=True)
+        eventually(lambda: server.metric("running") == 2)
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert whole.exception().status_code == 503
+        assert "Traceback" not in server.process.stderr.read() and server.process.wait() == 0
+
+
+def test_a_broken_template_is_found_before_loading(checkpoint, capsys):
+    assert main(["serve", str(checkpoint()), "--port=0", "--chat_template={% if %}"]) == 1
+    assert "cannot be compiled" in capsys.readouterr().err
+
+
 def test_health_fails_when_a_rank_dies(checkpoint):
     with serving(checkpoint(), "--processes=2") as server:
         (worker,) = psutil.Process(server.process.pid).children()
@@ -209,7 +255,5 @@ def test_health_fails_when_a_rank_dies(checkpoint):
 
 
 def test_an_open_address_needs_a_key(checkpoint, capsys, monkeypatch):
-    from litgen.cli.main import main
-
     monkeypatch.delenv("LITGEN_API_KEY", raising=False)
     assert main(["serve", str(checkpoint()), "--host=0.0.0.0"]) == 1 and "LITGEN_API_KEY" in capsys.readouterr().err

@@ -1,6 +1,6 @@
 import pytest
 
-from litgen import LLM, SamplingParams
+from litgen import LLM, LitgenError, SamplingParams, Tokenizer
 from litgen.serve.fields import chat_job
 from litgen.serve.tools import Splitter, Tools
 from tests.support.tiny import TEMPLATE
@@ -35,3 +35,31 @@ def test_a_schema_lets_an_opened_thought_finish_first(checkpoint):
         ended = [guide.advance(token) for token in llm.tokenizer.encode("Any words.</think>\n\n7")]
         assert job.starts_thinking and ended[-1] and not any(ended[:-1])
         assert llm.generate("Hi", SamplingParams(json_schema='{"const": [1, "é"]}'))[0].text == '[1, "é"]'
+
+
+def test_a_closing_tag_in_an_argument_is_text():
+    splitter, text = Splitter(Tools([], [], True), False), CALL.replace("2", r'"a \"</tool_call>"')
+    added = [splitter.feed(letter, last=False) for letter in text]
+    assert [part["tool_calls"][0]["function"]["arguments"] for part in added if part] == [
+        r'{"hay": "a \"</tool_call>"}'
+    ]
+
+
+def test_only_templates_whose_calls_are_json_take_tools(checkpoint):
+    tools = [{"type": "function", "function": {"name": "feed", "parameters": '{"type": "object"}'}}]
+    json_calls, xml_calls = (
+        Tokenizer(checkpoint(), chat_template="{{ call.arguments }}" + text)
+        for text in (CALL, '<tool_call>{{ name }}<arg_key>{"name"}</arg_key></tool_call>')
+    )
+    assert Tools.offered(tools, "required", True, json_calls).forced[0]["parameters"] == {"type": "object"}
+    with pytest.raises(LitgenError, match="JSON convention"):
+        Tools.offered(tools, "auto", True, xml_calls)
+
+
+def test_a_schema_lets_a_request_ask_for_thought(checkpoint):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "response_format": {"type": "json_object"}}
+    with LLM(checkpoint(), chat_template=TEMPLATE + "{% if enable_thinking %}{% endif %}") as llm:
+        grammar = chat_job(body | {"chat_template_kwargs": {"enable_thinking": True}}, llm, "m").grammar
+        for text in ("<think>Hm.</think>\n\n{}", "{}"):
+            guide = llm.grammars.guide(grammar)
+            assert [guide.advance(token) for token in llm.tokenizer.encode(text)][-1]
