@@ -15,6 +15,12 @@ _CHANNELS_AT_ONCE, _COLUMNS_AT_ONCE = 256, 32
 
 
 @triton.jit
+def _if_held(inside: tensor, slot: tensor) -> tensor:
+    # `inside & (slot >= 0)` comes out as integers in Triton 3.9's interpreter, which refuses them as a mask.
+    return tl.where(slot >= 0, inside, False)
+
+
+@triton.jit
 def _convolve(
     out: tensor, x: tensor, weight: tensor, pool: tensor, positions: tensor, states: tensor,
     TAPS: constexpr, T: constexpr, CHANNELS: constexpr, C: constexpr,
@@ -25,7 +31,9 @@ def _convolve(
         t, c = tl.arange(0, T)[:, None], tl.program_id(1) * C + tl.arange(0, C)
         inside, at = (t < TAPS) & (c < CHANNELS)[None, :], t * CHANNELS + c[None, :]
         slot = tl.load(states + 3 * first + _READ).to(tl.int64)
-        window = tl.load(pool + slot * TAPS * CHANNELS + at, inside & (slot >= 0), other=0.0)  # position p at p % TAPS
+        window = tl.load(
+            pool + slot * TAPS * CHANNELS + at, _if_held(inside, slot), other=0.0
+        )  # position p at p % TAPS
         for row in range(first, first + count):
             position, target = tl.load(positions + row), tl.load(states + 3 * row + _WRITE).to(tl.int64)
             if position >= 0:
@@ -36,7 +44,7 @@ def _convolve(
                 )
                 sums = tl.sum(window * taps, 0)
                 tl.store(out + here, sums * tl.sigmoid(sums), c < CHANNELS)
-                tl.store(pool + target * TAPS * CHANNELS + at, window, inside & (target >= 0))
+                tl.store(pool + target * TAPS * CHANNELS + at, window, _if_held(inside, target))
 
 
 @triton.jit
@@ -51,7 +59,7 @@ def _delta_rule(
         k, v = tl.arange(0, K), tl.program_id(2) * V + tl.arange(0, V)
         inside, at = (k < KEY_SIZE)[:, None] & (v < SIZE)[None, :], (head * KEY_SIZE + k[:, None]) * SIZE + v[None, :]
         slot = tl.load(states + 3 * first + _READ).to(tl.int64)
-        state = tl.load(pool + slot * HEADS * KEY_SIZE * SIZE + at, inside & (slot >= 0), other=0.0)
+        state = tl.load(pool + slot * HEADS * KEY_SIZE * SIZE + at, _if_held(inside, slot), other=0.0)
         speed, bias = tl.exp(tl.load(log_rate + head).to(tl.float32)), tl.load(forget_bias + head).to(tl.float32)
         for row in range(first, first + count):
             target = tl.load(states + 3 * row + _WRITE).to(tl.int64)
@@ -69,7 +77,7 @@ def _delta_rule(
                 state += key[:, None] * ((value - tl.sum(state * key[:, None], 0)) * rate)[None, :]
                 answer = tl.sum(state * query[:, None], 0)
                 tl.store(out + (tl.cast(row, tl.int64) * HEADS + head) * SIZE + v, answer, v < SIZE)
-                tl.store(pool + target * HEADS * KEY_SIZE * SIZE + at, state, inside & (target >= 0))
+                tl.store(pool + target * HEADS * KEY_SIZE * SIZE + at, state, _if_held(inside, target))
 
 
 def recur(
