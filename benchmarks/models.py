@@ -77,11 +77,14 @@ def gguf(size: str, kind: str = "F16") -> Path:
 def litgpt(size: str) -> Path:
     def convert(folder: Path) -> None:
         shutil.copytree(hugging_face(size), folder)
+        if size in _RANDOM:
+            (folder / "tokenizer_config.json").write_text("{}")
         subprocess.run(
             [python_of("litgpt"), "-m", "litgpt", "convert_to_litgpt", folder], check=True, capture_output=True
         )
 
-    return _once(_ON_HUB[size].partition("/")[2], convert)  # LitGPT knows a model by its folder's name
+    # LitGPT knows a model by its folder's name.
+    return _once("Llama-3.2-1B" if size == "1B" else _ON_HUB[size].partition("/")[2], convert)
 
 
 def adapter(seed: int) -> Path:

@@ -33,6 +33,7 @@ def loading(table: Table) -> None:
         2 * 128256 * 2048 * 2 + 6e8,
     )
     peer = {"transformers": [worker(original, how="transformers", dtype=dtype) for dtype in ("float32", "bfloat16")]}
+    peer |= table.peers("1B", "LitGPT")
     for title, ours, others in (
         ("Hugging Face files", original, peer),
         ("saved", saves["plain"], peer),

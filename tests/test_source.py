@@ -49,6 +49,8 @@ def test_download_fetches_only_what_is_needed_and_then_works_offline(tmp_path):
     assert "model.safetensors" in files and not {"README.md", "pytorch_model.bin"} & set(files)
     output = litgen("generate_sequentially", name, "--max_new_tokens=2", "--ignore_eos", "--json", HF_HUB_OFFLINE="1")
     assert len(json.loads(output)["token_ids"]) == 2
+    copied = litgen("download", name, "--checkpoint_dir", str(tmp_path / "copy"), HF_HUB_OFFLINE="1").strip()
+    assert sorted(os.listdir(copied)) == sorted(files)
 
 
 def test_a_local_path_wins_over_a_hub_id(tmp_path, monkeypatch):

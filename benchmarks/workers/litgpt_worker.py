@@ -1,4 +1,6 @@
 import time
+from functools import cached_property
+from typing import Any
 
 import torch
 from litgpt import LLM
@@ -9,9 +11,19 @@ from protocol import mean_seconds, serve
 class LitGPT:
     def __init__(self, model: str, threads: int, precision: str) -> None:
         torch.set_num_threads(threads)
-        llm = LLM.load(model, distribute=None)
-        llm.distribute(accelerator="cpu", precision=precision)
-        self.model = llm.model
+        self.folder, self.precision = model, precision
+
+    @cached_property
+    def model(self) -> Any:
+        llm = LLM.load(self.folder, distribute=None)
+        llm.distribute(accelerator="cpu", precision=self.precision)
+        return llm.model
+
+    def first_token(self) -> float:
+        start = time.perf_counter()
+        end = self._times(list(range(16)), 1)[-1]
+        del self.model
+        return end - start
 
     def _make_cache(self, length: int) -> None:
         self.model.clear_kv_cache()

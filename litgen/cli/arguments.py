@@ -102,6 +102,8 @@ def _spelt_out(arguments: Sequence[str], options: Mapping[str, _Option]) -> Iter
             continue
         if name.startswith("no_") and name[3:] in options and options[name[3:]].kind is bool and not equals:
             name, equals, value = name[3:], "=", "false"
+        if name == "checkpoint_dir" and name not in options:
+            raise LitgenError("The checkpoint takes no flag. Put it first, after the command.")
         check_names([name], list(options))
         kind = options[name].kind
         if not equals and kind is bool:

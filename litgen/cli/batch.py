@@ -99,10 +99,14 @@ def _progress(done: int, total: int) -> Iterator[Callable[[], None]]:
 def run(values: dict[str, Any]) -> int:
     if values["input"] is None or values["output"] is None:
         raise LitgenError("A batch job needs --input FILE and --output FILE.")
+    if "-" in (values["input"], values["output"]):
+        raise LitgenError("A batch job needs real files, so that it can resume: - does not stand for stdin or stdout.")
     rows = InputFile(Path(values["input"]).expanduser(), pick(SamplingParams, values), _shard(values["shard"]))
     total, digest = rows.survey()
     source, tokenizer = open_text(values)
     styled = uses_template(values, tokenizer)
+    if values["chat_template"] is not None and not (styled or rows.has_messages()):
+        raise LitgenError("chat_template has no effect, since no row has messages. Add --prompt_style chat.")
     tokens, seconds = 0, 0.0
     with OutputFile(Path(values["output"]).expanduser()) as output:
         output.claim(_job(values, digest, source, tokenizer))

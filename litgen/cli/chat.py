@@ -82,7 +82,7 @@ def run(values: dict[str, Any]) -> int:
     messages = opening
     with open_llm(values, source, tokenizer) as llm:
         say(_HELP)
-        while (line := _next_line()) is not None and line.strip() != "/exit":
+        while (line := _next_line()) is not None and line.strip() not in ("/exit", "/quit"):
             if line.strip() == "/help":
                 say(_HELP)
             elif line.strip() == "/clear":

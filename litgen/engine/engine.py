@@ -94,6 +94,7 @@ class Engine:
     ) -> None:
         model.check_not_lent()
         self._model, self._plan, self._own_length = model, plan, model.max_seq_length
+        self._block_count = len(model.blocks)
         if plan.length > model.max_seq_length:
             model.max_seq_length = plan.length
         with memory_errors(_MEMORY_CURE):
@@ -192,6 +193,9 @@ class Engine:
 
     def _follow_model(self) -> None:
         """Build the stages, and again whenever the model is no longer what they were built from."""
+        if len(self._model.blocks) != self._block_count:
+            raise LitgenError("Blocks were added or removed while this LLM was open. Close it and open another.")
+        self._model.mend_kv_cache(self._plan.pools)
         self._hooks_seen, state = hooks_registered(), state_of(self._model.module, is_ours)
         if state != self._state:
             self.scheduler.restart(self._build_pipeline(state.customised))

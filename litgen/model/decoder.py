@@ -52,6 +52,9 @@ class Decoder:
         self._build_pools(pools)
         _BORROWERS[self.module] = weakref.ref(borrower)
 
+    def mend_kv_cache(self, pools: Mapping[str, int]) -> None:
+        """For the borrower: build the pools anew if a change to the blocks has disturbed them."""
+
     def take_back_kv_cache(self) -> None:
         _BORROWERS.pop(self.module, None)
         self.clear_kv_cache()

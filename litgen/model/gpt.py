@@ -1,5 +1,6 @@
 """The one decoder that every family is."""
 
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,8 @@ from litgen import ops
 from litgen.errors import LitgenError
 from litgen.model.config import Config
 from litgen.model.decoder import Decoder
-from litgen.model.layers import Block
+from litgen.model.layers import Block, Mixture
+from litgen.model.mixers import Mixer
 from litgen.model.modules import Embedding, Linear, Norm, through
 from litgen.model.recorded import RecordedCalls
 from litgen.model.rotary import rotary_tables
@@ -21,6 +23,13 @@ from litgen.ops.memory import memory_errors
 from litgen.ops.transfer import transfer
 
 _TABLES = ("cos", "sin", "local_cos", "local_sin")
+
+
+def _mixers_in(block: nn.Module) -> list[Mixer]:
+    """A user may have wrapped a block, or its attention, in a module of their own."""
+    if type(block) is Block and isinstance(mixer := block.attn, Mixer):
+        return [mixer]
+    return [module for module in block.modules() if isinstance(module, Mixer)]
 
 
 class GPT(Decoder, nn.Module):
@@ -85,6 +94,8 @@ class GPT(Decoder, nn.Module):
         token_ids = self._checked(token_ids)
         with memory_errors("Pass fewer tokens at a time, or lower max_seq_length."):
             if batch is not None:
+                if not self._has_its_pools():
+                    raise LitgenError("A block was replaced, moved or cast in the middle of an answer.")
                 return self._logits(token_ids, batch)
             layout, rows = self._lay_out(token_ids, input_pos, attention_mask)
             if input_pos is None:
@@ -124,12 +135,16 @@ class GPT(Decoder, nn.Module):
 
     def update_config(self) -> None:
         """Follow blocks that were added or removed, and a head that was untied."""
-        kinds = [block.attn.kind for block in self.blocks]
-        dense = [
-            index
-            for index, block in enumerate(self.blocks)
-            if self.config.n_expert and not hasattr(block.mlp, "experts")
-        ]
+        kinds, dense = [], []
+        for index, block in enumerate(self.blocks):
+            if len(mixers := _mixers_in(block)) != 1:
+                raise LitgenError(
+                    f"transformer.h.{index} holds {len(mixers)} attention layers, and a block must hold one. "
+                    "To leave a block out, delete it."
+                )
+            kinds.append(mixers[0].kind)
+            if self.config.n_expert and not any(isinstance(module, Mixture) for module in block.modules()):
+                dense.append(index)
         self.config = replace(
             self.config, n_layer=len(kinds), block_kinds=kinds, dense_blocks=dense, tie_embeddings=self.is_tied
         )
@@ -149,14 +164,32 @@ class GPT(Decoder, nn.Module):
     def clear_kv_cache(self) -> None:
         self.check_not_lent()
         self._rows, self._recorded = None, RecordedCalls()
-        for block in self.blocks:
-            block.attn.kv_cache = None
+        self._built: list[Tensor] = []
+        for mixer in self._mixers():
+            mixer.kv_cache = None
+
+    def _mixers(self) -> list[Mixer]:
+        return [mixer for block in self.transformer.h for mixer in _mixers_in(block)]
+
+    def _pools(self) -> list[Tensor]:
+        caches = [mixer.kv_cache for mixer in self._mixers()]
+        return [] if None in caches else [pool for cache in caches if cache for pool in (cache.k, cache.v)]
+
+    def _has_its_pools(self) -> bool:
+        """Kernels trust a pool's size and type, which a block that was swapped in, moved or cast may not have."""
+        pools = self._pools()
+        return len(pools) == len(self._built) > 0 and all(map(operator.is_, pools, self._built))
 
     def _build_pools(self, pools: Mapping[str, int]) -> None:
-        if len({block.attn for block in self.blocks}) < len(self.blocks):
+        if len(set(mixers := self._mixers())) < len(mixers):
             raise LitgenError("A block occurs twice, and would share its cache. Use copy.deepcopy for the second.")
-        for block in self.blocks:
-            block.attn.kv_cache = block.attn.build_kv_cache(pools[block.attn.kind])
+        for mixer in mixers:
+            mixer.kv_cache = mixer.build_kv_cache(pools[mixer.kind])
+        self._built = self._pools()
+
+    def mend_kv_cache(self, pools: Mapping[str, int]) -> None:
+        if not self._has_its_pools():
+            self._build_pools(pools)
 
     def _build_rotary_tables(self) -> None:
         config, length = self.config, self.max_seq_length
@@ -190,7 +223,8 @@ class GPT(Decoder, nn.Module):
             raise LitgenError(f"Token ids must be integers, not {token_ids.dtype}.")
         if self.root.type == "meta":
             raise LitgenError("The model is on the meta device. Give it weights with sequential(..., checkpoint=...).")
-        if next(self.blocks[-1].parameters()).is_meta or getattr(self.blocks[0], "ranks", None) is not None:
+        last = self.transformer.h[-1]
+        if next(last.parameters(), token_ids).is_meta or getattr(last, "ranks", None) is not None:
             raise LitgenError(
                 "Part of this model is in other processes or on meta, so it cannot be called as a module."
             )
@@ -213,16 +247,14 @@ class GPT(Decoder, nn.Module):
 
     def _cache_for(self, count: int) -> Rows:
         self.check_not_lent()
-        rows, old = self._rows, [block.attn.kv_cache for block in self.blocks]
-        if rows is None or None in old:
+        rows, old = self._rows, self._built
+        if rows is None or not self._has_its_pools():
             self.set_kv_cache(count)
         elif len(rows.slots) < count:
             self.set_kv_cache(count)
             self._rows = rows.grown(count)
             if rows.slots.any():
-                for block, cache in zip(self.blocks, old, strict=True):
-                    assert cache is not None and block.attn.kv_cache is not None
-                    for new, held in zip(block.attn.kv_cache.buffers(), cache.buffers(), strict=True):
-                        new[: len(held)] = held
+                for new, held in zip(self._built, old, strict=True):
+                    new[: len(held)] = held
         assert self._rows is not None
         return self._rows

@@ -54,7 +54,7 @@ def state_of(model: nn.Module, is_ours: Callable[[Any], bool] = lambda hook: Fal
         for tensor in chain(own["_parameters"].values(), own["_buffers"].values()):
             if tensor is not None:
                 version = 0 if tensor.is_inference() or _is_pool(tensor) else tensor._version
-                identity += id(tensor), tensor.data_ptr(), version
+                identity += id(tensor), tensor.data_ptr(), tensor.stride(), version
     return ModelState(not is_stock or not all(map(is_ours, hooks)), tuple(identity))
 
 

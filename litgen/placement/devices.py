@@ -28,7 +28,10 @@ def resolve_device(name: Any, *, must_exist: bool = True) -> torch.device:
     if device.type == "cuda" and not must_exist:
         return torch.device("cuda", device.index or 0)
     if device.type == "cuda" and (device.index or 0) >= gpu_count():
-        raise LitgenError(f"There is no {device}: PyTorch sees {gpu_count()} CUDA devices on this machine.")
+        raise LitgenError(
+            f"There is no {device}: PyTorch sees {gpu_count()} CUDA devices on this machine. "
+            "To plan for another machine, give `litgen plan` its --max_memory."
+        )
     if device.type == "meta":
         raise LitgenError("The meta device holds no values, so nothing can run on it.")
     try:

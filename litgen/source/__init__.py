@@ -62,6 +62,8 @@ class Source:
         self._given, self.name = os.fspath(name), without_secrets(os.fspath(name))
         self.store, self._chosen = self._open(revision)
         self.companion = None if model_config is None else Source(model_config)
+        if self.companion and self.companion._chosen not in (None, "config.json", LITGPT_CONFIG):
+            raise LitgenError(f"model_config names a Hub id or a folder, not a file such as {self.companion.name}.")
         self.key_file, self.key = key_file, None if key_file is None else read_key(key_file)
         self.manifest = self._read_manifest()
 

@@ -11,9 +11,13 @@ from litgen.errors import LitgenError
 
 
 class YamlLoader(yaml.SafeLoader):
-    """Reads `1e-5` as a number, as YAML 1.2 does."""
+    """Reads `1e-5` as a number and `010` as ten, as YAML 1.2 does."""
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int:
+        return int(node.value) if node.value.lstrip("+-").isdecimal() else self.construct_yaml_int(node)
 
 
+YamlLoader.add_constructor("tag:yaml.org,2002:int", YamlLoader.construct_integer)
 YamlLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$"), "+-.0123456789")
 
 

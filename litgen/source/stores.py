@@ -95,6 +95,11 @@ class Hub(Folder):
                 f"{spell_size(needed - free)} short. Free some space, or set HF_HOME to a folder on a larger disk."
             )
         with self._hub_errors():
+            if into is not None and all(map(self.is_at_hand, files)):  # the library would ask the Hub all the same
+                for file in files:
+                    (into / file).parent.mkdir(parents=True, exist_ok=True)
+                    Path(shutil.copyfile(self.folder / file, into / f"{file}.part")).replace(into / file)
+                return
             hub.snapshot_download(self.name, revision=self._commit, allow_patterns=list(files), local_dir=into)
 
     @contextmanager

@@ -53,7 +53,8 @@ def _read(source: Source, settings: dict[str, Any], named: dict[str, str]) -> to
     elif is_gpt2s and all(file in source for file in BPE_FILES):
         read = partial(_byte_level_bpe, [str(source.path(file)) for file in BPE_FILES], settings, named)
     else:
-        raise LitgenError(f"{source.name} has no tokenizer.json. Set tokenizer to a Hub id or folder that has one.")
+        name = (source.companion or source).name
+        raise LitgenError(f"{name} has no tokenizer.json. Set tokenizer to a Hub id or folder that has one.")
     try:
         return read()
     except Exception as error:  # the library has no error class of its own

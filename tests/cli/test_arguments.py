@@ -43,6 +43,7 @@ def test_text_is_taken_literally(settings, text):
 def test_a_file_as_people_save_it(settings):
     found = settings(file="\ufeffprompt: 42\r\nsys_prompt: café\r\n\r\nmin_p: 1e-3\r\nsplit: 1,2\r\nstop: no\r\n")
     assert found.items() >= dict(prompt="42", sys_prompt="café", min_p=0.001, split=[1, 2], stop=["no"]).items()
+    assert settings(file="seed: 010")["seed"] == 10
 
 
 @pytest.mark.parametrize(

@@ -102,3 +102,10 @@ def test_a_job_recorded_in_format_1_resumes(litgen, tmp_path):
     files = ("--input", saved / "in.txt", "--output", saved / "out.jsonl")
     printed = litgen("batch", fixtures / "litgpt/pythia", "--tokenizer", saved, *files, "--max_new_tokens", 3, "--json")
     assert json.loads(printed.out).items() >= {"resumed": 1, "rows": 2}.items()
+
+
+def test_options_that_would_do_nothing_or_the_wrong_thing(job):
+    template = ("--chat_template", "{{ messages[0].content }}!")
+    assert "no row has messages" in job(*template, text="Hi\n", name="in.txt", status=1)
+    assert "real files" in job("--output", "-", status=1)
+    assert len(job(*template, "--shard", "0/2")) == 2

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from litgen import GPT, Config, LitgenError
+from litgen import GPT, LLM, Config, LitgenError, SamplingParams
 from litgen.model.presets import PRESETS
 from litgen.ops import widening
 from tests.support.tiny import assert_close, load, random_ids, their_logits, theirs
@@ -61,11 +61,12 @@ def test_16_bit_weights_differentiate_as_float32_ones(checkpoint, monkeypatch):
 def test_replayed_calls_follow_what_a_user_changes(checkpoint, name):
     model, ids, seen = load(checkpoint(name), 2), random_ids(2, 9), []
     first = model(ids, torch.arange(9))
-    kept = first.clone()
+    kept, fc = first.clone(), model.lm_head
     for change in (
         lambda: model.transformer.h[0].norm_1.weight.data.mul_(2),
         lambda: setattr(model.transformer.h[1].norm_2, "eps", 0.5),
         lambda: setattr(model.transformer.h[2].norm_1, "weight", torch.nn.Parameter(torch.randn(64))),
+        lambda: setattr(fc.weight, "data", fc.weight.data.as_strided(fc.weight.shape, (1, len(fc.weight)))),
         lambda: model.transformer.h.__delitem__(1),
         lambda: model.transformer.h[0].mlp.register_forward_hook(lambda _, __, out: seen.append(1) or -out),
     ):
@@ -75,6 +76,71 @@ def test_replayed_calls_follow_what_a_user_changes(checkpoint, name):
         assert torch.equal(after, model(ids)) and not torch.equal(after, before)
         assert torch.equal(copy.deepcopy(model)(ids, torch.arange(9)), after)
     assert len(seen) == 3 and torch.equal(first, kept)
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x, batch):
+        return self.inner(x, batch)
+
+
+BLOCK_CHANGES = {
+    "restored": lambda blocks, backup: blocks.__setitem__(1, backup),
+    "cast": lambda blocks, _: blocks[1].bfloat16(),
+    "wrapped": lambda blocks, backup: blocks.__setitem__(1, Wrapper(backup)),
+    "attention wrapped": lambda blocks, backup: setattr(blocks[1], "attn", Wrapper(backup.attn)),
+}
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe"])
+@pytest.mark.parametrize("change", BLOCK_CHANGES.values(), ids=BLOCK_CHANGES)
+def test_a_changed_block_does_not_bring_its_own_cache(checkpoint, name, change):
+    model, ids = load(checkpoint(name), 2, length=64), random_ids(6, 40)
+    backup = copy.deepcopy(model.transformer.h[1])
+    model(ids, torch.arange(40))
+    change(model.transformer.h, backup)
+    with pytest.raises(LitgenError, match="holds only 0"):
+        model(ids[:, :1], torch.tensor([40]))
+    model(ids[:, :39], torch.arange(39))
+    assert_close(model(ids[:, 39:], torch.tensor([39])), model(ids)[:, 39:])
+
+
+@pytest.mark.parametrize("change", BLOCK_CHANGES.values(), ids=BLOCK_CHANGES)
+def test_an_open_llm_follows_a_changed_block(checkpoint, change):
+    model, prompt = load(checkpoint(), 2, length=32), random_ids(70).tolist()
+    backup, params = copy.deepcopy(model.transformer.h[1]), SamplingParams(temperature=0, max_new_tokens=8)
+    with LLM.from_model(model, checkpoint(), max_seq_length=128) as llm:
+        llm.generate(prompt, params)
+        change(model.transformer.h, backup)
+        answer = llm.generate(prompt, params)[0].token_ids
+        assert model(torch.tensor([prompt + answer]))[0, 69:-1, :259].argmax(-1).tolist() == answer
+    with LLM.from_model(model, checkpoint(), max_seq_length=128) as llm:
+        assert llm.generate(prompt, params)[0].token_ids == answer
+
+
+def test_changes_to_blocks_that_cannot_be_followed(checkpoint):
+    model = load(checkpoint(), 2)
+    blocks = model.transformer.h
+    blocks[0].register_forward_hook(lambda *_: None)
+    with LLM.from_model(model, checkpoint()) as llm:
+        answer = iter(llm.stream("Hi", SamplingParams(max_new_tokens=50, ignore_eos=True, temperature=0)))
+        next(answer)
+        blocks[1].bfloat16()
+        with pytest.raises(LitgenError, match="in the middle of an answer"):
+            list(answer)
+        del blocks[2]
+        with pytest.raises(LitgenError, match="added or removed"):
+            llm.generate("Hi")
+    model.set_kv_cache(1)
+    blocks.append(blocks[1])
+    with pytest.raises(LitgenError, match="occurs twice"):
+        model(random_ids(1, 3), torch.arange(3))
+    blocks[-1] = torch.nn.Identity()
+    with pytest.raises(LitgenError, match="holds 0 attention layers"):
+        LLM.from_model(model, checkpoint())
 
 
 def test_a_hook_may_keep_or_replace_a_blocks_output(checkpoint):

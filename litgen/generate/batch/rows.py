@@ -55,6 +55,10 @@ class InputFile:
             digest.update(line.encode(errors="surrogateescape") + b"\n")
         return count, digest.hexdigest()
 
+    def has_messages(self) -> bool:
+        """In any shard, so that one command line serves for all."""
+        return any(_is_conversation(row.prompt) for row in replace(self, shard=(0, 1)))
+
     @property
     def _is_text(self) -> bool:
         return self.path.suffix.lower() == ".txt"
@@ -92,12 +96,16 @@ class InputFile:
             raise LitgenError("It must have either prompt or messages.")
         is_chat = "messages" in values
         prompt = values.pop("messages" if is_chat else "prompt")
-        if is_chat != (isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)):
+        if is_chat != _is_conversation(prompt):
             raise LitgenError("messages is a list of objects with role and content, and prompt is text or token ids.")
         if self.params.seed is not None:
             mixed = hashlib.sha256(json.dumps([self.params.seed, row_id]).encode()).digest()
             values.setdefault("seed", int.from_bytes(mixed[:8], "big"))
         return Row(row_id, prompt, replace(self.params, **values))
+
+
+def _is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
