@@ -75,10 +75,11 @@ def gguf(size: str, kind: str = "F16") -> Path:
 
 
 def litgpt(size: str) -> Path:
+    settings = "tokenizer_config.json"  # the random models have the small one's tokenizer
+
     def convert(folder: Path) -> None:
         shutil.copytree(hugging_face(size), folder)
-        if size in _RANDOM:
-            (folder / "tokenizer_config.json").write_text("{}")
+        shutil.copyfile(hugging_face("135M" if size in _RANDOM else size) / settings, folder / settings)
         subprocess.run(
             [python_of("litgpt"), "-m", "litgpt", "convert_to_litgpt", folder], check=True, capture_output=True
         )

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from litgen.ops import reference
+from litgen.ops import reference, widening
 from litgen.ops.batch import Batch, Heads, Recurrence
 from litgen.ops.low_rank import LowRank
 from litgen.ops.packed import Weight, like
 from litgen.ops.reference import Choice, Draw
-from litgen.ops.widening import WideningLinear
 
 TUNED = {"cpu": "litgen.ops.cpu", "cuda": "litgen.ops.cuda"}  # by kind of device
 PLAIN_TENSORS = {Tensor, nn.Parameter}  # a subclass may do anything
@@ -61,12 +60,13 @@ def keep(x: Tensor, batch: Batch) -> Tensor:
 
 def _widens(x: Tensor, weight: Weight) -> bool:
     is_plain = type(weight) in PLAIN_TENSORS and not _is_traced() and not torch.is_autocast_enabled("cpu")
-    return is_plain and x.is_cpu and (x.dtype.itemsize, weight.dtype.itemsize) == (4, 2)
+    is_narrow = is_plain and x.is_cpu and (x.dtype.itemsize, weight.dtype.itemsize) == (4, 2)
+    return is_narrow and weight.shape.numel() >= widening.FEWEST_WEIGHTS
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     if torch.is_grad_enabled() and _widens(x, weight):
-        out = WideningLinear.apply(x, weight, linear)
+        out = widening.WideningLinear.apply(x, weight, linear)
         return out if bias is None else out + bias
     return backend((x,), (like(weight), bias)).linear(x, weight, bias)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+FEWEST_WEIGHTS = 1 << 17  # a smaller matrix is widened in less time than this function takes to call
 _SLAB = 7 << 20  # weights that are widened at a time: under 32 MiB, so that `malloc` uses the same memory again
 
 

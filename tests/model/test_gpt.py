@@ -40,6 +40,7 @@ def test_gradients_cross_the_cuts(checkpoint):
 
 def test_16_bit_weights_differentiate_as_float32_ones(checkpoint, monkeypatch):
     monkeypatch.setattr(widening, "_SLAB", 1000)
+    monkeypatch.setattr(widening, "FEWEST_WEIGHTS", 0)
     narrow, ids = load(checkpoint(), precision="bf16-true"), random_ids(2, 9)
     wide = copy.deepcopy(narrow).float()
     with torch.enable_grad():
