@@ -75,11 +75,10 @@ def gguf(size: str, kind: str = "F16") -> Path:
 
 
 def litgpt(size: str) -> Path:
-    settings = "tokenizer_config.json"  # the random models have the small one's tokenizer
-
     def convert(folder: Path) -> None:
         shutil.copytree(hugging_face(size), folder)
-        shutil.copyfile(hugging_face("135M" if size in _RANDOM else size) / settings, folder / settings)
+        if size in _RANDOM:  # which have the small model's tokenizer
+            shutil.copy(hugging_face("135M") / "tokenizer_config.json", folder)
         subprocess.run(
             [python_of("litgpt"), "-m", "litgpt", "convert_to_litgpt", folder], check=True, capture_output=True
         )

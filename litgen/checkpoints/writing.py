@@ -14,11 +14,9 @@ from torch import Tensor
 from litgen.checkpoints.saved import checksum
 from litgen.checkpoints.tensorized import write_tensorized
 from litgen.errors import LitgenError
-from litgen.model.cuts import Cut
+from litgen.model.cuts import WHOLE, Cut
 from litgen.ops.packed import GRAIN, Packed, Weight
 from litgen.source import FORMAT, PART
-
-_WHOLE = Cut()
 
 
 class Entry(NamedTuple):
@@ -27,7 +25,7 @@ class Entry(NamedTuple):
     name: str
     weight: Weight
     shape: tuple[int, ...]  # of the whole
-    cut: Cut = _WHOLE
+    cut: Cut = WHOLE
     shares: str | None = None  # names its storage, if other weights are in it too
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from litgen.cli.common import open_llm, open_text, say
 from litgen.errors import LitgenError, needs_extra
 from litgen.options import LLM_OPTIONS
+from litgen.source.remote import is_url
 from litgen.values import check_number
 
 
@@ -52,7 +53,7 @@ def run(values: dict[str, Any]) -> None:
     if not (is_loopback(host) or key or values["allow_without_key"]):
         raise LitgenError(f"Others could reach {host}. Set LITGEN_API_KEY, or pass --allow_without_key.")
     source, tokenizer = open_text(values)
-    last = PurePosixPath(source.name if "://" in source.name else str(source.address[0])).name
+    last = PurePosixPath(source.name if is_url(source.name) else str(source.address[0])).name
     name = values["served_model_name"] or (source.name if source.on_hub else last)
     if name in (values["adapters"] or ()):
         raise LitgenError(f"The model and an adapter are both named {name}. Set served_model_name.")

@@ -131,7 +131,7 @@ class Crew:
         for rank, process in self._processes.items():
             if (status := process.poll()) is not None:
                 how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-                raise self._fail(self._failure or f"Rank {rank} {how}.")
+                raise self._fail(f"Rank {rank} {how}.")
         errors = {rank: call.exception() for rank, call in calls.items() if call.done() and call.exception()}
         for kind in (LineError, _Refusal, Exception):  # the likeliest cause first
             for rank, error in errors.items():

@@ -20,7 +20,7 @@ from litgen.errors import LitgenError
 from litgen.model import Config
 from litgen.model.cuts import Shard
 from litgen.ops.batch import Bounds, Layout, unpack
-from litgen.ops.memory import memory_errors, peak_memory
+from litgen.ops.memory import STEP_CURE, memory_errors, peak_memory
 from litgen.ops.streams import Lane
 from litgen.options import LoadOptions
 from litgen.placement.adapter_matching import read_adapter
@@ -103,7 +103,7 @@ class Worker:
 
 def _answer(worker: Worker, message: Message, tensors: list[Tensor]) -> tuple[Message, list[Tensor]]:
     try:
-        with torch.no_grad(), memory_errors("Lower max_batch_size, max_seq_length or that device's max_memory."):
+        with torch.no_grad(), memory_errors(STEP_CURE):
             result = getattr(worker, message.pop("command"))(*tensors, **message)
     except Exception as error:
         if not isinstance(error, LitgenError | RuntimeError | OSError):

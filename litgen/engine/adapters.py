@@ -3,10 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import torch
-
 from litgen.errors import LitgenError
-from litgen.ops.memory import memory_errors, plain_maths
+from litgen.ops.memory import writing_weights
 from litgen.placement.adapter_matching import Adapter
 
 
@@ -46,9 +44,5 @@ class Adapters:
             self.leaving -= slots
 
     def _prepared(self, model: Any, more: int, added: Mapping[int, Adapter], removed: set[int]) -> Callable[[], None]:
-        with (
-            torch.inference_mode(False),
-            plain_maths(),
-            memory_errors("Remove another adapter, or lower max_memory."),
-        ):
+        with writing_weights("Remove another adapter, or lower max_memory."):
             return self._prepare(model, self._count + more, added, removed)

@@ -21,7 +21,7 @@ from litgen.model import Config
 from litgen.model.decoder import Decoder
 from litgen.model.general import General
 from litgen.model.watch import ModelState, hooks_registered, state_of
-from litgen.ops.memory import memory_errors, plain_maths
+from litgen.ops.memory import STEP_CURE, memory_errors, plain_maths
 from litgen.ops.streams import RUNTIMES
 from litgen.options import EngineOptions
 from litgen.placement.adapter_matching import Adapter
@@ -32,7 +32,6 @@ from litgen.placement.plan import Plan
 
 # Below this many tokens a step waits on memory rather than arithmetic, so that drafts are cheap.
 _CPU_DRAFTS, _GPU_DRAFTS = 12, 32
-_MEMORY_CURE = "Lower max_batch_size, max_seq_length or that device's max_memory."
 
 
 def limits_for(config: Config, plan: Plan, options: EngineOptions, sequences: int) -> Limits:
@@ -94,10 +93,9 @@ class Engine:
     ) -> None:
         model.check_not_lent()
         self._model, self._plan, self._own_length = model, plan, model.max_seq_length
-        self._block_count = len(model.blocks)
         if plan.length > model.max_seq_length:
             model.max_seq_length = plan.length
-        with memory_errors(_MEMORY_CURE):
+        with memory_errors(STEP_CURE):
             model.lend_kv_cache(self, plan.pools)
         self.limits = limits_for(model.config, plan, options, sequences)
         if others is not None:
@@ -183,7 +181,7 @@ class Engine:
         if self.closed:
             raise LitgenError("This LLM is closed.")
         try:
-            with plain_maths(), memory_errors(_MEMORY_CURE):
+            with plain_maths(), memory_errors(STEP_CURE):
                 yield
         except BaseException:
             # The cache may be half written. The caller cancels its own requests; the others' start over.
@@ -193,7 +191,7 @@ class Engine:
 
     def _follow_model(self) -> None:
         """Build the stages, and again whenever the model is no longer what they were built from."""
-        if len(self._model.blocks) != self._block_count:
+        if len(self._model.blocks) != len(self._plan.block_devices):
             raise LitgenError("Blocks were added or removed while this LLM was open. Close it and open another.")
         self._model.mend_kv_cache(self._plan.pools)
         self._hooks_seen, state = hooks_registered(), state_of(self._model.module, is_ours)

@@ -13,7 +13,7 @@ from litgen.engine.engine import Engine
 from litgen.engine.request import Request
 from litgen.errors import LitgenError
 from litgen.generate.completion import Completion, Generation
-from litgen.generate.prompts import Conversation, Prompt, RequestMaker, is_conversation, is_token_list, plain
+from litgen.generate.prompts import Conversation, Prompt, RequestMaker, is_token_list, plain
 from litgen.generate.sequentially import unwrap
 from litgen.model import GPT
 from litgen.model.decoder import Decoder
@@ -37,7 +37,7 @@ from litgen.placement.build import is_on_meta, model_on_meta, place, plan_in_pla
 from litgen.placement.plan import Plan
 from litgen.source import Source, as_source
 from litgen.text.grammar import Grammars
-from litgen.text.template import ChatTemplate
+from litgen.text.template import ChatTemplate, is_conversation
 from litgen.text.tokenizer import Tokenizer
 from litgen.values import check_names
 

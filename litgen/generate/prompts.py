@@ -3,7 +3,7 @@
 import json
 import numbers
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from litgen.engine.adapters import Adapters
@@ -14,7 +14,7 @@ from litgen.source import Source
 from litgen.text.defaults import end_ids, sampling_defaults
 from litgen.text.grammar import Grammars, json_rule
 from litgen.text.stream import TextStream
-from litgen.text.template import Message
+from litgen.text.template import Message, is_conversation
 from litgen.text.tokenizer import Tokenizer, check_size
 
 Prompt = str | Sequence[int]
@@ -26,10 +26,6 @@ _CHARACTERS_PER_TOKEN = 64  # far more than text needs; past it, a prompt is ref
 def plain(value: Any) -> Any:
     """Tensors and arrays as lists."""
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-def is_conversation(value: Any) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
 
 
 def is_token_list(value: Any) -> bool:

@@ -12,7 +12,8 @@ from litgen.model.presets import PRESETS
 from litgen.model.rotary import check_scaling
 from litgen.ops.batch import MOST_KEY_SIZE, MOST_TAPS, Recurrence
 from litgen.ops.reference import ACTIVATIONS
-from litgen.source import Source
+from litgen.options import LoadOptions
+from litgen.source import Source, as_source
 
 BLOCK_KINDS = ("full", "sliding", "recurrent")  # what a block keeps: every key, a window of them, or a state
 _SIZES = (
@@ -198,7 +199,7 @@ class Config:
         cls, checkpoint: str | os.PathLike[str] | Source, *, revision: str | None = None, **overrides: Any
     ) -> "Config":
         """The config of a Hub id or a local checkpoint. No weights are fetched."""
-        source = checkpoint if isinstance(checkpoint, Source) else Source(checkpoint, revision)
+        source = as_source(checkpoint, LoadOptions(revision=revision))
         family, settings = family_of(source)
         return cls._with_overrides({"name": source.name, **family.read_config(settings)}, overrides)
 

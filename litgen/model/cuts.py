@@ -18,6 +18,7 @@ class Cut(NamedTuple):
         return tuple(size if index is None else len(index) for size, index in zip(whole, self[:2], strict=False))
 
 
+WHOLE = Cut()
 Cuts = dict[str, Cut]  # by the weight's name within the layer
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from litgen.errors import LitgenError
 
+STEP_CURE = "Lower max_batch_size, max_seq_length or that device's max_memory."
 _SMALLEST_MAPPING = 64 * 1024
 
 
@@ -72,4 +73,11 @@ def memory_errors(cure: str) -> Iterator[None]:
 def plain_maths() -> Iterator[None]:
     """Shut out the caller's gradients and autocast."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
+
+
+@contextlib.contextmanager
+def writing_weights(cure: str = "Lower max_memory for that device, or quantize.") -> Iterator[None]:
+    """Weights made in a caller's inference mode could never be differentiated or updated."""
+    with torch.inference_mode(False), plain_maths(), memory_errors(cure):
         yield

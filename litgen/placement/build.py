@@ -12,7 +12,7 @@ from litgen.model import GPT, Config
 from litgen.model.decoder import Decoder, check_length
 from litgen.model.families import is_native
 from litgen.model.general import General, build_on_meta
-from litgen.ops.memory import memory_errors, plain_maths
+from litgen.ops.memory import writing_weights
 from litgen.ops.transfer import copies_directly
 from litgen.options import LoadOptions
 from litgen.placement.adapter_matching import Adapter, read_adapter, saved_adapter
@@ -184,7 +184,7 @@ def place(
     final = {stage.device: forms_on(stage.device, forms, options) for stage in plan.stages}
     blocks = plan.block_devices
     devices = {name: plan.root if (index := block_of(name)) is None else blocks[index] for name in forms}
-    with torch.inference_mode(False), plain_maths(), memory_errors("Lower max_memory for that device, or quantize."):
+    with writing_weights():
         origin.fill({name: (final[device][name], device) for name, device in devices.items()})
         for block, device in zip(model.blocks, blocks, strict=True):
             block.to(device)  # buffers of modules that a user put in

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from litgen.errors import LitgenError
 from litgen.model import GPT, Config
-from litgen.model.cuts import Cut, Cuts, Shard, within
+from litgen.model.cuts import WHOLE, Cut, Cuts, Shard, within
 from litgen.ops.low_rank import Update
-from litgen.ops.memory import memory_errors, plain_maths
+from litgen.ops.memory import writing_weights
 from litgen.ops.packed import BITS, GRAIN, Codes, unpack_words
 from litgen.options import LoadOptions
 from litgen.placement.adapter_matching import Adapter
@@ -22,8 +22,6 @@ from litgen.placement.forms import Form, Forms, block_of, forms_on
 from litgen.placement.matching import Match, Piece
 from litgen.placement.weights import Checkpoint, Random
 from litgen.source import Source
-
-_WHOLE = Cut()
 
 
 def _columns(values: Tensor, columns: np.ndarray | None) -> Tensor:
@@ -102,7 +100,7 @@ class Share:
             self._cuts |= within(f"transformer.h.{index}", block.cut(shard))
 
     def cut_of(self, name: str) -> Cut:
-        return self._cuts.get(name, _WHOLE)
+        return self._cuts.get(name, WHOLE)
 
     def holds(self, name: str) -> bool:
         block = block_of(name)
@@ -157,11 +155,7 @@ class Share:
         homes = {
             name: (form, device) for name, form in self.final_forms(forms, options, device).items() if self.holds(name)
         }
-        with (
-            torch.inference_mode(False),
-            plain_maths(),
-            memory_errors("Lower max_memory for that device, or quantize."),
-        ):
+        with writing_weights():
             origin.fill(homes)
             for path in (name.removesuffix(".bias") for name, cut in self._cuts.items() if cut.absent):
                 self.model.get_submodule(path).register_parameter("bias", None)

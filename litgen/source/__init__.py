@@ -229,11 +229,7 @@ class Source:
         return into / self.name
 
 
-def as_source(checkpoint: Name | Source, options: LoadOptions | None = None) -> Source:
+def as_source(checkpoint: Name | Source, options: LoadOptions) -> Source:
     if isinstance(checkpoint, Source):
         return checkpoint
-    return (
-        Source(checkpoint)
-        if options is None
-        else Source(checkpoint, options.revision, options.model_config, options.key_file)
-    )
+    return Source(checkpoint, options.revision, options.model_config, options.key_file)

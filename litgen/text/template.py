@@ -137,5 +137,9 @@ def clean_messages(messages: Any) -> list[dict[str, Any]]:
     return cleaned
 
 
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
+
+
 def conversation(prompt: str, system: str | None) -> list[Message]:
     return [*([] if system is None else [{"role": "system", "content": system}]), {"role": "user", "content": prompt}]

@@ -10,7 +10,8 @@ from typing import Any
 import tokenizers
 
 from litgen.errors import LitgenError
-from litgen.source import BPE_FILES, Source, read_text
+from litgen.options import LoadOptions
+from litgen.source import BPE_FILES, Source, as_source, read_text
 from litgen.text.template import ChatTemplate, Message, clean_messages
 
 
@@ -71,7 +72,7 @@ class Tokenizer:
         chat_template: str | os.PathLike[str] | None = None,
         revision: str | None = None,
     ) -> None:
-        self.source = source = checkpoint if isinstance(checkpoint, Source) else Source(checkpoint, revision)
+        self.source = source = as_source(checkpoint, LoadOptions(revision=revision))
         self.template = ChatTemplate(source, chat_template)
 
         settings = source.settings("special_tokens_map.json") | {

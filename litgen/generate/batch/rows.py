@@ -11,6 +11,7 @@ from typing import Any
 
 from litgen.errors import LitgenError
 from litgen.options import SamplingParams, names_of
+from litgen.text.template import is_conversation
 from litgen.values import check_names
 
 MAX_LINE_CHARACTERS = 1 << 24
@@ -57,7 +58,7 @@ class InputFile:
 
     def has_messages(self) -> bool:
         """In any shard, so that one command line serves for all."""
-        return any(_is_conversation(row.prompt) for row in replace(self, shard=(0, 1)))
+        return any(is_conversation(row.prompt) for row in replace(self, shard=(0, 1)))
 
     @property
     def _is_text(self) -> bool:
@@ -96,16 +97,12 @@ class InputFile:
             raise LitgenError("It must have either prompt or messages.")
         is_chat = "messages" in values
         prompt = values.pop("messages" if is_chat else "prompt")
-        if is_chat != _is_conversation(prompt):
+        if is_chat != is_conversation(prompt):
             raise LitgenError("messages is a list of objects with role and content, and prompt is text or token ids.")
         if self.params.seed is not None:
             mixed = hashlib.sha256(json.dumps([self.params.seed, row_id]).encode()).digest()
             values.setdefault("seed", int.from_bytes(mixed[:8], "big"))
         return Row(row_id, prompt, replace(self.params, **values))
-
-
-def _is_conversation(prompt: Any) -> bool:
-    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], dict)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
