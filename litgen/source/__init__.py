@@ -12,6 +12,7 @@ from litgen.options import LoadOptions
 from litgen.source.reading import YamlLoader, read_settings, read_text
 from litgen.source.remote import Remote, is_url, without_secrets
 from litgen.source.stores import Folder, Hub
+from litgen.source.tokenizer_files import BPE_FILES, TOKENIZER_FILES
 
 __all__ = ["Source", "YamlLoader", "read_settings", "read_text"]
 
@@ -19,19 +20,8 @@ MANIFEST, FORMAT = "litgen.json", 1  # of a checkpoint that litgen saved
 PART, DEEPSPEED = "model-rank-{}-part-{}.safetensors", "ds_inference_config.json"
 LITGPT_CONFIG, LITGPT_WEIGHTS = "model_config.yaml", "lit_model.pth"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-TEXT_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "prompt_style.yaml",
-    "generation_config.json",
-    "config.json",
-    "quantize_config.json",
-    "quant_config.json",
-    LITGPT_CONFIG,
-)
-BPE_FILES = ("vocab.json", "merges.txt")  # read only where there is no tokenizer.json
+CONFIG_FILES = ("config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json", LITGPT_CONFIG)
+TEXT_FILES = (*TOKENIZER_FILES, "generation_config.json", *CONFIG_FILES)
 _WEIGHTS = (
     "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
     PART.format(0, 0), "model.tensors", DEEPSPEED,
