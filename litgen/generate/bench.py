@@ -21,7 +21,7 @@ from litgen.model.decoder import Decoder
 from litgen.model.presets import PRESETS
 from litgen.options import LoadOptions, SamplingParams, pick
 from litgen.placement.build import model_on_meta
-from litgen.placement.weights import stored_dtype
+from litgen.placement.stored import stored_dtype
 from litgen.source import as_source
 from litgen.text.tokenizer import Tokenizer
 

@@ -14,7 +14,8 @@ from litgen.ops.transfer import transfer
 from litgen.options import LoadOptions
 from litgen.placement.forms import EMBEDDING, HEAD, Form, Forms
 from litgen.placement.matching import some
-from litgen.placement.weights import Homes, stored_dtype
+from litgen.placement.stored import stored_dtype
+from litgen.placement.weights import Homes
 from litgen.source import Source
 from litgen.source.remote import Remote
 

@@ -9,21 +9,17 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from litgen.checkpoints.engine_shards import join_ranks
 from litgen.checkpoints.quantised import join_quantised
-from litgen.checkpoints.saved import MERGED, open_saved
 from litgen.checkpoints.schemes import scheme_of
-from litgen.checkpoints.tensors import open_tensors
 from litgen.errors import LitgenError
 from litgen.model import GPT, Config
-from litgen.model.families import family_of, llama, phi3
-from litgen.model.families.family import Family
 from litgen.ops.packed import Packed, Packing, Weight
 from litgen.ops.transfer import transfer
 from litgen.placement.forms import HEAD, Form, Forms, block_of, form_of, named_weights, own_weights
 from litgen.placement.matching import Match, match_tensors, some
 from litgen.placement.quantise import Slices, quantise
-from litgen.source import PART, Source
+from litgen.placement.stored import open_checkpoint, stored_dtype
+from litgen.source import Source
 
 Homes = dict[str, tuple[Form, torch.device]]
 _FREE_FIELDS = ("name", "block_size", "vocab_size", "padding_multiple", "tie_embeddings")
@@ -74,30 +70,6 @@ def _write(name: str, slices: Slices, target: Weight) -> None:
             raise LitgenError(f"{name} has values too large for float16. Use precision bf16-true or 32-true.")
 
 
-def stored_dtype(source: Source) -> torch.dtype:
-    """What the config says that the weights are."""
-    config = source.settings("config.json")
-    named = (
-        settings.get(key) for settings in (config, config.get("text_config") or {}) for key in ("dtype", "torch_dtype")
-    )
-    return next((getattr(torch, name) for name in named if name in ("float16", "bfloat16", "float32")), torch.float32)
-
-
-def _tensors_of(source: Source, config: Config) -> tuple[dict[str, Any], Family]:
-    """Whole tensors, and the family whose names they have."""
-    family = family_of(source)[0]
-    if source.manifest is not None:
-        return {name: tensor for name, tensor in open_saved(source).items() if not name.endswith(MERGED)}, family
-    ranks = [open_tensors(source, files) for files in source.rank_files()] or [open_tensors(source)]
-    is_fused = any(".gate_up_proj." in name or ".qkv_proj." in name for name in ranks[0]) and family is not phi3.FAMILY
-    is_marked = any(getattr(tensor.file, "markers", None) for tensor in ranks[0].values())
-    if len(ranks) == 1 and not (is_fused or is_marked or source.weight_files()[0] == PART.format(0, 0)):
-        return ranks[0], family
-    if scheme_of(source) is not None:
-        raise LitgenError(f"{source.name} holds an engine's shards of quantised weights, which are not supported.")
-    return join_ranks(ranks, config, source.name), llama.FAMILY if family is phi3.FAMILY else family
-
-
 def _read_into(name: str, match: Any, target: Weight) -> None:
     if match.form.packing is None:
         _write(name, match.slices, target)
@@ -142,7 +114,7 @@ class Checkpoint:
     def matches(self) -> dict[str, Match]:
         source = self._source
         tied = self._checked_config().tie_embeddings or self._model.config.tie_embeddings
-        tensors, family = _tensors_of(source, self._model.config)
+        tensors, family = open_checkpoint(source, self._model.config)
         if self._scheme is not None:
             tensors = join_quantised(tensors, self._scheme, source.name)
         return match_tensors(self._model, tensors, family, source.name, tied)
