@@ -45,6 +45,8 @@ class RequestMaker:
         params: SamplingParams | None,
         adapters: Adapters,
         grammar: str | None = None,
+        *,
+        starts_answer: bool = False,
     ) -> list[Request]:
         """A request for each sample."""
         if not isinstance(params, SamplingParams | None):
