@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from litgen.errors import LitgenError, needs_extra
-from litgen.source.stores import Folder
+from litgen.source.stores import Folder, is_inside
 
 _RANGE_BYTES, _RANGES_AT_ONCE = 8 << 20, 16
 _MOST_TEXT_BYTES = 1 << 28
@@ -135,7 +135,18 @@ class Remote(Folder):
         return facts if facts["type"] == "file" else None
 
     def __contains__(self, file: str) -> bool:
-        return self._facts(file) is not None
+        return is_inside(file) and self._facts(file) is not None
+
+    def list_folder(self, name: str) -> list[str]:
+        if not self._base.startswith("s3://") or not is_inside(name):
+            return []
+        with remote_errors(f"list {self._url(name)} "):
+            try:
+                entries = self._system.ls(self._url(name), detail=True)
+            except (FileNotFoundError, PermissionError):
+                return []
+        names = [entry["name"].rpartition("/")[2] for entry in entries if entry["type"] == "file"]
+        return sorted(f"{name.rstrip('/')}/{file}" for file in names if file)
 
     def to_read(self, files: Sequence[str]) -> list[Any]:
         sizes = [(self._facts(file) or {}).get("size") for file in files]
@@ -150,6 +161,7 @@ class Remote(Folder):
                     f"{file} is larger than the limit of {_MOST_TEXT_BYTES} bytes for a file that is copied."
                 )
             with remote_errors(f"read {self._url(file)} "):
+                (self.folder / file).parent.mkdir(parents=True, exist_ok=True)
                 (self.folder / file).write_bytes(self._system.cat_file(self._url(file)))
         return super().paths(files)
 

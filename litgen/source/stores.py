@@ -1,6 +1,8 @@
 """Where a checkpoint's files are: in a folder, or on the Hugging Face Hub."""
 
 import hashlib
+import os
+import posixpath
 import re
 import shutil
 from collections.abc import Iterator, Sequence
@@ -12,12 +14,36 @@ from litgen.errors import LitgenError
 from litgen.values import spell_size
 
 
+def is_inside(name: str) -> bool:
+    """Tell whether a relative path stays within the checkpoint. An index may name any path."""
+    return not name.startswith("/") and ".." not in name.split("/")
+
+
+def _names_in(folder: Path) -> set[str]:
+    """List a folder. Broken links and unreadable files are included, so that reading one is an error."""
+    try:
+        return {entry.name for entry in folder.iterdir()}
+    except (FileNotFoundError, NotADirectoryError):
+        return set()
+    except OSError as error:
+        raise LitgenError(f"Cannot read the folder {folder}: {error.strerror}.") from None
+
+
 class Folder:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.files = folder, {entry.name for entry in folder.iterdir()}
+        self.folder = folder
+        self.files = _names_in(folder)
 
     def __contains__(self, file: str) -> bool:
-        return file in self.files
+        subfolder = posixpath.dirname(file)
+        return file in self.files or (bool(subfolder) and file in self.list_folder(subfolder))
+
+    def list_folder(self, name: str) -> list[str]:
+        """List the files directly in a subfolder, as paths relative to the checkpoint."""
+        if not is_inside(name):
+            return []
+        paths = [posixpath.join(name, entry) for entry in _names_in(self.folder / name)]
+        return sorted(path for path in paths if not os.path.isdir(self.folder / path))
 
     def paths(self, files: Sequence[str]) -> list[Path]:
         """On this machine, fetched if need be."""
@@ -58,7 +84,8 @@ class Hub(Folder):
                 try:
                     listing = hub.get_cached_repo_tree(self.name, revision=self._commit)
                 except hub.errors.CachedRepoTreeNotFoundError:  # offline, with files that another library fetched
-                    self.files = {entry.name for entry in self.folder.iterdir()}
+                    cached = (path for path in self.folder.rglob("*") if not path.is_dir())
+                    self.files = {path.relative_to(self.folder).as_posix() for path in cached}
                     return
         self._sizes = {entry.path: getattr(entry, "size", 0) for entry in listing}
         self.files = set(self._sizes)
@@ -66,6 +93,9 @@ class Hub(Folder):
     @property
     def commit(self) -> str:
         return self._commit.resolved
+
+    def list_folder(self, name: str) -> list[str]:
+        return sorted(file for file in self.files if posixpath.dirname(file) == name.rstrip("/"))
 
     def paths(self, files: Sequence[str]) -> list[Path]:
         if absent := [file for file in files if not self.is_at_hand(file)]:
