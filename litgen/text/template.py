@@ -143,3 +143,9 @@ def is_conversation(value: Any) -> bool:
 
 def conversation(prompt: str, system: str | None) -> list[Message]:
     return [*([] if system is None else [{"role": "system", "content": system}]), {"role": "user", "content": prompt}]
+
+
+def continues_final_message(messages: Sequence[Message]) -> bool:
+    """Whether the answer carries on the last message, which is so if that is the assistant's text and calls no tool."""
+    final = messages[-1]
+    return final.get("role") == "assistant" and bool(final.get("content")) and not final.get("tool_calls")
