@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint $(CURDIR)/constraints.txt
 
-.PHONY: run test lint install-check bench gpu-check
+.PHONY: run test lint resolve-check install-check bench gpu-check
 
 run: .venv/installed
 	$(BIN)/litgen generate_sequentially $(MODEL) --devices $$($(BIN)/python -c \
@@ -17,6 +17,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+resolve-check:
+	PYTHON=$(PYTHON) .ci/resolve-check
 
 install-check: .venv/installed-dev
 	PYTHON=$(PYTHON) .ci/install-check
@@ -33,6 +36,8 @@ gpu-check:
 	$(BIN)/python $(INSTALL) --editable .
 	touch $@
 
+# The tests only read trl's chat templates, so its dependencies are left out.
 .venv/installed-dev: .venv/installed
 	$(BIN)/python $(INSTALL) --editable '.[dev,s3,serve,tensorizer,transformers]'
+	$(BIN)/python $(INSTALL) --no-deps trl
 	touch $@
