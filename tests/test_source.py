@@ -5,12 +5,49 @@ import os
 import subprocess
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from litgen import LitgenError
 from litgen.source import Source
+from tests.support.loopback import Reply, serving
+
+COMMIT, NEWER_COMMIT = "a" * 40, "b" * 40
+OPEN_MODEL = """
+import sys
+from litgen.source import Source, retries, stores
+retries._BACKOFF_SECONDS = (0, 0)
+stores._HUB_SECONDS_IF_CACHED = float(sys.argv[2])
+print(Source("org/model", sys.argv[1]).settings("config.json")["commit"])
+"""
+
+
+def run_with_hub(answer, home, *arguments, token=""):
+    """Run Python in a new process, since huggingface_hub reads its settings as it is imported."""
+    with serving(answer) as endpoint:
+        hub = {"HF_ENDPOINT": endpoint, "HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN": token}
+        environment = os.environ | hub | {"HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"}
+        return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+
+
+def open_model(answer, home, revision="main", timeout=60):
+    return run_with_hub(answer, home, "-c", OPEN_MODEL, revision, str(timeout))
+
+
+@pytest.fixture
+def cached(tmp_path):
+    """A cache as transformers leaves it: no listing, and a mark for each file that the Hub did not have."""
+    repo = tmp_path / "hub/models--org--model"
+    files = {
+        "refs/main": COMMIT,
+        f"snapshots/{COMMIT}/config.json": json.dumps({"commit": COMMIT}),
+        f"snapshots/{COMMIT}/tokenizer_config.json": "{}",
+        f".no_exist/{COMMIT}/chat_template.jinja": "",
+    }
+    for name, text in files.items():
+        (repo / name).parent.mkdir(parents=True, exist_ok=True)
+        (repo / name).write_text(text)
+    return tmp_path
 
 
 @pytest.mark.parametrize(
@@ -18,22 +55,65 @@ from litgen.source import Source
     [(401, "", "no Hugging Face token is set"), (401, "hf_x", "rejected your token"), (403, "hf_x", "its licence")],
 )
 def test_a_gated_model_says_what_is_missing(tmp_path, status, token, message):
-    class Gate(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(status)
-            self.send_header("X-Error-Code", "GatedRepo")
-            self.send_header("Content-Length", "0")
-            self.end_headers()
-
-        do_HEAD = do_GET
-
-    with HTTPServer(("127.0.0.1", 0), Gate) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "HF_TOKEN": token}
-        command = [sys.executable, "-m", "litgen", "download", "org/gated"]
-        result = subprocess.run(command, env=os.environ | hub, capture_output=True, text=True)
-        server.shutdown()
+    gate = Reply(status, headers={"X-Error-Code": "GatedRepo"})
+    result = run_with_hub(lambda _: gate, tmp_path, "-m", "litgen", "download", "org/gated", token=token)
     assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(("status", "revision"), [(429, "main"), (503, "main"), (429, COMMIT)])
+def test_a_cached_model_opens_after_one_request_to_an_unavailable_hub(cached, status, revision):
+    paths = []
+
+    def answer(request):
+        paths.append(request.path)
+        return Reply(status)
+
+    result = open_model(answer, cached, revision)
+    assert result.stdout.strip() == COMMIT
+    assert len([path for path in paths if "org/model" in path]) == 1
+    assert f"unavailable ({status}" in result.stderr
+    assert "has no generation_config.json, and" in result.stderr
+
+
+def test_a_cached_model_opens_while_the_hub_is_silent(cached):
+    finished = threading.Event()
+
+    def answer(request):
+        if "org/model" in request.path:
+            finished.wait(120)
+
+    result = open_model(answer, cached, timeout=0.2)
+    finished.set()
+    assert result.stdout.strip() == COMMIT
+    assert "Timeout" in result.stderr
+
+
+def test_an_unavailable_hub_is_named_if_nothing_is_cached(tmp_path):
+    result = open_model(lambda _: Reply(429), tmp_path)
+    assert "is not wholly cached, and the Hub cannot be reached (429 Too Many Requests)" in result.stderr
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_the_newest_commit_is_fetched_and_then_cached(request, tmp_path, is_cached):
+    if is_cached:
+        request.getfixturevalue("cached")
+    config = json.dumps({"commit": NEWER_COMMIT}).encode()
+    faults = [] if is_cached else [Reply(429), Reply(503)]
+
+    def answer(request):
+        if "/tree/" in request.path:
+            listing = [{"type": "file", "path": "config.json", "size": len(config), "oid": "c" * 40}]
+            return Reply(200, json.dumps(listing).encode())
+        if "/resolve/" in request.path:
+            return Reply(200, config, {"X-Repo-Commit": NEWER_COMMIT, "ETag": "c" * 40})
+        if "org/model" not in request.path:
+            return Reply(404)
+        return faults.pop() if faults else Reply(200, json.dumps({"id": "org/model", "sha": NEWER_COMMIT}).encode())
+
+    assert open_model(answer, tmp_path).stdout.strip() == NEWER_COMMIT
+    later = open_model(lambda _: Reply(500), tmp_path)
+    assert later.stdout.strip() == NEWER_COMMIT
+    assert "has no" not in later.stderr
 
 
 def test_download_fetches_only_what_is_needed_and_then_works_offline(tmp_path):
@@ -63,3 +143,22 @@ def test_a_local_path_wins_over_a_hub_id(tmp_path, monkeypatch):
 def test_a_missing_path(name):
     with pytest.raises(LitgenError, match="no checkpoint at"):
         Source(name)
+
+
+def test_a_subfolder_is_listed(tmp_path):
+    (tmp_path / "model/templates/deeper").mkdir(parents=True)
+    (tmp_path / "model/templates/rag.jinja").touch()
+    (tmp_path / "outside.json").touch()
+    store = Source(tmp_path / "model").store
+    assert store.list_folder("templates") == ["templates/rag.jinja"]
+    assert store.list_folder("absent") == []
+    assert "templates/rag.jinja" in store
+    assert "templates/other.jinja" not in store
+    assert "../outside.json" not in store
+
+
+@pytest.mark.parametrize("read", [Source.settings, Source.digest])
+def test_a_broken_link_is_an_error_and_not_an_absent_file(tmp_path, read):
+    (tmp_path / "generation_config.json").symlink_to(tmp_path / "deleted")
+    with pytest.raises(LitgenError, match=r"Cannot read .*generation_config\.json"):
+        read(Source(tmp_path), "generation_config.json")

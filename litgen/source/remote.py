@@ -4,19 +4,32 @@ import hashlib
 import io
 import re
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from litgen.errors import LitgenError, needs_extra
+from litgen.source.lookup import FileInfo, Refusal, is_transient, look_up
+from litgen.source.retries import with_retries
 from litgen.source.stores import Folder, is_inside
 
 _RANGE_BYTES, _RANGES_AT_ONCE = 8 << 20, 16
 _MOST_TEXT_BYTES = 1 << 28
 _FILE_ENDINGS = (".safetensors", ".tensors", ".bin", ".pt", ".pth", ".json")
+RANK_PATTERN = re.compile(r"%0\dd")
+_CONNECT_SECONDS = 10
+_SILENCE_SECONDS = 30
+_NO_SUCH_FILE = "litgen-no-such-file.json"
+# Every checkpoint's folder has at least one of these.
+_USUAL_FILES = (
+    "config.json", "litgen.json", "adapter_config.json", "model_config.yaml", "model.safetensors",
+    "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json", "lit_model.pth",
+    "model-rank-0-part-0.safetensors", "model.tensors", "ds_inference_config.json", "tokenizer.json",
+)  # fmt: skip
 
 
 def is_url(name: object) -> bool:
@@ -47,7 +60,10 @@ def file_system(url: str, *, writing: bool = False) -> Any:
     if scheme not in ("s3", *(() if writing else ("https", "http"))):
         raise LitgenError(f"litgen cannot {'write to' if writing else 'read from'} {scheme}:// URLs.")
     if scheme != "s3":
-        return fsspec.filesystem("http", client_kwargs={"trust_env": True})
+        import aiohttp
+
+        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENCE_SECONDS)
+        return fsspec.filesystem("http", client_kwargs={"trust_env": True, "timeout": timeout})
     if "@" in urlsplit(url).netloc or "?" in url:
         raise LitgenError("An s3:// URL takes no credentials. Use AWS's usual settings for them.")
     with needs_extra("s3", "An s3:// URL"):
@@ -88,19 +104,34 @@ class RemoteFile(io.RawIOBase):
 
     def read_at(self, start: int, buffer: Any) -> int:
         target = memoryview(buffer).cast("B")[: max(self.size - start, 0)]
-        ranges = [(first, min(first + _RANGE_BYTES, len(target))) for first in range(0, len(target), _RANGE_BYTES)]
-        for index in range(0, len(ranges), _RANGES_AT_ONCE):
-            lot = ranges[index : index + _RANGES_AT_ONCE]
+        offsets = range(0, len(target), _RANGE_BYTES)
+        for index in range(0, len(offsets), _RANGES_AT_ONCE):
+            batch = offsets[index : index + _RANGES_AT_ONCE]
+            pending = {start + offset: target[offset : offset + _RANGE_BYTES] for offset in batch}
             with remote_errors(f"read {self.name}"):
-                starts, ends = ([start + bounds[side] for bounds in lot] for side in (0, 1))
-                pieces = self._system.cat_ranges([self._url] * len(lot), starts, ends)
-                for (first, end), piece in zip(lot, pieces, strict=True):
-                    if isinstance(piece, Exception):
-                        raise piece
-                    if len(piece) != end - first:
-                        raise LitgenError(f"The server of {self.name} does not answer range requests.")
-                    target[first:end] = piece
+                with_retries(partial(self._read_ranges, pending), is_transient)
         return len(target)
+
+    def _read_ranges(self, pending: dict[int, memoryview]) -> None:
+        """Fill each buffer from its position in the file. Those that fail stay in `pending`, for a retry."""
+        starts = list(pending)
+        ends = [start + len(pending[start]) for start in starts]
+        pieces = self._system.cat_ranges([self._url] * len(starts), starts, ends)
+        errors = []
+        for start, piece in zip(starts, pieces, strict=True):
+            if isinstance(piece, Exception):
+                errors.append(piece)
+            elif len(piece) != len(pending[start]):
+                raise LitgenError(f"The server of {self.name} does not answer range requests.")
+            else:
+                pending.pop(start)[:] = piece
+        if errors:
+            raise errors[0]
+
+
+def _first_rank(name: str) -> str:
+    """Return the file of rank 0 if the name is a pattern such as `model-%03d.tensors`, and else the name."""
+    return RANK_PATTERN.sub(lambda found: found[0] % 0, name)
 
 
 class Remote(Folder):
@@ -112,30 +143,60 @@ class Remote(Folder):
         if self._base.endswith(_FILE_ENDINGS):
             self._base, _, self.chosen = self._base.rpartition("/")
         self._copies = tempfile.TemporaryDirectory(prefix="litgen-")
-        self.folder, self._facts = Path(self._copies.name), cache(self._look_up)
+        self.folder = Path(self._copies.name)
+        self._answer = cache(self._ask)
+        self._has_access = False  # whether the server has let us see any file
+        self._has_warned = False
 
     def within(self, folder: str) -> "Remote":
-        return Remote(f"{self._base}/{folder}{self._query}")
+        inner = Remote(f"{self._base}/{folder}{self._query}")
+        inner._has_access = self._has_access
+        inner._has_warned = self._has_warned
+        return inner
 
     def _url(self, file: str) -> str:
         return f"{self._base}/{file}{self._query}"
 
-    def _look_up(self, file: str) -> dict[str, Any] | None:
+    def _ask(self, file: str) -> FileInfo | Refusal | None:
         with remote_errors(f"reach {self._url(file)} "):
-            try:
-                facts = self._system.info(self._url(file))
-            except PermissionError:
-                if self.chosen in (None, file):
-                    raise
-                return None  # leave to read one file need not cover its neighbours
-            except FileNotFoundError as error:
-                if isinstance(error.__cause__, OSError):  # fsspec's word for a server that it cannot reach
-                    raise error.__cause__ from None
-                return None
-        return facts if facts["type"] == "file" else None
+            answer = look_up(self._system, self._url(file))
+        if isinstance(answer, FileInfo):
+            self._has_access = True
+        return answer
+
+    def _info(self, file: str) -> FileInfo | None:
+        """Return a file's metadata, or None if it is absent."""
+        answer = self._answer(file)
+        if not isinstance(answer, Refusal):
+            return answer
+        if file == self.chosen or answer != self._answer(_NO_SUCH_FILE):
+            raise self._refused(self._url(file), answer)
+        # The server refuses a missing file in the same words, as S3 does without permission to list, and as any store
+        # does for a signed URL's neighbours. That is its "not found", unless it refuses everything.
+        if not self._can_read_something():
+            raise self._refused(f"{self._base}/{self.chosen or ''}", answer)
+        if not self._has_warned and not self._query:
+            self._has_warned = True
+            warnings.warn(
+                f"The server of {without_secrets(self._base)} refuses access to files that do not exist, "
+                "so any file there that you may not read is taken to be absent.",
+                stacklevel=2,
+            )
+        return None
+
+    def _can_read_something(self) -> bool:
+        if self._has_access:
+            return True
+        files = _USUAL_FILES if self.chosen is None else [_first_rank(self.chosen)]
+        return any(isinstance(self._answer(file), FileInfo) for file in files)
+
+    @staticmethod
+    def _refused(url: str, refusal: Refusal) -> LitgenError:
+        message = f"Access to {url} is refused ({refusal.message}). Check the URL, your credentials and permissions."
+        return LitgenError(without_secrets(message))
 
     def __contains__(self, file: str) -> bool:
-        return is_inside(file) and self._facts(file) is not None
+        return is_inside(file) and self._info(file) is not None
 
     def list_folder(self, name: str) -> list[str]:
         if not self._base.startswith("s3://") or not is_inside(name):
@@ -148,25 +209,30 @@ class Remote(Folder):
         names = [entry["name"].rpartition("/")[2] for entry in entries if entry["type"] == "file"]
         return sorted(f"{name.rstrip('/')}/{file}" for file in names if file)
 
+    def _size(self, file: str) -> int | None:
+        info = self._info(file)
+        return None if info is None else info.size
+
     def to_read(self, files: Sequence[str]) -> list[Any]:
-        sizes = [(self._facts(file) or {}).get("size") for file in files]
+        sizes = [self._size(file) for file in files]
         if None in sizes:
             raise LitgenError(f"The server of {without_secrets(self._base)} does not give the sizes of its files.")
         return [RemoteFile(self._system, self._url(file), size or 0) for file, size in zip(files, sizes, strict=True)]
 
     def paths(self, files: Sequence[str]) -> list[Path]:
         for file in (file for file in files if not (self.folder / file).exists()):
-            if ((self._facts(file) or {}).get("size") or 0) > _MOST_TEXT_BYTES:
+            if (self._size(file) or 0) > _MOST_TEXT_BYTES:
                 raise LitgenError(
                     f"{file} is larger than the limit of {_MOST_TEXT_BYTES} bytes for a file that is copied."
                 )
             with remote_errors(f"read {self._url(file)} "):
                 (self.folder / file).parent.mkdir(parents=True, exist_ok=True)
-                (self.folder / file).write_bytes(self._system.cat_file(self._url(file)))
+                contents = with_retries(partial(self._system.cat_file, self._url(file)), is_transient)
+                (self.folder / file).write_bytes(contents)
         return super().paths(files)
 
     def digest(self, file: str) -> str:
         """What the server says of it, in place of reading it all."""
-        facts = self._facts(file) or {}
-        known = [facts.get(name) for name in ("size", "ETag", "Last-Modified")]
+        info = self._info(file) or FileInfo(None, None, None)
+        known = [info.size, info.etag, info.last_modified]
         return hashlib.sha256(repr(known).encode()).hexdigest()

@@ -1,17 +1,25 @@
 """Where a checkpoint's files are: in a folder, or on the Hugging Face Hub."""
 
+import glob
 import hashlib
 import os
 import posixpath
 import re
 import shutil
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from litgen.errors import LitgenError
+from litgen.source.retries import TRANSIENT_STATUSES, with_retries
 from litgen.values import spell_size
+
+_HUB_SECONDS = 30
+_HUB_SECONDS_IF_CACHED = 5
+# A model runs without these, but answers differently.
+_OPTIONAL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 def is_inside(name: str) -> bool:
@@ -61,8 +69,29 @@ class Folder:
         return 0
 
     def digest(self, file: str) -> str:
-        with self.paths([file])[0].open("rb") as contents:
-            return hashlib.file_digest(contents, "sha256").hexdigest()
+        path = self.paths([file])[0]
+        try:
+            with path.open("rb") as contents:
+                return hashlib.file_digest(contents, "sha256").hexdigest()
+        except OSError as error:
+            raise LitgenError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _hub_is_unavailable(error: Exception) -> bool:
+    """Tell a Hub that is down, slow or rate-limiting from one that has answered "no"."""
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code in TRANSIENT_STATUSES or error.response.is_server_error
+    return isinstance(error, errors.HTTPError)
+
+
+def _describe_fault(error: BaseException) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.HfHubHTTPError):
+        return f"{error.response.status_code} {error.response.reason_phrase}"
+    return type(error).__name__
 
 
 class Hub(Folder):
@@ -74,25 +103,78 @@ class Hub(Folder):
         self.name = name
         self._sizes: dict[str, int] = {}
         with self._hub_errors():
-            self._commit = hub.resolve_revision(self.name, revision=revision, local_files_only=hub.is_offline_mode())
-            repo = "--".join(["models", *self.name.split("/")])
-            self.folder = Path(hub.constants.HF_HUB_CACHE, repo, "snapshots", self._commit.resolved)
-            try:
-                listing = hub.get_cached_repo_tree(self.name, revision=self._commit)
-            except hub.errors.CachedRepoTreeNotFoundError:
-                self.fetch(first_files)  # which also caches the listing, if the Hub can be reached
-                try:
-                    listing = hub.get_cached_repo_tree(self.name, revision=self._commit)
-                except hub.errors.CachedRepoTreeNotFoundError:  # offline, with files that another library fetched
-                    cached = (path for path in self.folder.rglob("*") if not path.is_dir())
-                    self.files = {path.relative_to(self.folder).as_posix() for path in cached}
-                    return
-        self._sizes = {entry.path: getattr(entry, "size", 0) for entry in listing}
-        self.files = set(self._sizes)
+            self._repo = Path(hub.constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+            is_online = self._resolve(revision)
+            self.folder = self._repo / "snapshots" / self.commit
+            sizes = self._cached_listing(self.commit)
+            if sizes is None and is_online:
+                self.fetch(first_files)  # which also caches the listing
+                sizes = self._cached_listing(self.commit)
+            if sizes is None:
+                sizes = self._list_snapshot()
+        self._sizes = sizes
+        self.files = set(sizes)
 
-    @property
-    def commit(self) -> str:
-        return self._commit.resolved
+    def _resolve(self, revision: str | None) -> bool:
+        """Set `commit`, from the cache if the Hub is unavailable. Return whether the Hub answered."""
+        import huggingface_hub as hub
+
+        try:
+            cached = hub.resolve_revision(self.name, revision=revision, local_files_only=True).resolved
+        except hub.errors.RevisionResolutionError:
+            cached = None
+        if cached is None or not (self._repo / "snapshots" / cached).is_dir():
+            if hub.is_offline_mode():
+                raise self._not_cached("HF_HUB_OFFLINE is set")
+            # Unlike `resolve_revision`, this has a timeout and does not hide a fault.
+            with_retries(
+                lambda: hub.model_info(self.name, revision=revision, timeout=_HUB_SECONDS), _hub_is_unavailable
+            )
+        else:
+            self.commit = cached
+            is_pinned = revision == cached and self._cached_listing(cached) is not None
+            if is_pinned or hub.is_offline_mode():
+                return False
+            try:
+                latest = hub.model_info(self.name, revision=revision, timeout=_HUB_SECONDS_IF_CACHED).sha
+            except hub.errors.HTTPError as error:
+                if not _hub_is_unavailable(error):
+                    raise
+                notice = f"The Hub is unavailable ({_describe_fault(error)}), so the cached {self.name} is used."
+                warnings.warn(notice, stacklevel=2)
+                return False
+            if latest == cached:
+                return True
+        # This also records the commit in the cache, for use offline.
+        resolved = with_retries(lambda: hub.resolve_revision(self.name, revision=revision), _hub_is_unavailable)
+        self.commit = resolved.resolved
+        return True
+
+    def _cached_listing(self, commit: str) -> dict[str, int] | None:
+        """Return the size of every file in the repository, if the cache has a listing of it."""
+        import huggingface_hub as hub
+
+        try:
+            return {entry.path: entry.size for entry in hub.get_cached_repo_tree(self.name, revision=commit)}
+        except hub.errors.CachedRepoTreeNotFoundError:
+            return None
+
+    def _list_snapshot(self) -> dict[str, int]:
+        """List the files that another library cached, and name those that it may have left on the Hub."""
+        from huggingface_hub import try_to_load_from_cache
+
+        # The cache also records the files that the Hub was found not to have.
+        unknown = [
+            file for file in _OPTIONAL_FILES if not try_to_load_from_cache(self.name, file, revision=self.commit)
+        ]
+        if unknown:
+            warnings.warn(
+                f"The cached {self.name} has no {' or '.join(unknown)}, and the Hub cannot be asked whether it should. "
+                f"Run `litgen download {self.name}` while online.",
+                stacklevel=2,
+            )
+        paths = [path for path in self.folder.rglob("*") if not path.is_dir()]
+        return {path.relative_to(self.folder).as_posix(): 0 for path in paths}
 
     def list_folder(self, name: str) -> list[str]:
         return sorted(file for file in self.files if posixpath.dirname(file) == name.rstrip("/"))
@@ -130,7 +212,17 @@ class Hub(Folder):
                     (into / file).parent.mkdir(parents=True, exist_ok=True)
                     Path(shutil.copyfile(self.folder / file, into / f"{file}.part")).replace(into / file)
                 return
-            hub.snapshot_download(self.name, revision=self._commit, allow_patterns=list(files), local_dir=into)
+            patterns = [glob.escape(file) for file in files]
+            hub.snapshot_download(self.name, revision=self.commit, allow_patterns=patterns, local_dir=into)
+        # If the Hub fails, the library may return a folder as it found it.
+        if any(file in self._sizes and not (folder / file).exists() for file in files):
+            raise self._not_cached("the download is incomplete")
+
+    def _not_cached(self, fault: str) -> LitgenError:
+        return LitgenError(
+            f"{self.name} is not a local path, is not wholly cached, and the Hub cannot be reached ({fault}). "
+            f"Run `litgen download {self.name}` while online."
+        )
 
     @contextmanager
     def _hub_errors(self) -> Iterator[None]:
@@ -152,10 +244,9 @@ class Hub(Folder):
             raise LitgenError(
                 f"{self.name} is neither a local path nor a model on the Hub. If it is private, run `hf auth login`."
             ) from None
-        except (errors.RevisionResolutionError, errors.LocalEntryNotFoundError):
-            raise LitgenError(
-                f"{self.name} is not a local path, is not wholly cached, and the Hub cannot be reached. "
-                f"Run `litgen download {self.name}` while online."
-            ) from None
+        except (errors.RevisionResolutionError, errors.LocalEntryNotFoundError) as error:
+            raise self._not_cached(_describe_fault(error.__cause__ or error)) from None
         except (OSError, errors.HTTPError) as error:
+            if _hub_is_unavailable(error):
+                raise self._not_cached(_describe_fault(error)) from None
             raise LitgenError(f"Cannot fetch {self.name}: {' '.join(str(error).split())}") from None

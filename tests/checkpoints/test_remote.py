@@ -97,3 +97,12 @@ def test_without_the_extra(s3, monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     with pytest.raises(LitgenError, match=r"pip install '\.\[s3\]'"):
         LLM("s3://models/any")
+
+
+def test_a_subfolder_is_listed_and_read(s3):
+    for name in ("templates/rag.jinja", "templates/deeper/other.jinja", "config.json"):
+        s3.put_object(Bucket="models", Key=f"nested/{name}", Body=name.encode())
+    store = remote.Remote("s3://models/nested")
+    assert store.list_folder("templates") == ["templates/rag.jinja"]
+    assert store.list_folder("absent") == []
+    assert store.paths(["templates/rag.jinja"])[0].read_text() == "templates/rag.jinja"
