@@ -11,7 +11,7 @@ _INNER_WRAPPERS = re.compile(
 # Wrappers of a whole model: DDP, DeepSpeed and trl's value head. PEFT may put its own prefix before them.
 _OUTER_WRAPPERS = re.compile(r"^(base_model\.model\.)?(?:module\.|pretrained_model\.)+")
 
-_OTHER_TASK_HEADS = ("v_head", "value_head", "reward_head", "score", "classifier", "qa_outputs")
+_TASK_HEADS = ("v_head", "value_head", "reward_head", "score", "classifier", "qa_outputs")
 _OTHER_MODALITIES = (
     "vision_tower", "vision_model", "vision_encoder", "vision_embed_tokens", "visual", "embed_vision", "image_newline",
     "audio_tower", "audio_model", "audio_encoder", "embed_audio",
@@ -19,9 +19,9 @@ _OTHER_MODALITIES = (
 )  # fmt: skip
 _DRAFT_HEADS = ("mtp", "mtp_layers", "medusa_head")
 # These count only outside the blocks, where a `score` or `classifier` could be a router.
-_UNUSED_MODULES = re.compile(
-    rf"(?:[A-Za-z_]+\.)*(?:{'|'.join(_OTHER_TASK_HEADS + _OTHER_MODALITIES + _DRAFT_HEADS)})(?:\.|$)"
-)
+_TOP_LEVEL_MODULE = r"(?:[A-Za-z_]+\.)*(?:{})(?:\.|$)"
+_TASK_HEAD = re.compile(_TOP_LEVEL_MODULE.format("|".join(_TASK_HEADS)))
+_UNUSED_MODULES = re.compile(_TOP_LEVEL_MODULE.format("|".join(_TASK_HEADS + _OTHER_MODALITIES + _DRAFT_HEADS)))
 # The KV cache is kept in the model's own dtype, so the scales for quantising it and attention's inputs do not apply.
 _CACHE_SCALES = re.compile(
     r"\.\w*(?:attn|attention)\.(?:\w+\.)?(?:(?:kv|k|v|q|prob)_(?:scale|zero_point)|[qkv]_bmm_quantizer\._amax)$"
@@ -39,6 +39,11 @@ def strip_wrapper_prefixes(name: str) -> str:
 def is_rotary_buffer(name: str) -> bool:
     """Tell whether a stored tensor is a rotary table, which older versions of transformers saved with the weights."""
     return _ROTARY_BUFFERS.search(name) is not None
+
+
+def is_task_head(name: str) -> bool:
+    """Tell whether a stored tensor belongs to a value, reward or classification head."""
+    return _TASK_HEAD.match(strip_wrapper_prefixes(name)) is not None
 
 
 def is_unused_part(name: str) -> bool:

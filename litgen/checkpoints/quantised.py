@@ -1,18 +1,26 @@
 """Published quantised checkpoints. Each matrix's several tensors become one, whose rows are read as `Codes`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from litgen.checkpoints.files import StoredTensor
+from litgen.checkpoints.names import is_unused_part
 from litgen.checkpoints.schemes import Scheme
+from litgen.checkpoints.stitched import Patch, stitched
 from litgen.errors import LitgenError
-from litgen.ops.packed import GRAIN, Codes, Packing, unpack_words
+from litgen.ops.packed import GRAIN, Codes, Packed, Packing, unpack_words
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight outputs lies
+# Activations keep their own precision, and the ranges that calibration saw are in the scales already.
+_UNUSED_KINDS = (
+    "input_scale", "input_zero_point", "input_scale_ub", "activation_scale",
+    "input_quantizer._amax", "weight_quantizer._amax",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -118,11 +126,12 @@ def _scaled(matrix: _Matrix, scheme: Scheme) -> StoredCodes:
     if "weight_zero_point" not in matrix and scheme.asymmetric:
         matrix.refuse("is quantised but lacks its weight_zero_point")
     zeros = matrix.take("weight_zero_point", torch.int32, words.dtype) if "weight_zero_point" in matrix else None
-    for unused in ("input_scale", "input_zero_point", "activation_scale"):  # activations keep their own precision
+    for unused in _UNUSED_KINDS:
         if unused in matrix:
             matrix.take(unused)
 
-    down, across = (*scales.shape, 1, 1)[:2]
+    # ModelOpt's scales for blocks are (down, 1, across, 1).
+    down, across = scales.shape[::2] if len(scales.shape) == 4 else (*scales.shape, 1, 1)[:2]
     tall, group = scheme.block or (1 if down > 1 else outputs, -(-inputs // across))
     if (down, across) != (-(-outputs // tall), -(-inputs // group)):
         matrix.refuse(f"has scales of shape {scales.shape}, which do not suit its shape of {(outputs, inputs)}")
@@ -145,11 +154,38 @@ def _scaled(matrix: _Matrix, scheme: Scheme) -> StoredCodes:
     return matrix.stored(words, (outputs, inputs), kind, group if across > 1 else 1 << 30, scales, read, "weight_g_idx")
 
 
+def with_expert_orders(experts: list[StoredCodes]) -> list[StoredCodes]:
+    """Give the matrices of a stack of experts one table of all their column orders, where desc_act made them differ."""
+    if all(expert.order is None for expert in experts):
+        return experts
+    unchanged = torch.arange(experts[0].shape[1], device="cpu")
+    orders = torch.stack([unchanged if expert.order is None else expert.order for expert in experts])
+    return [
+        replace(expert, order=orders, packing=expert.packing._replace(ordered=True, num_orders=len(experts)))
+        for expert in experts
+    ]
+
+
+def dequantised(matrix: StoredCodes, dtype: torch.dtype) -> StoredTensor:
+    """Present a quantised matrix as a plain one, which is unpacked as its rows are read."""
+
+    def read(rows: slice) -> Tensor:
+        packed = Packed((rows.stop - rows.start, matrix.shape[1]), matrix.packing, dtype, torch.device("cpu"))
+        packed.write(0, matrix.rows(rows))
+        packed.order = matrix.order
+        return packed.dequantise().to(dtype)
+
+    source = StoredTensor(matrix.name, matrix.shape, dtype, matrix.file)
+    return stitched([source], [Patch(read, np.arange(matrix.shape[0]))], matrix.shape)
+
+
 def join_quantised(
     tensors: dict[str, StoredTensor], scheme: Scheme, where: str
 ) -> dict[str, StoredTensor | StoredCodes]:
     joined: dict[str, StoredTensor | StoredCodes] = dict(tensors)
     for name, tensor in tensors.items():
+        if is_unused_part(name):
+            continue
         module, _, kind = name.rpartition(".")
         matrix, is_matrix = _Matrix(module, joined, where), len(tensor.shape) == 2
         if scheme.method in ("gptq", "awq"):

@@ -1,12 +1,24 @@
 """What a checkpoint's `quantization_config` says, with every variant that we cannot follow refused by name."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
+from litgen.checkpoints.names import is_unused_part
+from litgen.checkpoints.tensors import open_tensors
 from litgen.errors import LitgenError
 from litgen.source import Source
 
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
+# Methods that always store codes and scales, so that plain floats show the config to be stale. Others, such as BitNet,
+# may keep floats and quantise them as the model runs.
+_STORED_METHODS = (
+    "aqlm", "auto-round", "awq", "bitsandbytes", "compressed-tensors", "eetq", "exl2", "exl3", "fbgemm_fp8", "fp8",
+    "gptq", "hqq", "mlx", "modelopt", "mxfp4", "quanto",
+)  # fmt: skip
+_QUANTISED_TENSOR = re.compile(
+    r"\.(?:qweight|q_weight|W_q|trellis|codes|SCB|absmax|_data|weight_packed|\w+_blocks|\w*scales?(?:_inv)?)$"
+)
 
 
 @dataclass(frozen=True)
@@ -44,8 +56,14 @@ def _block(shape: Any) -> tuple[int, int] | None:
 
 
 def _gptq(settings: dict[str, Any]) -> Scheme:
-    for name in ("dynamic", "is_marlin_format", "rotation", "adapter"):
+    for name in ("is_marlin_format", "rotation", "adapter"):
         _require("gptq", settings, name, False)
+    for pattern, overrides in (settings.get("dynamic") or {}).items():
+        if pattern.startswith("-:"):  # leaves modules out, which their tensors show
+            continue
+        for name in ("bits", "group_size", "adapter"):
+            if name in (overrides or {}) and overrides[name] != settings.get(name):
+                raise LitgenError(f"gptq quantisation whose dynamic changes {name} for {pattern} is not supported.")
     formats = {_require("gptq", settings, name, "gptq", "gptq_v2") for name in ("checkpoint_format", "format")}
     bits, group = _require("gptq", settings, "bits", 4, 8), _group(settings.get("group_size"))
     return Scheme("gptq", bits, group, zeros_less_one="gptq_v2" not in formats)
@@ -66,11 +84,21 @@ def _fp8(settings: dict[str, Any]) -> Scheme:
     return Scheme("fp8", 8, block and block[1], block, inverse=block is not None)
 
 
-def _compressed_tensors(settings: dict[str, Any]) -> Scheme:
+def _modelopt(settings: dict[str, Any]) -> Scheme | None:
+    if settings.get("quant_algo") is None and not settings.get("config_groups"):  # only the KV cache is quantised
+        return None
+    algorithm = _require("modelopt", settings, "quant_algo", "fp8", "fp8_per_channel_per_token", "fp8_pb_wo")
+    if algorithm == "fp8_pb_wo":
+        return Scheme("modelopt", 8, 128, (128, 128))
+    return Scheme("modelopt", 8)
+
+
+def _compressed_tensors(settings: dict[str, Any]) -> Scheme | None:
     method = "compressed-tensors"
-    for name in ("kv_cache_scheme", "transform_config"):
-        _require(method, settings, name, None)
+    _require(method, settings, "transform_config", None)
     _require(method, settings.get("sparsity_config") or {}, "format", "dense")
+    if not settings.get("config_groups"):  # only the KV cache is quantised, or the weights were only pruned
+        return None
     _require(method, settings, "format", *_COMPRESSED_FORMATS)
     _require(method, settings, "quantization_status", "compressed", "frozen")
     groups = [group.get("weights") for group in (settings.get("config_groups") or {}).values()]
@@ -89,21 +117,105 @@ def _compressed_tensors(settings: dict[str, Any]) -> Scheme:
     return Scheme(method, bits, group, blocks.pop(), asymmetric=asymmetric)
 
 
-_READERS = {"gptq": _gptq, "awq": _awq, "fp8": _fp8, "compressed-tensors": _compressed_tensors}
+_READERS = {
+    "gptq": _gptq,
+    "awq": _awq,
+    "fp8": _fp8,
+    "fbgemm_fp8": _fp8,
+    "modelopt": _modelopt,
+    "compressed-tensors": _compressed_tensors,
+}
 
 
-def scheme_of(source: Source) -> Scheme | None:
-    config = {} if source.is_litgpt else source.settings("config.json")
-    settings = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-    for file, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
-        if not settings and config and file in source:
-            settings = {"quant_method": method} | source.settings(file)
+def _declared_settings(source: Source) -> object:
+    """Return the quantisation's settings from the first of the places where tools put them."""
+    config = source.settings("config.json")
+    for key in ("quantization_config", "compression_config"):
+        if settings := config.get(key) or (config.get("text_config") or {}).get(key):
+            return settings
+    if isinstance(config.get("quantization"), dict) and "bits" in config["quantization"]:
+        return {"quant_method": "mlx"}
+    files = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+    for file, method in files.items():
+        if config and file in source:
+            return {"quant_method": method} | source.settings(file)
+    return None
+
+
+def _method_of(settings: dict[str, Any]) -> str:
+    """Name the method, which older tools and MLX leave unsaid."""
+    if method := str(settings.get("quant_method") or "").lower():
+        if method.startswith("modelopt"):
+            return "modelopt"
+        return "compressed-tensors" if method in ("compressed_tensors", "sparseml") else method
+    if "load_in_4bit" in settings or "load_in_8bit" in settings:
+        return "bitsandbytes"
+    if "quant_algo" in settings:
+        return "modelopt"
+    if "config_groups" in settings or "sparsity_config" in settings:
+        return "compressed-tensors"
+    if "bits" in settings and "group_size" in settings and "desc_act" not in settings:
+        return "mlx"
+    return "an unnamed method"
+
+
+def quantisation_settings(source: Source) -> dict[str, Any]:
+    """Return what a checkpoint declares of its quantisation, with a `quant_method`, or nothing if it declares none."""
+    if source.is_litgpt or source.manifest is not None:
+        return {}
+    settings = _declared_settings(source)
     if not settings:
-        return None
-    method = str(settings.get("quant_method") if isinstance(settings, dict) else settings).lower()
+        return {}
+    if not isinstance(settings, dict):
+        return {"quant_method": str(settings)}
+    if isinstance(settings.get("quantization"), dict):  # as in hf_quant_config.json
+        settings = settings | settings["quantization"]
+    return settings | {"quant_method": _method_of(settings)}
+
+
+def is_stale(source: Source, settings: dict[str, Any]) -> bool:
+    """Tell whether the weights are plain in spite of these settings, as after merging a QLoRA. None is downloaded."""
+    if settings["quant_method"] not in _STORED_METHODS or settings.get("transform_config") or settings.get("rotation"):
+        return False
+    if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        return False
+    if source.holds_weights():
+        tensors = {name: tensor for name, tensor in open_tensors(source).items() if not is_unused_part(name)}
+        if not all(tensor.is_float for name, tensor in tensors.items() if name.endswith(".weight")):
+            return False
+        names = list(tensors)
+    else:
+        weight_map = source.settings("model.safetensors.index.json").get("weight_map") or {}
+        names = [name for name in weight_map if not is_unused_part(name)]
+    return bool(names) and not any(map(_QUANTISED_TENSOR.search, names))
+
+
+def _read_scheme(settings: dict[str, Any], where: str) -> Scheme | None:
+    method = settings["quant_method"]
     if method not in _READERS:
         raise LitgenError(
-            f"{source.name} is quantised with {method}, which is not supported; {', '.join(_READERS)} are. "
+            f"{where} is quantised with {method}, which is not supported; {', '.join(_READERS)} are. "
             "Or load the unquantised model with quantize int8 or int4."
         )
     return _READERS[method](settings)
+
+
+def scheme_of(source: Source) -> Scheme | None:
+    """Return how to read a checkpoint's quantised matrices. Which matrices those are, the tensors show.
+
+    Raises:
+        LitgenError: If it is in a format that cannot be read. This needs no download of the weights.
+    """
+    settings = quantisation_settings(source)
+    if not settings:
+        return None
+    try:
+        return _read_scheme(settings, source.name)
+    except LitgenError as error:
+        if is_stale(source, settings):
+            return None
+        # Merging a QLoRA often leaves this config behind, and one file has no index to show it.
+        if settings["quant_method"] == "bitsandbytes" and source.on_hub and not source.holds_weights():
+            hint = "If its weights are plain and only its config says otherwise, it loads after `litgen download`."
+            raise LitgenError(f"{error} {hint}") from None
+        raise

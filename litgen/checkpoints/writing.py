@@ -63,6 +63,8 @@ class Writer:
             described["pieces"].append(piece)
             if isinstance(weight, Packed):
                 piece["group"], packing = weight.packing.group, weight.packing._asdict()
+                if packing["num_orders"] == 1:  # an optional key of the format
+                    del packing["num_orders"]
                 described.setdefault(
                     "packing", packing | {"scale_dtype": str(packing["scale_dtype"]).removeprefix("torch.")}
                 )

@@ -21,6 +21,7 @@ class Packing(NamedTuple):
     scale_dtype: torch.dtype = torch.float16  # or float32
     ordered: bool = False  # the columns are stored in another order, to bring each group together
     balanced: bool = False  # each column has a factor of its own
+    num_orders: int = 1  # if `ordered`; more when a stack of experts has an order for each
 
 
 class Codes(NamedTuple):
@@ -40,11 +41,12 @@ def unpack_words(words: Tensor, bits: int) -> Tensor:
 def packed_shapes(shape: tuple[int, ...], packing: Packing) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """The buffers of a packed matrix."""
     panels, groups = -(-math.prod(shape[:-1]) // PANEL), -(-shape[-1] // packing.group)
+    order_shape = shape[-1:] if packing.num_orders == 1 else (packing.num_orders, shape[-1])
     return {
         "words": ((panels, groups * packing.group * BITS[packing.kind] // 32, PANEL), torch.int32),
         "raw_scales": ((panels, groups, PANEL), _RAW[packing.scale_dtype]),
         "zeros": ((panels, groups, PANEL), torch.uint8),
-        **({"order": (shape[-1:], torch.int32)} if packing.ordered else {}),
+        **({"order": (order_shape, torch.int32)} if packing.ordered else {}),
         **({"raw_gains": (shape[-1:], torch.int32)} if packing.balanced else {}),
     }
 
@@ -55,7 +57,7 @@ class Packed(nn.Module):
     words: Tensor  # (panels, words in a row, PANEL) int32, each with its first code in its lowest bits
     raw_scales: Tensor  # (panels, groups, PANEL) as integers, so that casting the model does not round them
     zeros: Tensor  # (panels, groups, PANEL)
-    order: Tensor | None  # (inputs,) the input that each stored column multiplies
+    order: Tensor | None  # (inputs,) or (experts, inputs): the input that each stored column multiplies
     raw_gains: Tensor | None  # (inputs,)
 
     def __init__(self, shape: tuple[int, ...], packing: Packing, dtype: torch.dtype, device: torch.device) -> None:
@@ -122,6 +124,21 @@ class Packed(nn.Module):
             values = codes - zero[..., None] / (1 << 8 - self.bits)
         weights = (values * scales[..., None]).flatten(-2)[..., : self.shape[-1]]
         return weights if self.gains is None else weights * self.gains
+
+    def order_of(self, expert: int) -> Tensor | None:
+        """Return the order of one expert's columns in a stack."""
+        if self.order is None or self.packing.num_orders == 1:
+            return self.order
+        return self.order[expert]
+
+    def dequantise(self) -> Tensor:
+        """Return the whole matrix in float32, with its columns in the inputs' order."""
+        weights = self.rows(torch.arange(len(self), device=self.device))
+        if self.order is None:
+            return weights
+        by_expert = weights.unflatten(0, (self.packing.num_orders, -1))  # (experts, rows, inputs)
+        columns = self.order.view(self.packing.num_orders, 1, -1).argsort()
+        return by_expert.take_along_dim(columns, -1).flatten(0, 1)
 
 
 Weight = Tensor | Packed

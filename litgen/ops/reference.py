@@ -202,6 +202,8 @@ def experts(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight,
 
     def product(rows: Tensor, matrix: Weight, expert: int) -> Tensor:
         size = len(matrix) // logits.shape[-1]
+        if isinstance(matrix, Packed) and (order := matrix.order_of(expert)) is not None:
+            rows = rows.index_select(-1, order)
         return F.linear(rows, lookup(matrix, torch.arange(expert * size, (expert + 1) * size, device=x.device)))
 
     (chosen, weights), flat = route(logits, choice), x.flatten(0, -2).to(compute_dtype(x.device, proj.dtype))

@@ -3,23 +3,23 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from litgen.checkpoints.files import StoredTensor
-from litgen.checkpoints.quantised import StoredCodes
+from litgen.checkpoints.names import is_unused_part, strip_wrapper_prefixes
+from litgen.checkpoints.quantised import StoredCodes, dequantised, with_expert_orders
 from litgen.errors import LitgenError
 from litgen.model import GPT, Config
-from litgen.model.families import OTHER_PARTS
 from litgen.model.families.family import Family, stored
 from litgen.ops.packed import PANEL, Codes
 from litgen.placement.forms import EMBEDDING, HEAD, Form, named_weights
 
 _SLICE = 1 << 22  # weights
+_BY_TOKEN = (EMBEDDING, HEAD, "lm_head.bias")  # these have a row for each token
 
 
 class Piece(NamedTuple):
@@ -78,8 +78,9 @@ def some(names: Iterable[str]) -> str:
 
 
 def shortener(family: Family) -> Callable[[str], str]:
-    """Drops the family's prefixes from a stored name."""
-    return partial(re.compile(rf"(?:^|(?<=\.))(?:{'|'.join(map(re.escape, family.prefixes))})").sub, "")
+    """Return a function that drops wrappers' and the family's prefixes from a stored name."""
+    prefixes = re.compile(rf"(?:^|(?<=\.))(?:{'|'.join(map(re.escape, family.prefixes))})")
+    return lambda name: prefixes.sub("", strip_wrapper_prefixes(name))
 
 
 def spellings(name: str, shape: tuple[int, ...], family: Family, config: Config) -> list[tuple[list[Piece], bool]]:
@@ -98,11 +99,7 @@ def spellings(name: str, shape: tuple[int, ...], family: Family, config: Config)
     return ways
 
 
-def _storage(part: StoredTensor | StoredCodes) -> object:
-    return isinstance(part, StoredCodes) and (part.packing, part.order is not None and part.order.tolist())
-
-
-def _check(match: Match) -> None:
+def _check_shapes(match: Match) -> None:
     for part, piece in zip(match.parts, match.pieces, strict=True):
         where = f"{part.name} in {part.file.path}"
         if isinstance(part, StoredTensor) and not part.is_float:
@@ -110,12 +107,40 @@ def _check(match: Match) -> None:
         needed = match.shape[::-1] if match.transposed else (piece.size, *match.shape[1:])
         if needed != ((math.prod(part.shape[:-1]), part.shape[-1]) if len(part.shape) == 3 else part.shape):
             raise LitgenError(f"{where} has shape {part.shape}, but the config needs {needed}.")
-        if _storage(part) != _storage(match.parts[0]):
-            raise LitgenError(f"{where} is not quantised like {match.parts[0].name}, with which it is stacked.")
+
+
+def _quantised_alike(first: StoredCodes, second: StoredCodes) -> bool:
+    if first.packing != second.packing:
+        return False
+    if first.order is None or second.order is None or first.order is second.order:
+        return True
+    return torch.equal(first.order, second.order)
+
+
+def _stackable(match: Match) -> Match:
+    """Bring the parts of one parameter to a common storage, or refuse them."""
+    parts = match.parts
+    plain = [part for part in parts if isinstance(part, StoredTensor)]
+    if plain:  # the quantiser may have left out only some, such as a block's values or one expert
+        parts = [dequantised(part, plain[0].dtype) if isinstance(part, StoredCodes) else part for part in parts]
+        return replace(match, parts=parts)
+    if len(parts) > 1 and ".experts." in match.pieces[0].name:
+        parts = with_expert_orders(parts)
+    for part in parts[1:]:
+        if not _quantised_alike(parts[0], part):
+            raise LitgenError(
+                f"{part.name} in {part.file.path} is not quantised like {parts[0].name}, with which it is stacked."
+            )
+    return replace(match, parts=parts)
+
+
+def _common_rows(piece: Piece, num_stored: int) -> Piece:
+    """Take only the rows that both the stored vocabulary and the model's have."""
+    return Piece(piece.name, num_stored, np.arange(min(piece.size, num_stored)))
 
 
 def _same_values(first: Match, second: Match) -> bool:
-    if first.form != second.form or first.form.packing:
+    if first.form != second.form or first.form.packing or first.pieces[0].taken != second.pieces[0].taken:
         return False
     return all(torch.equal(a, b) for (_, a), (_, b) in zip(first.slices(), second.slices(), strict=True))
 
@@ -126,13 +151,18 @@ def _is_filler(name: str, tensors: dict[str, Any]) -> bool:
     return name.endswith(".bias") and isinstance(weight, StoredCodes) and not tensors[name].read().any()
 
 
-def match_tensors(model: GPT, tensors: dict[str, Any], family: Family, where: str, tied: bool) -> dict[str, Match]:
-    """A match for each parameter. A tied head has none, unless the checkpoint's head differs from its embedding."""
+def match_tensors(
+    model: GPT, tensors: dict[str, Any], family: Family, where: str, tied: bool, *, resize_vocab: bool = False
+) -> dict[str, Match]:
+    """Find the stored tensors of each parameter. A tied head has none, unless it differs from the stored embedding.
+
+    With `resize_vocab`, the embedding and head may be stored with more or fewer rows than the model has.
+    """
     shorten = shortener(family)
     found: dict[str, Any] = {}
     for name, tensor in tensors.items():
         short = shorten(name)
-        is_weight = not name.endswith(family.not_weights) and not short.startswith(OTHER_PARTS)
+        is_weight = not name.endswith(family.not_weights) and not is_unused_part(name)
         if is_weight and found.setdefault(short, tensor) is not tensor:
             raise LitgenError(f"{where} holds one weight under two names: {name} and {found[short].name}.")
 
@@ -147,8 +177,11 @@ def match_tensors(model: GPT, tensors: dict[str, Any], family: Family, where: st
             missing[name] = [piece.name for piece in pieces if piece.name not in found]
         else:
             is_transposed = transposed and isinstance(parts[0], StoredTensor)
-            matches[name] = Match(parts, pieces, tuple(parameter.shape), is_transposed)
-            _check(matches[name])
+            if resize_vocab and name in _BY_TOKEN:
+                pieces = [_common_rows(pieces[0], parts[0].shape[0])]
+            match = Match(parts, pieces, tuple(parameter.shape), is_transposed)
+            _check_shapes(match)
+            matches[name] = _stackable(match)
 
     if tied and HEAD in matches:
         if missing.pop(EMBEDDING, None) or _same_values(matches[HEAD], matches[EMBEDDING]):

@@ -1,6 +1,7 @@
 """Put a model's weights on their devices: from a checkpoint, from where they are, or at random."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -9,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from litgen.checkpoints.names import is_task_head
 from litgen.checkpoints.quantised import join_quantised
 from litgen.checkpoints.schemes import scheme_of
 from litgen.errors import LitgenError
@@ -107,6 +109,7 @@ class Checkpoint:
         """With `matches`, only those weights are read."""
         self._model, self._source, self._between_weights = model, source, between_weights
         self._scheme = scheme_of(source)
+        self._unreported_heads: list[str] = []
         if matches is not None:
             self.matches = matches
 
@@ -117,12 +120,16 @@ class Checkpoint:
         tensors, family = open_checkpoint(source, self._model.config)
         if self._scheme is not None:
             tensors = join_quantised(tensors, self._scheme, source.name)
-        return match_tensors(self._model, tensors, family, source.name, tied)
+        self._unreported_heads = [name for name in tensors if is_task_head(name)]
+        resize_vocab = source.vocab_size_override is not None
+        return match_tensors(self._model, tensors, family, source.name, tied, resize_vocab=resize_vocab)
 
     def _checked_config(self) -> Config:
         """A config that was read from this checkpoint may have overrides. Any other must agree with it."""
         ours, theirs = self._model.config, Config.from_checkpoint(self._source)
         pairs = {name: (value, getattr(theirs, name)) for name, value in vars(ours).items() if name not in _FREE_FIELDS}
+        if self._source.vocab_size_override is not None:
+            del pairs["padded_vocab_size"]
         if ours.name != theirs.name and (odd := [f"{n} {b}, not {a}" for n, (a, b) in pairs.items() if a != b]):
             raise LitgenError(
                 f"{theirs.name} has {some(odd)}, so its weights do not belong in this model. "
@@ -131,7 +138,13 @@ class Checkpoint:
         return theirs
 
     def fetch(self) -> Forms:
-        return {name: match.form for name, match in self.matches.items()}
+        """Fetch the weights, and return the forms in which they are stored."""
+        forms = {name: match.form for name, match in self.matches.items()}
+        if self._unreported_heads:
+            heads = some(self._unreported_heads)
+            warnings.warn(f"{self._source.name} has a head for another task, which is not run: {heads}.", stacklevel=2)
+            self._unreported_heads = []
+        return forms
 
     def forms(self) -> Forms:
         """Until the weights are here, a forecast from the config."""

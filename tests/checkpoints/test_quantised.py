@@ -60,7 +60,8 @@ def test_damage_is_named(tmp_path, name, change, message):
         ("gptq-8-rows", {"checkpoint_format": "marlin"}, "marlin"),
         ("fp8-blocks", {"weight_block_size": [32, 32]}, "scales of shape"),
         ("compressed-4", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
-        ("compressed-4", {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+        ("compressed-4", {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "transform_config"),
+        ("gptq-8-rows", {"dynamic": {"+:.*mlp.*": {"bits": 4}}}, "dynamic changes bits"),
     ],
 )
 def test_other_variants_are_refused_by_name(tmp_path, name, change, message):

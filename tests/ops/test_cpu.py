@@ -9,7 +9,7 @@ import torch
 
 from litgen.ops import cpu, reference
 from litgen.ops.reference import ACTIVATIONS, Draw
-from tests.support.packing import PACKINGS, experts_case
+from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, experts_case
 from tests.support.paging import attention_case, recurrence_case
 from tests.support.tiny import assert_close
 
@@ -64,7 +64,7 @@ def test_recurrence():
     torch.testing.assert_close(recurrence_case(cpu.recur), recurrence_case(reference.recur), equal_nan=True)
 
 
-@pytest.mark.parametrize("packing", [None, PACKINGS[0], PACKINGS[4]], ids=str)
+@pytest.mark.parametrize("packing", [None, PACKINGS[0], PACKINGS[1], PACKINGS[4], ORDER_PER_EXPERT], ids=str)
 @pytest.mark.parametrize("rows", [1, 23])
 def test_experts(packing, rows):
     arguments = experts_case(packing, rows)

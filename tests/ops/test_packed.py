@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from litgen.ops import cpu, reference
-from tests.support.packing import PACKINGS, packed_case
+from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, packed_case
 
 
 @pytest.mark.parametrize("packing", PACKINGS, ids=str)
@@ -18,6 +18,12 @@ def test_products_and_lookups(packing, shape):
     if not packing.ordered and not packing.balanced:
         for backend in (reference, cpu):
             torch.testing.assert_close(backend.lookup(packed, torch.tensor([4, 0])), values[[4, 0]].float())
+
+
+@pytest.mark.parametrize("packing", [*PACKINGS, ORDER_PER_EXPERT], ids=str)
+def test_dequantising_restores_the_order_of_the_inputs(packing):
+    packed, values = packed_case(packing, 35, 40)
+    torch.testing.assert_close(packed.dequantise(), values.float())
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

@@ -13,7 +13,7 @@ from litgen.generate.sequentially import chunk_sizes
 from litgen.ops import reference
 from litgen.ops.cuda import adapters, matmul, mixture, packed, paged, recurrent, rowwise
 from litgen.ops.low_rank import LowRank, Update
-from tests.support.packing import PACKINGS, experts_case, packed_case
+from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, experts_case, packed_case
 from tests.support.paging import attention_case, recurrence_case
 
 # Of the largest value: four roundings of the dtype, and float32's error in sums.
@@ -75,7 +75,7 @@ def check_packed(device, dtype):
 
 
 def check_experts(device, dtype):
-    for packing, rows, height in ((None, 1, 16), (None, 50, 16), (PACKINGS[0], 50, 64)):
+    for packing, rows, height in ((None, 1, 16), (None, 50, 16), (PACKINGS[0], 50, 64), (ORDER_PER_EXPERT, 3, 16)):
         arguments = experts_case(packing, rows, dtype, device)
         close(mixture.experts(*arguments, height), reference.experts(*arguments), dtype)
 

@@ -12,6 +12,7 @@ PACKINGS = [
     Packing("int8", 48, torch.float32),
     Packing("fp8", 128, torch.float32),
 ]
+ORDER_PER_EXPERT = Packing("int4", 16, ordered=True, num_orders=5)
 
 
 def packed_case(packing, outputs, inputs, dtype=torch.float32, device="cpu"):
@@ -31,7 +32,10 @@ def packed_case(packing, outputs, inputs, dtype=torch.float32, device="cpu"):
         packed.write(rows.start, Codes(codes[rows], scales[rows], zeros[rows]))
     if packing.balanced:
         values = values * packed.gains.copy_(torch.rand(inputs) + 0.5).cpu()
-    if packing.ordered:
+    if packing.num_orders > 1:
+        for order, expert in zip(packed.order, values.chunk(packing.num_orders), strict=True):
+            expert.copy_(expert[:, order.copy_(torch.randperm(inputs)).cpu().argsort()])
+    elif packing.ordered:
         values = values[:, packed.order.copy_(torch.randperm(inputs)).cpu().argsort()]
     return packed, values
 

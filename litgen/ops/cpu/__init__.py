@@ -47,10 +47,16 @@ def _matrix(weight: Packed) -> tuple[Tensor | int, ...]:
     return words, weight.scales, weight.zeros, weight.padded_inputs, weight.packing.group, weight.block
 
 
-def _inputs_for(weight: Packed, x: Tensor) -> Tensor:
-    """Rows as the packed product reads them."""
+def _inputs_for(weight: Packed, x: Tensor, starts: Tensor | None, experts: int) -> Tensor:
+    """Lay out rows as the packed product reads them."""
     rows, padded, is_float = _rows(x), weight.padded_inputs, weight.packing.kind == "fp8"
-    if weight.order is not None or (is_float and x.shape[-1] < padded):
+    if weight.packing.num_orders > 1:
+        inputs = x.shape[-1]
+        _expect((experts, inputs), weight.order)
+        reordered = empty(rows, padded)
+        launch(packed.copy_expert_inputs, rows, reordered, x, weight.order, starts, experts, inputs, padded)
+        x = reordered
+    elif weight.order is not None or (is_float and x.shape[-1] < padded):
         given, x = x, empty(rows, padded)
         launch(packed.copy_inputs, rows, x, given, weight.order, given.shape[-1], padded)
     if is_float:
@@ -81,7 +87,7 @@ def _product(x: Tensor, weight: Weight, starts: Tensor | None = None, experts: i
     out = empty(*x.shape[:-1], outputs)
     parts = max(1, weight.nbytes // experts // _BYTES_PER_PART // torch.get_num_threads())
     if isinstance(weight, Packed):
-        x = _inputs_for(weight, x)
+        x = _inputs_for(weight, x, starts, experts)
         kernel, matrix = packed.matmul, (x.shape[-1], outputs, *_matrix(weight))
     else:
         kernel, matrix = matmul.matmul, (weight, outputs, inputs)  # type: ignore[assignment]

@@ -113,6 +113,23 @@ def copy_inputs(part: int, parts: int, rows: int, out: Any, x: Any, order: Any, 
             target[i] = 0
 
 
+def copy_expert_inputs(
+    part: int, parts: int, rows: int, out: Any, x: Any, orders: Any, starts: Any, experts: int, inputs: int, padded: int
+) -> None:
+    """Put each row in its own expert's stored order, and fill it up with zeros."""
+    expert = 0
+    for row in range(*share(rows, part, parts)):
+        while expert + 1 < experts and starts[expert + 1] <= row:
+            expert += 1
+        source = at(x, row * inputs)
+        target = at(out, row * padded)
+        order = at(orders, expert * inputs)
+        for i in range(inputs):
+            target[i] = source[order[i]]
+        for i in range(inputs, padded):
+            target[i] = 0
+
+
 def _multiply_pairs(builder: Any, codes: Any, pair: Any) -> Any:
     """In each lane, the sum of the products of its two 16-bit halves."""
     if HAS_AVX2:

@@ -62,6 +62,18 @@ def height_for(x: Tensor, rows: int) -> int:
     return MOST_ROWS if rows > FEW_ROWS and has_tensor_cores(x) else FEW_ROWS
 
 
+def _in_stored_order(x: Tensor, weight: Packed, starts: Tensor | None) -> Tensor:
+    """Permute each row's inputs to match the columns of the matrix, or of its own expert."""
+    if weight.order is None:
+        return x
+    if weight.packing.num_orders == 1:
+        return x.index_select(-1, weight.order)
+    assert starts is not None
+    row_ids = torch.arange(len(x), dtype=starts.dtype, device=x.device)
+    expert_ids = torch.searchsorted(starts[1:], row_ids, right=True)  # (rows,)
+    return x.gather(-1, weight.order.index_select(0, expert_ids))
+
+
 def product(
     x: Tensor, weight: Weight, bias: Tensor | None, height: int = FEW_ROWS, starts: Tensor | None = None
 ) -> Tensor:
@@ -74,7 +86,7 @@ def product(
     depth = 8192 // height // x.itemsize
     matrix, tile = (weight, None, None, None), {"INPUTS": x.shape[-1], "K": depth}
     if isinstance(weight, Packed):
-        x = x if weight.order is None else x.index_select(-1, weight.order)
+        x = _in_stored_order(x, weight, starts)
         matrix, tile = buffers(weight), describe(weight, depth)  # type: ignore[assignment]
     tile |= {"M": height, "N": width, "num_warps": 2 if width == 16 and not is_packed else 4, "num_stages": 4}
     stack = {"OUTPUTS": outputs, "EXPERTS": experts, "E": triton.next_power_of_2(experts)}
