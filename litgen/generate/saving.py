@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import secrets
-import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -30,9 +29,10 @@ from litgen.placement.build import adapter_to_merge, model_on_meta
 from litgen.placement.forms import EMBEDDING, HEAD, named_weights, own_weights
 from litgen.placement.shares import Share
 from litgen.placement.weights import OneOpenFile, assign, read_weight
-from litgen.source import BPE_FILES, Source, read_key
+from litgen.source import Source, read_key
 from litgen.text.defaults import end_ids
 from litgen.text.tokenizer import Tokenizer
+from litgen.text.tokenizer_saving import save_tokenizer
 
 _CPU = torch.device("cpu")
 
@@ -109,15 +109,7 @@ def _key(options: SaveOptions) -> bytes | None:
 
 
 def _write_text(folder: Path, tokenizer: Tokenizer, source: Source) -> None:
-    text = tokenizer.source
-    for file in {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *BPE_FILES} & set(
-        text.text_files()
-    ):
-        shutil.copyfile(text.path(file), folder / file)
-    if not tokenizer.template.writes_special_tokens:
-        shutil.copyfile(text.path("prompt_style.yaml"), folder / "prompt_style.yaml")
-    elif tokenizer.template.text:
-        (folder / "chat_template.jinja").write_bytes(tokenizer.template.text.encode())
+    save_tokenizer(tokenizer, folder)
     settings = source.settings("generation_config.json") | {"eos_token_id": sorted(end_ids(source, tokenizer.eos_id))}
     (folder / "generation_config.json").write_text(json.dumps(settings))
 

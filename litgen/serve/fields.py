@@ -134,7 +134,6 @@ def _for_template(message: Any) -> Any:
         message["role"] = "system"
     try:
         for call in message.get("tool_calls", ()):
-            message.setdefault("content", "")
             call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
     except (LookupError, TypeError, ValueError):
         raise ApiError("Each of tool_calls needs a function whose arguments are JSON text.", "messages") from None
@@ -155,7 +154,7 @@ def chat_job(body: dict[str, Any], llm: LLM, served_name: str) -> Job:
     messages = list(map(_for_template, _take(body, "messages", list, [])))
     job.prompts = [llm.encode_chat(messages, **variables, **{"tools": job.tools.listed} if job.tools else {})]
     job.starts_thinking = llm.tokenizer.decode(job.prompts[0][-16:]).rstrip().endswith("<think>")
-    has_switch = _THINKING_SWITCH in str(llm.tokenizer.template.text)
+    has_switch = _THINKING_SWITCH in str(llm.tokenizer.template.select(with_tools=bool(job.tools)))
     if not has_switch and variables.get(_THINKING_SWITCH, job.starts_thinking) != job.starts_thinking:
         raise ApiError(f"This model's chat template has no {_THINKING_SWITCH}.", "chat_template_kwargs")
     if job.tools and schema is not None:

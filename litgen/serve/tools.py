@@ -39,7 +39,7 @@ class Tools:
     def offered(cls, tools: list[Any], choice: Any, parallel: bool, tokenizer: Tokenizer) -> "Tools | None":
         if choice == "none" or (choice == "auto" and not tools):
             return None
-        is_json = _SHOWS_JSON.search(tokenizer.template.text or "")
+        is_json = _SHOWS_JSON.search(tokenizer.template.select(with_tools=True) or "")
         if not is_json or _CALL not in tokenizer.decode(tokenizer.encode(_CALL)):
             raise ApiError("tools need a chat template with the <tool_call> JSON convention.", "tools")
         try:

@@ -19,10 +19,7 @@ TOKENIZER_FILES = (*_ALWAYS_READ, "added_tokens.json", "chat_template.json", *_K
 
 
 def _named_templates(store: Folder) -> list[str]:
-    listed: set[str] = getattr(store, "files", set())
-    if TEMPLATE_FOLDER in listed:  # a local folder lists only its top level
-        listed.update(f"{TEMPLATE_FOLDER}/{path.name}" for path in (store.folder / TEMPLATE_FOLDER).glob("*.jinja"))
-    names = {file for file in listed if file.startswith(f"{TEMPLATE_FOLDER}/") and file.endswith(".jinja")}
+    names = {file for file in store.list_folder(TEMPLATE_FOLDER) if file.endswith(".jinja")}
     return sorted(names.union(_KNOWN_TEMPLATES))
 
 

@@ -1,17 +1,28 @@
-"""Chat templates: which one a checkpoint asks for, and rendering it in Jinja's sandbox."""
+"""Chat templates: which one a checkpoint asks for, and the variables that it is rendered with."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import cached_property
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING
 
 from litgen.errors import LitgenError
 from litgen.source import Source, read_text
+from litgen.source.tokenizer_files import TEMPLATE_FOLDER
+from litgen.text.messages import (
+    Message,
+    clean_messages,
+    continues_final_message,
+    conversation,
+    ends_with_prefill,
+    is_conversation,
+)
+from litgen.text.rendering import render_conversation
 
-Message = Mapping[str, Any]
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+__all__ = ["ChatTemplate", "Message", "clean_messages", "continues_final_message", "conversation", "is_conversation"]
 
 _ROLES = ("system", "user", "assistant", "tool")
 _ONE_TURN = (
@@ -27,125 +38,124 @@ _ALPACA = _ONE_TURN + (
 _STYLES = {"litgpt.prompts.Alpaca": _ALPACA, "litgpt.prompts.Default": _ONE_TURN + " }}{{ turns[0].content }}"}
 
 
-def _raise_exception(message: str) -> NoReturn:
-    raise LitgenError(message)
+@lru_cache(maxsize=16)
+def _compiled(text: str) -> "Template":
+    from litgen.text.sandbox import compile_template  # a raw prompt does without importing Jinja
+
+    return compile_template(text)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+def _templates_in_settings(source: Source, file: str) -> dict[str, str]:
+    stored = source.settings(file).get("chat_template")
+    if not stored:
+        return {}
+    if isinstance(stored, str):
+        return {"default": stored}
+    if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
+        stored = {entry.get("name"): entry.get("template") for entry in stored}
+    if not isinstance(stored, dict) or not all(isinstance(text, str) for text in (*stored, *stored.values())):
+        raise LitgenError(f"chat_template in {file} of {source.name} must be text, or a list of names and templates.")
+    return stored
 
 
-def _compile(text: str) -> Any:
-    from jinja2 import ext, sandbox
-
-    class Generation(ext.Extension):
-        """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, Generation]
+def _stored_templates(source: Source) -> dict[str, str]:
+    """Read a checkpoint's templates by name. Any template file supersedes all those in the JSON files."""
+    templates = {}
+    if "chat_template.jinja" in source:
+        templates["default"] = read_text(source.path("chat_template.jinja"))
+    for file in source.text_files():
+        if file.startswith(f"{TEMPLATE_FOLDER}/"):
+            templates[Path(file).stem] = read_text(source.path(file))
+    return (
+        templates
+        or _templates_in_settings(source, "tokenizer_config.json")
+        or _templates_in_settings(source, "chat_template.json")  # where a multimodal model's processor kept it
     )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(
-        raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form)
-    )
-    return environment.from_string(text)
+
+
+def _given_template(source: Source, given: str | os.PathLike[str]) -> str:
+    """Read the `chat_template` option: Jinja, a file, or the name of one of the checkpoint's templates."""
+    if isinstance(given, str) and ("{{" in given or "{%" in given):
+        return given
+    path = Path(given).expanduser()
+    if isinstance(given, str) and not os.path.isfile(path):
+        stored = _stored_templates(source)
+        if given in stored:
+            return stored[given]
+    return read_text(path)
 
 
 class ChatTemplate:
-    """A given template, else a fine-tune's prompt style, else the checkpoint's own template."""
+    """A given template, else a fine-tune's prompt style, else the checkpoint's own templates."""
 
     def __init__(self, source: Source, given: str | os.PathLike[str] | None) -> None:
-        self._where, self.text, self._style = source.name, None, None
+        self._where = source.name
+        self._style: str | None = None
+        self.named: dict[str, str] = {}
         if given is not None:
-            is_text = isinstance(given, str) and ("{{" in given or "{%" in given)
-            self.text = str(given) if is_text else read_text(Path(given).expanduser())
+            self.named["default"] = _given_template(source, given)
         elif "prompt_style.yaml" in source:
             self._style = str(source.settings("prompt_style.yaml").get("class_path"))
-            self.text = _STYLES.get(self._style)
-        elif "chat_template.jinja" in source:
-            self.text = read_text(source.path("chat_template.jinja"))
+            if self._style in _STYLES:
+                self.named["default"] = _STYLES[self._style]
         else:
-            stored = source.settings("tokenizer_config.json").get("chat_template")
-            if isinstance(stored, list):
-                stored = {entry["name"]: entry["template"] for entry in stored}.get("default")
-            self.text = stored
+            self.named = _stored_templates(source)
 
     def __bool__(self) -> bool:
         """Whether the checkpoint wants its prompts styled, even in a style that we do not know."""
-        return bool(self.text or self._style)
+        return bool(any(self.named.values()) or self._style)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_compiled"}
+    @property
+    def text(self) -> str | None:
+        """The default template."""
+        return self.named.get("default")
+
+    def select(self, *, with_tools: bool) -> str | None:
+        """Get the template for a request. The one named `tool_use` is for those that offer tools."""
+        if with_tools and "tool_use" in self.named:
+            return self.named["tool_use"]
+        return self.text
 
     @property
     def writes_special_tokens(self) -> bool:
         """Chat templates spell out the start token; prompt styles leave it to the tokenizer."""
         return self._style is None
 
-    @cached_property
-    def _compiled(self) -> Any:
-        try:
-            return _compile(self.text or "")
-        except Exception as error:  # Jinja's own, or Python's for what Jinja makes of it
-            raise LitgenError(f"The chat template cannot be compiled: {error}") from None
-
-    def check(self) -> None:
-        if self._style and not self.text:
+    def _required(self, *, with_tools: bool) -> str:
+        if text := self.select(with_tools=with_tools):
+            return text
+        if self._style:
             raise LitgenError(
                 f"{self._where} was tuned with the prompt style {self._style}, which litgen does not know. "
                 "Give its format as chat_template, or style the prompt yourself and use --prompt_style raw."
             )
-        if not self.text:
-            raise LitgenError(f"{self._where} has no chat template. Give one as chat_template, or use a raw prompt.")
-        self._compiled  # noqa: B018  # for its errors
+        if self:
+            names = ", ".join(sorted(self.named))
+            raise LitgenError(f"{self._where} has no default chat template. Set chat_template to one of {names}.")
+        raise LitgenError(f"{self._where} has no chat template. Give one as chat_template, or use a raw prompt.")
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        self.check()
+    def check(self) -> None:
+        """Raise an error unless there is a default template that compiles."""
+        _compiled(self._required(with_tools=False))
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, object]) -> str:
+        """Render cleaned messages, up to where the model goes on."""
+        text = self._required(with_tools=variables.get("tools") is not None)
+        template = _compiled(text)
         for role in {message["role"] for message in messages} - set(_ROLES):
-            if not any(f"{quote}{role}{quote}" in str(self.text) for quote in "'\""):
+            if not any(f"{quote}{role}{quote}" in text for quote in "'\""):
                 raise LitgenError(f"The role {role!r} is unknown to the chat template. Use one of {', '.join(_ROLES)}.")
-        try:
-            return self._compiled.render(
-                {"tools": None, "documents": None, **variables}, messages=messages, add_generation_prompt=True
-            )
-        except Exception as error:  # a template is a program, and can fail as any other
-            raise LitgenError(f"The chat template failed: {error}") from None
 
+        context = {"tools": None, "documents": None, **variables}
+        prefill_by_default = ends_with_prefill(messages) and "add_generation_prompt" not in context
+        prefill = bool(context.pop("continue_final_message", prefill_by_default))
+        if context.setdefault("add_generation_prompt", not prefill) and prefill:
+            raise LitgenError("continue_final_message and add_generation_prompt cannot both be true.")
 
-def clean_messages(messages: Any) -> list[dict[str, Any]]:
-    """Check a conversation, and join content that is given as a list of text parts."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise LitgenError("A conversation is a list of messages, each with a role and content.")
-    cleaned = []
-    for number, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise LitgenError(f"Message {number} must have a role and content.")
-        content = message.get("content")
-        if isinstance(content, list) and all(
-            isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
-        ):
-            content = "".join(part["text"] for part in content)
-        if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-            raise LitgenError(f"The content of message {number} must be text.")
-        cleaned.append({**message, "content": content})
-    return cleaned
+        def run(messages: Sequence[Message]) -> str:
+            try:
+                return template.render(context, messages=messages)
+            except Exception as error:  # a template is a program, and can fail as any other
+                raise LitgenError(f"The chat template failed: {error}") from None
 
-
-def is_conversation(value: Any) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
-
-
-def conversation(prompt: str, system: str | None) -> list[Message]:
-    return [*([] if system is None else [{"role": "system", "content": system}]), {"role": "user", "content": prompt}]
-
-
-def continues_final_message(messages: Sequence[Message]) -> bool:
-    """Whether the answer carries on the last message, which is so if that is the assistant's text and calls no tool."""
-    final = messages[-1]
-    return final.get("role") == "assistant" and bool(final.get("content")) and not final.get("tool_calls")
+        return render_conversation(run, messages, prefill=prefill, check_lost="content" in text)

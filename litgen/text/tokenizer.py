@@ -1,18 +1,20 @@
-"""A checkpoint's `tokenizer.json`, its chat template and its end tokens."""
+"""Text and conversations to token ids, and ids back to text."""
 
 import os
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import tokenizers
 
 from litgen.errors import LitgenError
 from litgen.options import LoadOptions
-from litgen.source import BPE_FILES, Source, as_source, read_text
-from litgen.text.template import ChatTemplate, Message, clean_messages
+from litgen.source import Source, as_source
+from litgen.text.messages import Message, clean_messages, plain_data
+from litgen.text.template import ChatTemplate
+from litgen.text.tokenizer_loading import load_tokenizer
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -31,39 +33,8 @@ def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool
     return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
 
-def _byte_level_bpe(files: list[str], settings: dict[str, Any], named: dict[str, str]) -> tokenizers.Tokenizer:
-    """GPT-2's kind of tokenizer, from the two files that repositories had before `tokenizer.json`."""
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(*files))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")))
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    for index, token in sorted((int(key), value) for key, value in settings.get("added_tokens_decoder", {}).items()):
-        tokenizer.add_tokens([tokenizers.AddedToken(**token)])
-        if tokenizer.token_to_id(token["content"]) != index:
-            raise LitgenError(f"{token['content']} is not token {index}, as tokenizer_config.json says")
-    tokenizer.add_special_tokens([token for token in named.values() if tokenizer.token_to_id(token) is not None])
-    if settings.get("add_bos_token"):
-        start = [(named["bos_token"], tokenizer.token_to_id(named["bos_token"]))]
-        tokenizer.post_processor = tokenizers.processors.TemplateProcessing([start[0][0], "$A"], special_tokens=start)
-    return tokenizer
-
-
-def _read(source: Source, settings: dict[str, Any], named: dict[str, str]) -> tokenizers.Tokenizer:
-    is_gpt2s = str(settings.get("tokenizer_class") or "GPT2").startswith("GPT2")  # others split words differently
-    if "tokenizer.json" in source:
-        read = partial(tokenizers.Tokenizer.from_str, read_text(source.path("tokenizer.json")))
-    elif is_gpt2s and all(file in source for file in BPE_FILES):
-        read = partial(_byte_level_bpe, [str(source.path(file)) for file in BPE_FILES], settings, named)
-    else:
-        name = (source.companion or source).name
-        raise LitgenError(f"{name} has no tokenizer.json. Set tokenizer to a Hub id or folder that has one.")
-    try:
-        return read()
-    except Exception as error:  # the library has no error class of its own
-        raise LitgenError(f"Cannot parse the tokenizer files of {source.name}: {error}") from None
-
-
 class Tokenizer:
-    """Text to token ids and back, exactly as the checkpoint's `tokenizer.json` says."""
+    """Text to token ids and back, as transformers reads the checkpoint's files."""
 
     def __init__(
         self,
@@ -75,17 +46,10 @@ class Tokenizer:
         self.source = source = as_source(checkpoint, LoadOptions(revision=revision))
         self.template = ChatTemplate(source, chat_template)
 
-        settings = source.settings("special_tokens_map.json") | {
-            name: value for name, value in source.settings("tokenizer_config.json").items() if value is not None
-        }
-        named = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
-        self._named = {
-            name: value for name, value in named.items() if name.endswith("_token") and isinstance(value, str)
-        }
-        self._tokenizer = _read(source, settings, self._named)
-        self._tokenizer.no_truncation()  # left over from training in some files
-        self._tokenizer.no_padding()
-        self.bos_id, self.eos_id = (self.token_to_id(self._named.get(name, "")) for name in ("bos_token", "eos_token"))
+        self._tokenizer, self.named_tokens = load_tokenizer(source)
+        self._splits_special_tokens = bool(source.settings("tokenizer_config.json").get("split_special_tokens"))
+        self.bos_id = self.token_to_id(self.named_tokens.get("bos_token", ""))
+        self.eos_id = self.token_to_id(self.named_tokens.get("eos_token", ""))
         self._added: dict[int, Any] = self._tokenizer.get_added_tokens_decoder()
         self.vocab_size: int = max(self._tokenizer.get_vocab_size(False), max(self._added, default=0) + 1)
 
@@ -95,6 +59,8 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if not isinstance(text, str):
             raise LitgenError(f"Only a string can be encoded, not {type(text).__name__}.")
+        if self._splits_special_tokens:  # set here, since a copy or a pickle of the backend forgets it
+            self._tokenizer.encode_special_tokens = True
         return _encode(self._tokenizer, text, add_special_tokens)
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
@@ -116,25 +82,29 @@ class Tokenizer:
         self, messages: Sequence[Message], *, max_characters: int | None = None, **variables: Any
     ) -> list[int]:
         """The prompt that asks for the assistant's next turn. A special token spelt out in a message stays text."""
-        mark, hidden = secrets.token_hex(16), []
+        mark = secrets.token_hex(16)
+        hidden: list[str] = []
 
         def hide(found: re.Match[str]) -> str:
             hidden.append(found[0])
             return f"{mark}{len(hidden) - 1}{mark}"
 
         messages, variables = _map_strings(
-            [clean_messages(messages), variables], lambda text: self._special_pattern.sub(hide, text)
+            [clean_messages(messages), plain_data(variables)], lambda text: self._special_pattern.sub(hide, text)
         )
-        text = self.template.render(messages, self._named | variables)
+        text = self.template.render(messages, self.named_tokens | variables)
         check_size(text, max_characters)
         add_special_tokens = not self.template.writes_special_tokens
-        if not hidden:
-            return self.encode(text, add_special_tokens=add_special_tokens)
+
+        def restore(text: str) -> str:
+            return re.sub(rf"{mark}(\d+){mark}", lambda found: hidden[int(found[1])], text)
+
+        if not hidden or self._splits_special_tokens:
+            return self.encode(restore(text), add_special_tokens=add_special_tokens)
         # The special tokens that are left are the template's own. Only they get the aliases that mean a special token.
         tokenizer, aliases, originals = self._aliased
         text = self._special_pattern.sub(lambda found: aliases[found[0]], text)
-        text = re.sub(rf"{mark}(\d+){mark}", lambda found: hidden[int(found[1])], text)
-        return [originals.get(token, token) for token in _encode(tokenizer, text, add_special_tokens)]
+        return [originals.get(token, token) for token in _encode(tokenizer, restore(text), add_special_tokens)]
 
     @cached_property
     def _special(self) -> dict[int, Any]:
