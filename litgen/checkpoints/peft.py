@@ -1,48 +1,93 @@
 """A LoRA adapter as PEFT saves it. Every variant that we do not follow is refused by name."""
 
 import math
-import os
 import re
+import warnings
 from typing import Any
 
 from litgen.checkpoints.files import StoredTensor
+from litgen.checkpoints.names import strip_wrapper_prefixes
 from litgen.checkpoints.tensors import open_tensors
 from litgen.errors import LitgenError
 from litgen.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 
-# Followed, or of no consequence once the adapter is trained. Any other setting must be off.
+# Followed, or of no consequence once the adapter is trained.
 _UNDERSTOOD = {
     "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "target_modules", "exclude_modules",
     "layers_to_transform", "layers_pattern", "modules_to_save", "fan_in_fan_out", "base_model_name_or_path", "revision",
     "auto_mapping", "inference_mode", "lora_dropout", "megatron_core", "qalora_group_size", "peft_version",
-    "eva_config", "runtime_config", "ensure_weight_tying",
+    "eva_config", "runtime_config", "ensure_weight_tying", "modules_to_tie", "target_modules_to_tie",
+    "trainable_token_indices", "loftq_config", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr", "training_config",
+    "use_gradient_checkpointing", "use_cache",
 }  # fmt: skip
+# Any other setting that reads like one of PEFT's variants must be off. The rest is what training tools note down.
+_VARIANT = re.compile(r"^use_|_config$|lora|variant|scal|rank|alpha|^layer|^target_")
 _CHOICES = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM", None),
     "bias": ("none", None),
     "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal"),  # the others rewrite the base weights
 }
+# PEFT drops the adapter's name when it saves, but a state dict that was saved by hand has it.
+_ADAPTER_NAME = re.compile(r"(\.(?:lora_(?:embedding_)?[AB]|modules_to_save|trainable_tokens_delta))\.default\b")
 _REPACKAGED = re.compile(r"^meta-|-(hf|unsloth|bnb|gptq|awq|fp8|quantized)\b.*")
 
 
 class PeftAdapter:
-    def __init__(self, checkpoint: str | os.PathLike[str]) -> None:
-        self.source = source = Source(checkpoint)
-        weights = next((file for file in ADAPTER_WEIGHTS if file in source), None)
-        if ADAPTER_CONFIG not in source or weights is None:
+    def __init__(self, source: Source) -> None:
+        weights = source.adapter_weights
+        if weights is None:
             raise LitgenError(
                 f"{source.name} is not a PEFT adapter: it needs {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS[0]}."
             )
-        self.name, self.files, self.settings = source.name, [ADAPTER_CONFIG, weights], source.settings(ADAPTER_CONFIG)
+        self.source = source
+        self.name = source.name
+        self.settings = source.settings(ADAPTER_CONFIG)
+        self._weights = weights
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        unknown = []
         for name, value in ({"peft_type": None} | self.settings).items():
-            if value not in _CHOICES[name] if name in _CHOICES else value and name not in _UNDERSTOOD:
+            if name in _CHOICES:
+                is_supported = value in _CHOICES[name]
+            elif not value or name in _UNDERSTOOD:
+                continue
+            else:
+                is_supported = not _VARIANT.search(name)
+                unknown.append(name)
+            if not is_supported:
                 raise LitgenError(f"The adapter {self.name} sets {name} to {value!r:.80}, which is not supported.")
+        if unknown:
+            warnings.warn(
+                f"The adapter {self.name} sets {', '.join(unknown)}, which PEFT does not define. It is passed over.",
+                stacklevel=2,
+            )
 
     def tensors(self) -> dict[str, StoredTensor]:
         """By their names in transformers' model."""
-        stored = open_tensors(self.source, self.files[1:])
-        return {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
+        tensors = {}
+        for stored_name, tensor in open_tensors(self.source, [self._weights]).items():
+            name = strip_wrapper_prefixes(stored_name).removeprefix("base_model.model.")
+            tensors[_ADAPTER_NAME.sub(r"\1", name)] = tensor
+        return tensors
+
+    def has_own_copy(self, module: str) -> bool:
+        """Tell whether a module was trained as a copy, which leaves a weight that is tied to it as it was."""
+        if self.settings.get("ensure_weight_tying"):
+            return False
+        return module.endswith(tuple(map(str, self.settings.get("modules_to_save") or ())))
+
+    def trained_tokens(self, module: str) -> list[int]:
+        """List the rows of an embedding or head that `trainable_token_indices` replaces."""
+        indices = self.settings.get("trainable_token_indices")
+        if isinstance(indices, dict):
+            # A tied head that is not listed shares the embedding's indices.
+            matching = [rows for name, rows in indices.items() if module.endswith(name)]
+            indices = next(iter(matching or indices.values()), None)
+        if not isinstance(indices, list) or not all(type(index) is int for index in indices):
+            raise LitgenError(f"The adapter {self.name} has trained tokens, but no trainable_token_indices for them.")
+        return indices
 
     def _for_module(self, module: str, name: str, patterns: str) -> Any:
         overrides = (self.settings.get(patterns) or {}).items()
@@ -75,7 +120,7 @@ class PeftAdapter:
     def check_base(self, base: Source) -> None:
         """Models of one shape can be told apart only by name, and only Hub ids are names."""
         trained_on = str(self.settings.get("base_model_name_or_path"))
-        names = {_REPACKAGED.sub("", name.rpartition("/")[2].lower()) for name in (trained_on, base.name)}
+        names = {_REPACKAGED.sub("", name.rpartition("/")[2].lower()) for name in (trained_on, base.repo_name)}
         if base.on_hub and re.fullmatch(r"\w[\w.-]*/[\w.-]+", trained_on) and len(names) > 1:
             raise LitgenError(
                 f"The adapter {self.name} was trained on {trained_on}, not {base.name}. "

@@ -151,17 +151,15 @@ class Parallel:
 
     def _load(self, weights: Source | torch.dtype, options: LoadOptions, merged: Adapter | None) -> None:
         plan, calls = self.plan, {}
-        settings = {
-            "precision": options.precision,
-            "quantize": options.quantize,
-            "merge_adapter": (merged and merged.checkpoint) or None,
-        }
+        settings = {"precision": options.precision, "quantize": options.quantize}
+        adapter = merged and merged.source and merged.source.address
         checkpoint = weights.address if isinstance(weights, Source) else str(weights).removeprefix("torch.")
         for rank in self.crew.lines:
             blocks = plan.stages[rank // self._width].blocks
             calls[rank] = self.crew.ask(
                 rank, "load", config=asdict(self.share.model.config), checkpoint=checkpoint, options=settings,
                 blocks=[blocks.start, blocks.stop], length=plan.length, pools=plan.pools, bounds=self._bounds,
+                adapter=adapter,
             )  # fmt: skip
         self.share.load(weights, options, plan.root, merged, lambda: self.crew.check(calls))
         self.share.model.max_seq_length = plan.length
@@ -179,7 +177,7 @@ class Parallel:
     def prepare(self, model: GPT, slots: int, added: Mapping[int, Adapter], removed: set[int]) -> Callable[[], None]:
         """As `placement.adapters.prepare`, on every rank."""
         make = prepare(model, slots, {slot: self.share.adapter(adapter) for slot, adapter in added.items()}, removed)
-        names = {slot: adapter.checkpoint for slot, adapter in added.items()}
+        names = {slot: adapter.source and adapter.source.address for slot, adapter in added.items()}
         self.crew.answers(
             self.crew.ask_all("prepare", slots=slots, added=names, removed=list(removed)), may_refuse=True
         )

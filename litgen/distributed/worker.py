@@ -25,7 +25,7 @@ from litgen.ops.streams import Lane
 from litgen.options import LoadOptions
 from litgen.placement.adapter_matching import read_adapter
 from litgen.placement.adapters import prepare
-from litgen.placement.build import adapter_to_merge
+from litgen.placement.build import adapter_to_merge, resize_for_adapter
 from litgen.placement.shares import Share
 from litgen.source import Source
 
@@ -63,23 +63,27 @@ class Worker:
 
     def load(
         self, config: dict[str, Any], checkpoint: list[Any] | str, options: dict[str, Any], blocks: list[int],
-        length: int, pools: dict[str, int], bounds: list[int],
+        length: int, pools: dict[str, int], bounds: list[int], adapter: list[Any] | None,
     ) -> None:  # fmt: skip
         """`checkpoint` is a source's address, or the dtype for random weights."""
         weights = Source(*checkpoint) if isinstance(checkpoint, list) else getattr(torch, checkpoint)
+        if adapter is not None:
+            weights = weights.with_adapter(Source(*adapter))
         self._source, self._bounds = weights if isinstance(weights, Source) else None, Bounds(*bounds)
         self._share = share = Share(Config(**config), range(*blocks), False, self._shard)
         loading = LoadOptions(**options)
+        resize_for_adapter(share.whole, self._source)
         merged = adapter_to_merge(share.whole, self._source, loading)
         share.load(weights, loading, self._device, merged)
         share.model.max_seq_length = length
         share.model.lend_kv_cache(self, pools)
         self._lane = Lane(self._device)
 
-    def prepare(self, slots: int, added: dict[str, str], removed: list[int]) -> None:
+    def prepare(self, slots: int, added: dict[str, list[Any]], removed: list[int]) -> None:
         share = self._share
         adapters = {
-            int(slot): share.adapter(read_adapter(share.whole, self._source, path)) for slot, path in added.items()
+            int(slot): share.adapter(read_adapter(share.whole, self._source, Source(*address)))
+            for slot, address in added.items()
         }
         self._make = prepare(share.model, slots, adapters, set(removed))
 

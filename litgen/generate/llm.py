@@ -12,6 +12,7 @@ import torch
 from litgen.engine.engine import Engine
 from litgen.engine.request import Request
 from litgen.errors import LitgenError
+from litgen.generate.adapter_text import warn_if_text_differs
 from litgen.generate.completion import Completion, Generation
 from litgen.generate.prompts import Conversation, Prompt, RequestMaker, is_token_list, plain
 from litgen.generate.sequentially import unwrap
@@ -155,6 +156,8 @@ class LLM:
         self._source = source
         if adapters:
             try:
+                for name, adapter in adapters.items():
+                    warn_if_text_differs(name, adapter, tokenizer)
                 self.engine.add_adapters(adapters)
             except BaseException:
                 self.close()
@@ -202,9 +205,14 @@ class LLM:
         """Queue a prompt or a conversation and return at once, with a handle for each sample."""
         return self._submit(self._make([prompt], params))
 
-    def start_all(self, prompts: Sequence[Prompt], params: Params, *, grammar: str | None = None) -> list[Generation]:
-        """Queue all the prompts or none. `grammar` is in llguidance's dialect of Lark."""
-        return self._submit(self._make(prompts, params, grammar))
+    def start_all(
+        self, prompts: Sequence[Prompt], params: Params, *, grammar: str | None = None, starts_answer: bool = False
+    ) -> list[Generation]:
+        """Queue all the prompts or none.
+
+        `grammar` is in llguidance's dialect of Lark. `starts_answer` says that the prompts open an assistant's turn.
+        """
+        return self._submit(self._make(prompts, params, grammar, starts_answer))
 
     def encode_chat(self, messages: Conversation, **variables: Any) -> list[int]:
         """The prompt that `chat` would make. `variables`, such as `tools`, go to the template."""
@@ -223,7 +231,9 @@ class LLM:
         """Load a PEFT adapter, also while requests run. If that fails, nothing changes."""
         self.engine.adapters.check_free(name)
         whole = unwrap(self.model if self.parallel is None else self.parallel.whole)
-        self.engine.add_adapters({name: read_adapter(whole, self._source, checkpoint)})
+        adapter = read_adapter(whole, self._source, checkpoint)
+        warn_if_text_differs(name, adapter, self.tokenizer)
+        self.engine.add_adapters({name: adapter})
 
     def remove_adapter(self, name: str) -> None:
         """Requests that already have the adapter finish with it."""
@@ -239,7 +249,8 @@ class LLM:
         if self.parallel is not None and self._source is not None:  # each rank's share is read again, as it was loaded
             saving.save_checkpoint(self._source, self.tokenizer, self._loading, self._ranks, output, settings)
             return
-        source, adapter = self._source or self.tokenizer.source, self._loading.merge_adapter
+        source = self._source or self.tokenizer.source
+        adapter = source.adapter and source.adapter.address[0]
         saving.write([saving.entries_in_memory(model)], model.config, self.tokenizer, source, output, settings, adapter)
 
     def close(self) -> None:
@@ -255,7 +266,9 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _make(self, inputs: Sequence[Any], params: Params, grammar: str | None = None) -> list[Request]:
+    def _make(
+        self, inputs: Sequence[Any], params: Params, grammar: str | None = None, starts_answer: bool = False
+    ) -> list[Request]:
         if self.engine.closed:
             raise LitgenError("This LLM is closed.")
         each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(inputs)
@@ -264,7 +277,7 @@ class LLM:
         requests = []
         for index, (prompt, own) in enumerate(zip(inputs, each, strict=True)):
             try:
-                requests += self._requests.make(prompt, own, self.engine.adapters, grammar)
+                requests += self._requests.make(prompt, own, self.engine.adapters, grammar, starts_answer=starts_answer)
             except LitgenError as error:
                 raise LitgenError(f"Input {index}: {error}" if len(inputs) > 1 else str(error)) from None
         return requests

@@ -1,13 +1,15 @@
 """Match a PEFT adapter's tensors to a model's modules, accounting for every one."""
 
 import os
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from litgen.checkpoints.names import is_unused_part
 from litgen.checkpoints.peft import PeftAdapter
 from litgen.checkpoints.saved import MERGED, open_saved
 from litgen.errors import LitgenError
@@ -22,14 +24,20 @@ from litgen.placement.forms import EMBEDDING, HEAD, Form, own_weights
 from litgen.placement.matching import Piece, shortener, some, spellings
 from litgen.source import Source
 
+_VOCABULARY_MODULES = ("transformer.wte", "lm_head")
+# Where PEFT's wrappers keep a whole weight: a copy that was trained, or the base model's own tensor.
+_OWN_COPY = ("", ".modules_to_save")
+_BASE_COPY = (".base_layer", ".original_module", ".token_adapter.base_layer")
+
 
 @dataclass
 class Adapter:
     """What an adapter changes, on the host and in our layout."""
 
-    checkpoint: str  # by which another process finds it
+    source: Source | None  # `None` if it was saved within a checkpoint
     updates: dict[str, Update] = field(default_factory=dict)  # by module
     replacements: dict[str, list[tuple[int, Tensor]]] = field(default_factory=dict)  # by weight: rows, from an index on
+    vocab_size: int | None = None  # if it has fewer tokens than the model
 
     @property
     def modules(self) -> set[str]:
@@ -38,16 +46,41 @@ class Adapter:
     def forms(self, model: GPT, label: str) -> dict[str, Form]:
         """What it takes beside the model, under names that tell the planner which block holds each."""
         sizes = {name: update.down.numel() + update.up.numel() for name, update in self.updates.items()}
-        sizes |= {name: own_weights(model, tied=True)[name].shape.numel() for name in self.replacements}
+        weights = own_weights(model, tied=True)
+        sizes |= {name: weights[name].shape.numel() for name in self.replacements}
         return {f"{name}.{label}": Form((size,), torch.float32) for name, size in sizes.items()}
 
 
 class _Reader:
     def __init__(self, model: GPT, peft: PeftAdapter, family: Family) -> None:
-        self._model, self._peft, self._family, self._short = model, peft, family, shortener(family)
-        self._tensors = {self._short(name): (name, tensor) for name, tensor in peft.tensors().items()}
-        self._targets = [f".{self._short(target)}" for target in peft.targets_in_every_block()]
-        self.adapter, self._unused, self._missing = Adapter(str(peft.source.address[0])), set(self._tensors), set[str]()
+        self._model = model
+        self._peft = peft
+        self._family = family
+        shorten = shortener(family)
+        self._tensors = {shorten(name): (name, tensor) for name, tensor in peft.tensors().items()}
+        self._targets = [f".{shorten(target)}" for target in peft.targets_in_every_block()]
+        self._unused = set(self._tensors)
+        self._missing: set[str] = set()
+        self._ends = {name: self._stored_modules(name) for name in (EMBEDDING, HEAD)}
+        self.adapter = Adapter(peft.source)
+
+    def _stored_modules(self, name: str) -> list[str]:
+        """List what the family calls the module of the embedding or the head."""
+        shape = tuple(own_weights(self._model, tied=True)[name].shape)
+        ways = spellings(name, shape, self._family, self._model.config)
+        return [pieces[0].name.removesuffix(".weight") for pieces, _ in ways]
+
+    def vocab_size(self) -> int | None:
+        """Return the rows of the embedding or head that the adapter saved, if it saved either."""
+        for module in (*self._ends[EMBEDDING], *self._ends[HEAD]):
+            for key in self._saved_forms(module, "weight"):
+                return self._tensors[key][1].shape[0]
+        return None
+
+    def _saved_forms(self, module: str, kind: str) -> list[str]:
+        """List the adapter's whole copies of a weight, the one that its forward pass uses first."""
+        keys = (f"{module}{wrapper}.{kind}" for wrapper in (*_OWN_COPY, *_BASE_COPY))
+        return [key for key in keys if key in self._tensors]
 
     def _refuse(self, problem: str) -> LitgenError:
         return LitgenError(f"The adapter {self._peft.name} {problem}. Is it for another base model?")
@@ -78,37 +111,98 @@ class _Reader:
             return Update(down[:, rows], up)
         return Update(down, F.pad(up[:, rows], (start, shape[0] - start - piece.taken)))
 
-    def _replacement(self, name: str, piece: Piece, start: int, shape: tuple[int, ...], transposed: bool) -> None:
+    def _replace(self, name: str, piece: Piece, start: int, shape: tuple[int, ...], transposed: bool) -> None:
+        """Take a weight that the adapter saved whole."""
         module, _, kind = piece.name.rpartition(".")
-        for key in filter(self._tensors.__contains__, (piece.name, f"{module}.base_layer.{kind}")):
-            values = self._take(key, shape[::-1]).T if transposed else self._take(key, (piece.size, *shape[1:]))
-            values = values if piece.rows is None else values[torch.from_numpy(piece.rows)]
-            # PEFT writes a base layer into the model's own tensor, and so into both ends of a tied one.
-            is_shared = key != piece.name and name in (EMBEDDING, HEAD) and self._model.is_tied
-            for changed in (EMBEDDING, HEAD) if is_shared else (name,):
-                self.adapter.replacements.setdefault(changed, []).append((start, values))
+        if not (keys := self._saved_forms(module, kind)):
+            return
+        self._unused.difference_update(keys)
+        stored_shape = (piece.size, *shape[1:])
+        values = self._take(keys[0], shape[::-1]).T if transposed else self._take(keys[0], stored_shape)
+        if piece.rows is not None:
+            values = values[torch.from_numpy(piece.rows)]
+        self.adapter.replacements.setdefault(name, []).append((start, values))
 
-    def read(self) -> Adapter:
-        for name, weight in own_weights(self._model, tied=True).items():
-            path, shape, updates = name.rpartition(".")[0], tuple(weight.shape), []
+    def _share_tied_weight(self, shape: tuple[int, ...]) -> None:
+        """Give one end of a tied model what was saved for the other, unless that was trained as a copy."""
+        replacements = self.adapter.replacements
+        for saved, other in ((EMBEDDING, HEAD), (HEAD, EMBEDDING)):
+            if other in replacements:
+                continue
+            for module in self._ends[saved]:
+                for key in self._saved_forms(module, "weight"):
+                    wrapper = key.removeprefix(module).removesuffix(".weight")
+                    full_name = self._tensors[key][0].removesuffix(f"{wrapper}.weight")
+                    if wrapper in _BASE_COPY or not self._peft.has_own_copy(full_name):
+                        replacements.setdefault(other, [(0, self._take(key, shape))])
+
+    def _trained_tokens(self, name: str, shape: tuple[int, ...]) -> list[tuple[int, Tensor]]:
+        """Read the single rows of the embedding or head that `trainable_token_indices` trained."""
+        for module in self._ends[name]:
+            key = f"{module}.token_adapter.trainable_tokens_delta"
+            if key in self._tensors:
+                indices = self._peft.trained_tokens(self._tensors[key][0].rpartition(".token_adapter")[0])
+                if not all(0 <= index < shape[0] for index in indices):
+                    raise self._refuse(f"trained token {max(indices)}, in a vocabulary of {shape[0]}")
+                rows = self._take(key, (len(indices), shape[1]))
+                return list(zip(indices, rows.split(1), strict=True))
+        return []
+
+    def _read_ends(self, shape: tuple[int, ...]) -> None:
+        """Read what concerns the embedding and the head together."""
+        tokens = {name: self._trained_tokens(name, shape) for name in (EMBEDDING, HEAD)}
+        if self._model.is_tied:
+            self._share_tied_weight(shape)
+            tokens[HEAD] = tokens[HEAD] or tokens[EMBEDDING]
+        for name, rows in tokens.items():
+            if rows:
+                self.adapter.replacements.setdefault(name, []).extend(rows)
+
+    def read(self, vocab_size: int) -> Adapter:
+        """Read the adapter, which was trained with `vocab_size` rows in its embedding and head."""
+        weights = own_weights(self._model, tied=True)
+        for name, weight in weights.items():
+            path = name.rpartition(".")[0]
             module = self._model.get_submodule(path)
-            ways = spellings(name, shape, self._family, self._model.config) if isinstance(module, Adaptable) else []
-            for pieces, transposed in ways:
+            if not isinstance(module, Adaptable):
+                continue
+            shape = tuple(weight.shape)
+            if path in _VOCABULARY_MODULES:
+                shape = (vocab_size, *shape[1:])
+            updates = []
+            for pieces, transposed in spellings(name, shape, self._family, self._model.config):
                 start = 0
                 for piece in pieces:
-                    self._replacement(name, piece, start, shape, transposed)
+                    self._replace(name, piece, start, shape, transposed)
                     if len(shape) == 2:
                         updates.append(self._update(piece, start, shape, isinstance(module, Embedding)))
                     start += piece.taken
             if found := [update for update in updates if update is not None]:
                 self.adapter.updates[path] = Update(*map(torch.cat, zip(*found, strict=True)))
-        if self._unused:
-            raise self._refuse(
-                f"has tensors that apply to nothing here: {some(sorted(self._tensors[n][0] for n in self._unused))}"
-            )
+        self._read_ends((vocab_size, weights[EMBEDDING].shape[1]))
+        self._check_complete()
+        return self.adapter
+
+    def _check_complete(self) -> None:
+        unused = sorted(self._tensors[name][0] for name in self._unused)
+        if unexplained := [name for name in unused if not is_unused_part(name)]:
+            raise self._refuse(f"has tensors that apply to nothing here: {some(unexplained)}")
         if self._missing or not self.adapter.modules:
             raise self._refuse(f"has no tensors for {some(sorted(self._missing)) or 'any module'}")
-        return self.adapter
+        if unused:
+            warnings.warn(
+                f"The adapter {self._peft.name} has tensors for parts that are not run: {some(unused)}.", stacklevel=2
+            )
+
+
+def _pad_vocabulary(adapter: Adapter, vocab_size: int, model_rows: int) -> None:
+    """Fit an adapter that cut the vocabulary short to a model that keeps all its rows, for other requests."""
+    padding = (0, model_rows - vocab_size)
+    if update := adapter.updates.get("transformer.wte"):
+        adapter.updates["transformer.wte"] = Update(F.pad(update.down, padding), update.up)
+    if update := adapter.updates.get("lm_head"):
+        adapter.updates["lm_head"] = Update(update.down, F.pad(update.up, padding))
+    adapter.vocab_size = vocab_size
 
 
 def saved_adapter(source: Source | None) -> Adapter | None:
@@ -118,7 +212,7 @@ def saved_adapter(source: Source | None) -> Adapter | None:
         return None
     tensors = open_saved(source)
     return Adapter(
-        "", {path: Update(*(tensors[path + end].read().float().clone() for end in MERGED)) for path in paths}
+        None, {path: Update(*(tensors[path + end].read().float().clone() for end in MERGED)) for path in paths}
     )
 
 
@@ -126,20 +220,43 @@ def read_adapters(model: Decoder, base: Source | None, options: AdapterOptions) 
     return {name: read_adapter(model, base, checkpoint) for name, checkpoint in (options.adapters or {}).items()}
 
 
-def read_adapter(model: Decoder, base: Source | None, checkpoint: str | os.PathLike[str]) -> Adapter:
-    """`base` is the checkpoint that the model came from, if that is known."""
+def _readers(model: Decoder, base: Source | None, source: Source) -> Iterator[_Reader]:
+    """Yield a reader for the base's family, or for each family if that is unknown, since the names tell the layout."""
     if not isinstance(model, GPT):
         raise LitgenError(f"adapters are not supported on the general path, which {type(model.module).__name__} takes.")
-    peft = PeftAdapter(checkpoint)
-    if peft.settings.get("ensure_weight_tying") and model.is_tied:
-        raise LitgenError(f"The adapter {peft.name} sets ensure_weight_tying, which is not supported.")
+    peft = PeftAdapter(source)
+    families = list(FAMILIES.values())
     if base is not None:
         peft.check_base(base)
-    is_known = base is not None and not base.is_litgpt and not base.manifest and is_native(base)
-    errors: list[Any] = []
-    for family in [family_of(base)[0]] if base is not None and is_known else FAMILIES.values():  # names tell the layout
+        if not base.is_litgpt and not base.manifest and is_native(base):
+            families = [family_of(base)[0]]
+    for family in families:
+        yield _Reader(model, peft, family)
+
+
+def trained_vocab_size(model: Decoder, base: Source, source: Source) -> int | None:
+    """Return the rows that the embedding had in training, if the adapter shows them."""
+    return next(filter(None, (reader.vocab_size() for reader in _readers(model, base, source))), None)
+
+
+def read_adapter(model: Decoder, base: Source | None, checkpoint: str | os.PathLike[str] | Source) -> Adapter:
+    """Read a PEFT adapter for `model`. `base` is the checkpoint that the model came from, if that is known."""
+    source = checkpoint if isinstance(checkpoint, Source) else Source(checkpoint)
+    model_rows = model.config.padded_vocab_size
+    errors = []
+    for reader in _readers(model, base, source):
+        vocab_size = reader.vocab_size() or model_rows
+        if vocab_size > model_rows:
+            raise LitgenError(
+                f"The adapter {source.name} grew the vocabulary from {model_rows} to {vocab_size} tokens, so it cannot "
+                "share the base model with other requests. Give it as the checkpoint, or as merge_adapter."
+            )
         try:
-            return _Reader(model, peft, family).read()
+            adapter = reader.read(vocab_size)
         except LitgenError as error:
             errors.append(error)
+            continue
+        if vocab_size < model_rows:
+            _pad_vocabulary(adapter, vocab_size, model_rows)
+        return adapter
     raise min(errors, key=lambda error: "apply to nothing" in str(error))

@@ -41,10 +41,22 @@ def _replaced(weight: Any, pieces: list[tuple[int, Tensor]]) -> Tensor | None:
     return whole
 
 
+def _masking_bias(head: Any, replaced: Tensor | None, vocab_size: int) -> Tensor:
+    """Build a bias for the head that rules out the tokens from `vocab_size` on."""
+    device = head.weight.device
+    bias = torch.zeros(len(head.weight), dtype=compute_dtype(device, head.weight.dtype), device=device)
+    if head.bias is not None:
+        bias.copy_(head.bias if replaced is None else replaced)
+    bias[vocab_size:] = torch.finfo(torch.float16).min / 2
+    return bias
+
+
 def _stand_in(module: Any, path: str, adapter: Adapter) -> nn.Module | None:
     """A copy of the module with the adapter's own weights, sharing the rest."""
     kinds = [kind for kind in ("weight", "bias") if f"{path}.{kind}" in adapter.replacements]
     changed = {kind: _replaced(getattr(module, kind), adapter.replacements[f"{path}.{kind}"]) for kind in kinds}
+    if path == "lm_head" and adapter.vocab_size is not None:
+        changed["bias"] = _masking_bias(module, changed.get("bias"), adapter.vocab_size)
     if all(weight is None for weight in changed.values()):
         return None
     twin = copy.copy(module)
@@ -78,18 +90,30 @@ def prepare(model: GPT, slots: int, added: Mapping[int, Adapter], removed: set[i
 
 
 def unties(adapter: Adapter) -> bool:
-    return bool({"transformer.wte", "lm_head"} & adapter.modules)
+    """Tell whether merging the adapter makes a tied head differ from the embedding."""
+    if {"transformer.wte", "lm_head"} & adapter.updates.keys():
+        return True
+    embedding = adapter.replacements.get(EMBEDDING, [])
+    head = adapter.replacements.get(HEAD, [])
+    if [start for start, _ in embedding] != [start for start, _ in head]:
+        return True
+    return not all(torch.equal(ours, theirs) for (_, ours), (_, theirs) in zip(embedding, head, strict=True))
 
 
 def merge(model: GPT, adapter: Adapter) -> None:
     """Fold the adapter into the weights. Beside packed ones, which would round it away, it stays separate."""
-    if model.is_tied and unties(adapter) and not isinstance(model.lm_head.weight, Packed):
+    stays_tied = model.is_tied and not unties(adapter)
+    if model.is_tied and not stays_tied and not isinstance(model.lm_head.weight, Packed):
         assign(model, HEAD, model.get_parameter(EMBEDDING).detach().clone())
     for name, pieces in adapter.replacements.items():
+        if name == HEAD and stays_tied:
+            continue
         path, _, kind = name.rpartition(".")
         old = getattr(model.get_submodule(path), kind)
         if (weight := _replaced(old, pieces)) is not None:
             assign(model, name, weight.to(old.dtype))
+    if stays_tied:
+        model.tie_head()
     for path, update in adapter.updates.items():
         module: Any = model.get_submodule(path)
         if isinstance(module.weight, Packed):

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -15,18 +16,18 @@ from litgen.model.general import General, build_on_meta
 from litgen.ops.memory import writing_weights
 from litgen.ops.transfer import copies_directly
 from litgen.options import LoadOptions
-from litgen.placement.adapter_matching import Adapter, read_adapter, saved_adapter
+from litgen.placement.adapter_matching import Adapter, read_adapter, saved_adapter, trained_vocab_size
 from litgen.placement.adapters import carry_merged, merge, unties
 from litgen.placement.devices import is_count, resolve_devices
 from litgen.placement.foreign import Foreign
-from litgen.placement.forms import EMBEDDING, HEAD, Forms, block_of, forms_on
+from litgen.placement.forms import EMBEDDING, HEAD, Forms, block_of, forms_on, own_weights
 from litgen.placement.hooks import join_blocks
 from litgen.placement.matching import some
 from litgen.placement.partition import chunk_sizes
 from litgen.placement.plan import Plan
 from litgen.placement.planner import Planner
 from litgen.placement.rooms import limits_of, rooms_for
-from litgen.placement.weights import Checkpoint, Loaded, Origin, Random
+from litgen.placement.weights import Checkpoint, Loaded, Origin, Random, assign
 from litgen.source import Source
 from litgen.values import spell_size
 
@@ -35,7 +36,30 @@ def model_on_meta(source: Source) -> Decoder:
     if not is_native(source):
         return build_on_meta(source)
     with torch.device("meta"):
-        return GPT(Config.from_checkpoint(source))
+        model = GPT(Config.from_checkpoint(source))
+    resize_for_adapter(model, source)
+    return model
+
+
+def resize_for_adapter(model: Decoder, source: Source | None) -> None:
+    """Give a model that is about to be loaded the vocabulary that the adapter to merge was trained with."""
+    if source is None or source.adapter is None:
+        return
+    rows = trained_vocab_size(model, source, source.adapter)
+    if rows is None:
+        return
+    assert isinstance(model, GPT)
+    source.vocab_size_override = rows
+    if rows == model.config.padded_vocab_size:
+        return
+    is_tied = model.is_tied
+    model.config = replace(model.config, vocab_size=rows, padded_vocab_size=rows)
+    for name, weight in own_weights(model, tied=True).items():
+        if name in (EMBEDDING, HEAD, "lm_head.bias"):
+            assign(model, name, torch.empty(rows, *weight.shape[1:], dtype=weight.dtype, device="meta"))
+    model.transformer.wte.num_embeddings = model.lm_head.out_features = rows
+    if is_tied:
+        model.tie_head()
 
 
 def origin_of(model: Any, source: Source | None, options: LoadOptions) -> Origin:
@@ -108,11 +132,32 @@ def adapter_to_merge(model: Decoder, source: Source | None, options: LoadOptions
     if options.merge_adapter is not None and source is None:
         raise LitgenError("merge_adapter needs a checkpoint, so that no adapter is merged into the same weights twice.")
     saved = saved_adapter(source)
-    if saved is not None and options.merge_adapter is not None:
+    if source is None or source.adapter is None:
+        return saved
+    if saved is not None:
         raise LitgenError(
             "This checkpoint was saved with an adapter beside its quantised weights. Use adapters for another."
         )
-    return saved if options.merge_adapter is None else read_adapter(model, source, options.merge_adapter)
+    adapter = read_adapter(model, source, source.adapter)
+    _check_new_tokens(adapter, model.config, source)
+    return adapter
+
+
+def _check_new_tokens(adapter: Adapter, config: Config, source: Source) -> None:
+    """PEFT draws the rows that an adapter added and did not save at random. Ours stay zero."""
+    if (
+        source.vocab_size_override is None
+        or config.padded_vocab_size <= Config.from_checkpoint(source).padded_vocab_size
+    ):
+        return
+    assert adapter.source is not None
+    problem = f"The adapter {adapter.source.name} grew the vocabulary but did not save the"
+    if HEAD not in adapter.replacements:
+        raise LitgenError(
+            f"{problem} head. Save it again with save_embedding_layers=True and no LoRA on the embedding."
+        )
+    if EMBEDDING not in adapter.replacements:
+        warnings.warn(f"{problem} embedding, so the new tokens mean nothing in a prompt.", stacklevel=2)
 
 
 def accepted(planner: Planner) -> Plan:
@@ -160,6 +205,7 @@ def place(
 ) -> Plan:
     """Plan, with room for the adapters; then give the model its weights, rotary tables and hooks, but no cache."""
     model.check_not_lent()
+    resize_for_adapter(model, source)
     origin = origin_of(model, source, options)
     forecast = origin.forms()
     model.clear_kv_cache()

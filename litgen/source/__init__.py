@@ -1,5 +1,6 @@
 """From a checkpoint's name to its files. It is a folder, a file in one, a Hub id or a URL."""
 
+import copy
 import os
 import re
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from litgen.options import LoadOptions
 from litgen.source.reading import YamlLoader, read_settings, read_text
 from litgen.source.remote import Remote, is_url, without_secrets
 from litgen.source.stores import Folder, Hub
-from litgen.source.tokenizer_files import BPE_FILES, TOKENIZER_FILES
+from litgen.source.tokenizer_files import BPE_FILES, MODEL_FILES, TOKENIZER_FILES, tokenizer_files
 
 __all__ = ["Source", "YamlLoader", "read_settings", "read_text"]
 
@@ -26,7 +27,9 @@ _WEIGHTS = (
     "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
     PART.format(0, 0), "model.tensors", DEEPSPEED,
 )  # fmt: skip
-_HUB_ID, _RANK = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?"), re.compile(r"%0\dd")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/([\w.-]+\.(?:safetensors|bin|index\.json))")
+_RANK = re.compile(r"%0\dd")
 
 Name = str | os.PathLike[str]
 
@@ -42,6 +45,18 @@ def read_key(path: Name) -> bytes:
     return key
 
 
+def _is_template_file(file: str) -> bool:
+    return file.endswith(".jinja") or file in ("chat_template.json", "prompt_style.yaml")
+
+
+def _is_vocabulary_file(file: str) -> bool:
+    return file in ("tokenizer.json", *BPE_FILES, *MODEL_FILES)
+
+
+def _is_tokenizer_file(file: str) -> bool:
+    return file in TOKENIZER_FILES or _is_vocabulary_file(file) or _is_template_file(file)
+
+
 class Source:
     def __init__(
         self, name: Name, revision: str | None = None, model_config: Name | None = None, key_file: Name | None = None
@@ -55,7 +70,11 @@ class Source:
         if self.companion and self.companion._chosen not in (None, "config.json", LITGPT_CONFIG):
             raise LitgenError(f"model_config names a Hub id or a folder, not a file such as {self.companion.name}.")
         self.key_file, self.key = key_file, None if key_file is None else read_key(key_file)
+        self._adapter_files: list[str] = []
+        self._adapter_has_template = False
         self.manifest = self._read_manifest()
+        self.adapter: Source | None = None  # to merge; its tokenizer, templates and generation config win
+        self.vocab_size_override: int | None = None  # the embedding's rows, if that adapter resized it
 
     def _open(self, revision: str | None) -> tuple[Folder, str | None]:
         """The store, and the file in it that was named."""
@@ -63,6 +82,8 @@ class Source:
         is_local = os.path.exists(path) or bool(_RANK.search(path.name) and os.path.isdir(path.parent))
         if not is_local and _HUB_ID.fullmatch(self.name):
             return Hub(self.name, revision, TEXT_FILES), None
+        if not is_local and (found := _HUB_FILE.fullmatch(self.name)) and not os.path.isdir(path.parts[0]):
+            return Hub(found[1], revision, TEXT_FILES), found[2]
         if revision is not None:
             raise LitgenError(f"`revision` is for models on the Hub, which {self.name} is not.")
         if is_local:
@@ -94,6 +115,11 @@ class Source:
         return isinstance(self.store, Hub)
 
     @property
+    def repo_name(self) -> str:
+        """The name, without any file that was chosen on the Hub."""
+        return self.store.name if isinstance(self.store, Hub) else self.name
+
+    @property
     def address(self) -> list[str | None]:
         """The arguments by which another process finds the same files."""
         is_local = type(self.store) is Folder
@@ -102,10 +128,68 @@ class Source:
         return [name if is_local else self._given, commit, self.companion and self.companion.address[0], key_file]  # type: ignore[list-item]
 
     def _store_of(self, file: str) -> Folder:
-        return self.companion.store if self.companion and file in (*TEXT_FILES, *BPE_FILES) else self.store
+        if file in self._adapter_files:
+            return self.adapter.store  # type: ignore[union-attr]
+        if file in TEXT_FILES or _is_tokenizer_file(file):
+            return self._config_store
+        return self.store
+
+    @property
+    def _config_store(self) -> Folder:
+        return (self.companion or self).store
 
     def __contains__(self, file: str) -> bool:
-        return file in self._store_of(file)
+        return not self._is_superseded(file) and file in self._store_of(file)
+
+    def _is_superseded(self, file: str) -> bool:
+        """Tell whether the adapter has something in place of a file of the base's, under another name."""
+        if file in self._adapter_files:
+            return False
+        if _is_template_file(file):
+            return self._adapter_has_template
+        return _is_tokenizer_file(file) and any(map(_is_vocabulary_file, self._adapter_files))
+
+    def with_adapter(self, adapter: "Source") -> "Source":
+        """Return this checkpoint with a LoRA adapter to be merged into it."""
+        merged = copy.copy(self)
+        merged.adapter = adapter
+        merged._adapter_files = [file for file in adapter.text_files() if file not in CONFIG_FILES]
+        merged._adapter_has_template = any(map(_is_template_file, merged._adapter_files)) or bool(
+            adapter.settings("tokenizer_config.json").get("chat_template")
+        )
+        return merged
+
+    @property
+    def adapter_weights(self) -> str | None:
+        """The file with a PEFT adapter's tensors, if there is an adapter in this folder."""
+        if ADAPTER_CONFIG not in self:
+            return None
+        return next((file for file in ADAPTER_WEIGHTS if file in self), None)
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it names an adapter and no full weights."""
+        if self._chosen is not None:
+            return self._chosen in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)
+        return ADAPTER_CONFIG in self and self._first_weights() is None
+
+    def open_base(self, model_config: Name | None, key_file: Name | None) -> "Source":
+        """Open the model that this adapter was trained on."""
+        settings = self.settings(ADAPTER_CONFIG)
+        name = settings.get("base_model_name_or_path")
+        cure = f"Give its base model as the checkpoint, and {self.name} as merge_adapter."
+        if not name or not isinstance(name, str):
+            raise LitgenError(f"{self.name} is an adapter that does not name its base model. {cure}")
+        if is_url(name):  # a downloaded file must not choose which hosts are contacted
+            raise LitgenError(f"{self.name} is an adapter whose base model is at a URL. {cure}")
+        revision = None if os.path.exists(name) else settings.get("revision")
+        try:
+            base = Source(name, revision, model_config, key_file)
+        except LitgenError as error:
+            raise LitgenError(f"{self.name} is an adapter whose base model cannot be opened: {error} {cure}") from None
+        if base.is_adapter:
+            raise LitgenError(f"{self.name} is an adapter for {base.name}, which is an adapter too. {cure}")
+        return base
 
     def require(self, files: Sequence[str]) -> None:
         if missing := [file for file in files if file not in self]:
@@ -135,14 +219,53 @@ class Source:
 
     def text_files(self) -> list[str]:
         """All that a run reads besides the weights."""
-        return [file for file in (*TEXT_FILES, *BPE_FILES * ("tokenizer.json" not in self)) if file in self]
+        files = [*self._adapter_files, *tokenizer_files(self._config_store), "generation_config.json", *CONFIG_FILES]
+        return [file for file in dict.fromkeys(files) if file in self]
 
     @property
     def _candidates(self) -> Sequence[str]:
         return (LITGPT_WEIGHTS, f"{LITGPT_WEIGHTS}.lora") if self.is_litgpt else _WEIGHTS
 
     def _first_weights(self) -> str | None:
-        return self._chosen or (MANIFEST if self.manifest else next(filter(self.__contains__, self._candidates), None))
+        if self._chosen is not None:
+            return self._chosen
+        if self.manifest is not None:
+            return MANIFEST
+        stale_index = None
+        for file in filter(self.__contains__, self._candidates):
+            if not file.endswith(".index.json") or any(shard in self for shard in self._shards(file)):
+                return file
+            stale_index = stale_index or file  # tools that write other weights copy it along with the config
+        if stale_index and ADAPTER_CONFIG in self:
+            return None
+        return stale_index
+
+    def _shards(self, index: str) -> list[str]:
+        shards = self.settings(index).get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+            raise LitgenError(f"{index} in {self.name} has no `weight_map` from tensors to files.")
+        return sorted(set(shards.values()))
+
+    def _check_unambiguous(self, weights: str) -> None:
+        """Refuse a folder that holds two models, unless the user has said which is meant."""
+        if self._chosen is not None or self.manifest is not None:
+            return
+        folder = self.name.rstrip("/")
+        index = f"{weights}.index.json"
+        if index in self:
+            shards = self._shards(index)
+            if weights not in shards and all(shard in self for shard in shards):
+                raise LitgenError(
+                    f"{self.name} holds both {weights} and a complete {index}, which may be different models. "
+                    f"Give the one that you mean as the checkpoint: {folder}/{weights} or {folder}/{index}."
+                )
+        merges_own_adapter = self.adapter is not None and self.adapter.address[0] == self.address[0]
+        if self.adapter_weights and not merges_own_adapter:
+            raise LitgenError(
+                f"{self.name} holds both full weights and an adapter, which they may or may not include already. "
+                f"For the weights alone, give {folder}/{weights} as the checkpoint. "
+                f"To apply the adapter to them, set merge_adapter to {self.name}."
+            )
 
     def holds_weights(self) -> bool:
         return bool(self._first_weights()) and all(map(self.store.is_at_hand, self.weight_files()))
@@ -169,6 +292,7 @@ class Source:
         """The files that hold the weights, their index first if they have one."""
         if (chosen := self._first_weights()) is None:
             raise LitgenError(f"{self.name} holds no weights: it has none of {', '.join(self._candidates)}.")
+        self._check_unambiguous(chosen)
         if self.manifest is not None:
             return list(self.manifest["files"])
         if chosen.endswith(".lora"):
@@ -177,10 +301,7 @@ class Source:
             return [file for files in self.rank_files() for file in files] or [chosen]
         if not chosen.endswith(".index.json"):
             return self._deepspeed_files(chosen)
-        shards = self.settings(chosen).get("weight_map")
-        if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
-            raise LitgenError(f"{chosen} in {self.name} has no `weight_map` from tensors to files.")
-        return [chosen, *sorted(set(shards.values()))]
+        return [chosen, *self._shards(chosen)]
 
     def _deepspeed_files(self, index: str) -> list[str]:
         settings = self.settings(index)
@@ -211,15 +332,29 @@ class Source:
         if not isinstance(self.store, Hub):
             raise LitgenError(f"{self.name} is not a model on the Hub, so there is nothing to download.")
         files = [file for file in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) if file in self and not tokenizer_only][:2]
-        has_weights = not tokenizer_only and (self._first_weights() or not files)
-        files += [*self.text_files(), *[MANIFEST] * bool(self.manifest), *(self.weight_files() if has_weights else ())]
+        if not tokenizer_only and not self.is_adapter:
+            files += self.with_adapter(self).weight_files()  # an adapter beside them is fetched too
+        files += self.text_files()
+        if self.manifest:
+            files.append(MANIFEST)
         if into is None:
             return self.store.paths(files)[0].parent
-        self.store.fetch(files, into / self.name)
-        return into / self.name
+        self.store.fetch(files, into / self.store.name)
+        return into / self.store.name
 
 
 def as_source(checkpoint: Name | Source, options: LoadOptions) -> Source:
+    """Open a checkpoint with the adapter to merge into it. An adapter's folder stands for its base and itself."""
     if isinstance(checkpoint, Source):
-        return checkpoint
-    return Source(checkpoint, options.revision, options.model_config, options.key_file)
+        source = checkpoint
+    else:
+        source = Source(checkpoint, options.revision, options.model_config, options.key_file)
+        if source.is_adapter:
+            if options.merge_adapter is not None:
+                raise LitgenError(
+                    f"{source.name} is an adapter, and only one can be merged. Use adapters for the other."
+                )
+            return source.open_base(options.model_config, options.key_file).with_adapter(source)
+    if options.merge_adapter is not None and source.adapter is None:
+        return source.with_adapter(Source(options.merge_adapter))
+    return source
