@@ -34,6 +34,7 @@ class SamplingParams:
 
     Args:
         max_new_tokens: The most tokens to generate. Without it, generation runs to a stop or the end of the context.
+        min_new_tokens: No end token is drawn until there are this many new tokens.
         num_samples: Completions for each prompt.
         temperature: Divides the logits. 0 always takes the likeliest token.
         top_k: Keep only this many of the likeliest tokens. 0 keeps all.
@@ -42,7 +43,7 @@ class SamplingParams:
         repetition_penalty: Above 1, discourages tokens that are in the prompt or the output.
         presence_penalty: Subtracted from the logit of each token that is in the output.
         frequency_penalty: Subtracted from a token's logit for each time that it is in the output.
-        stop: Strings that end a completion. They are left out of its text.
+        stop: Strings that end a completion. They are left out of its text, and may be special tokens.
         ignore_eos: Go on past the model's end tokens.
         seed: Makes sampling repeatable.
         logprobs: Report each new token's log-probability, and those of this many of the likeliest.
@@ -52,6 +53,7 @@ class SamplingParams:
     """
 
     max_new_tokens: int | None = None
+    min_new_tokens: int | None = None
     num_samples: int = 1
     temperature: float | None = None
     top_k: int | None = None
@@ -69,7 +71,7 @@ class SamplingParams:
     adapter: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("max_new_tokens", "top_k", "logprobs", "prompt_logprobs"):
+        for name in ("max_new_tokens", "min_new_tokens", "top_k", "logprobs", "prompt_logprobs"):
             check_number(self, name, int, 0)
         check_number(self, "num_samples", int, 1, MAX_SAMPLES)
         check_number(self, "seed", int, -math.inf)

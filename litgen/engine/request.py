@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, field
 
+from litgen.engine.logits_processor import LogitsProcessor
 from litgen.engine.pages import page_key
 from litgen.engine.speculation import Drafter
 from litgen.errors import SchemaError
 from litgen.ops.batch import PAGE_SIZE
 from litgen.options import SamplingParams
+from litgen.text.detokenizer import IncrementalDetokenizer
 from litgen.text.grammar import Guide
-from litgen.text.stream import TextStream
 
 Logprobs = dict[int, float]
 
@@ -20,9 +21,10 @@ class Request:
     params: SamplingParams = field(default_factory=SamplingParams)
     randomness: str = ""  # with a position, this decides the draw
     end_ids: frozenset[int] = frozenset()
-    text: TextStream | None = None
+    detokenizer: IncrementalDetokenizer | None = None
     adapter: int = 0  # its slot
     guide: Guide | None = None
+    logits_processor: LogitsProcessor | None = None
 
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])  # nothing predicts the first token
@@ -73,18 +75,13 @@ class Request:
         return len(self.tokens) - 1
 
     @property
-    def is_penalised(self) -> bool:
-        params = self.params
-        return bool(params.repetition_penalty not in (None, 1) or params.presence_penalty or params.frequency_penalty)
-
-    @property
-    def edits_logits(self) -> bool:
-        """If so, each step needs all the tokens before it on the host."""
-        return self.guide is not None or self.is_penalised
+    def needs_history(self) -> bool:
+        """Whether each draw needs all the tokens before it on the host."""
+        return self.guide is not None or (self.logits_processor is not None and self.logits_processor.needs_history)
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
-        if token in self.end_ids or (self.text is not None and self.text.push(token)):
+        if token in self.end_ids or (self.detokenizer is not None and self.detokenizer.push(token)):
             self.finish("stop", flush=token in self.end_ids)
             return
         try:
@@ -96,7 +93,7 @@ class Request:
             self.finish("stop" if is_complete else "length")
 
     def finish(self, reason: str, *, flush: bool = True) -> None:
-        stopped = flush and self.text is not None and self.text.finish()
+        stopped = flush and self.detokenizer is not None and self.detokenizer.finish()
         self.finish_reason = "stop" if stopped else reason
         self.done = True
 

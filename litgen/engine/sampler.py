@@ -1,7 +1,6 @@
 """From a step's logits to each request's next tokens and log-probabilities."""
 
 import hashlib
-from collections import Counter
 from itertools import islice
 
 import numpy as np
@@ -30,15 +29,25 @@ def _draw(request: Request, position: int) -> Draw:
     return Draw(params.temperature or 1.0, params.top_k or 0, params.top_p or 1.0, params.min_p or 0.0, uniform)
 
 
-def _penalise(row: Tensor, request: Request, history: list[int]) -> None:
-    params = request.params
-    if params.repetition_penalty not in (None, 1):
-        ids = upload(np.array([token for token in set(history) if token < len(row)], np.int64), row.device)
-        seen = row[ids]
-        row[ids] = torch.where(seen < 0, seen * params.repetition_penalty, seen / params.repetition_penalty)
-    if (params.presence_penalty or params.frequency_penalty) and (counts := Counter(history[request.prompt_length :])):
-        ids, times = upload(np.array([list(counts), list(counts.values())]), row.device)
-        row[ids] -= (params.presence_penalty or 0.0) + (params.frequency_penalty or 0.0) * times.float()
+def _process_logits(logits: Tensor, drawn: list[tuple[Chunk, int]]) -> Tensor:
+    """Apply each row's penalties, bans and grammar, to a copy in float32 if any row has some."""
+    processed = [
+        (row, processor)
+        for row, (chunk, position) in enumerate(drawn)
+        if (processor := chunk.request.logits_processor) is not None and processor.is_active(position)
+    ]
+    guided = [(row, guide) for row, (chunk, _) in enumerate(drawn) if (guide := chunk.request.guide) is not None]
+    if not processed and not guided:
+        return logits
+    logits = logits.to(torch.float32, copy=True)
+    for row, processor in processed:
+        chunk, position = drawn[row]
+        draft_start = chunk.start + len(chunk.tokens) - len(chunk.draft)
+        processor.apply(logits[row], position, chunk.request.tokens, chunk.draft[: position - draft_start])
+    for row, guide in guided:
+        barred = ~guide.allowed[: logits.shape[1]]
+        logits[row].masked_fill_(upload(barred, logits.device), -torch.inf)
+    return logits
 
 
 def _logprobs(logits: Tensor, tokens: list[int], top: int) -> list[Logprobs]:
@@ -74,15 +83,7 @@ class Sampler:
             logits = logits[upload(np.array(rows, np.int64), logits.device)]
         if self._vocabulary < logits.shape[1]:
             logits = logits[:, : self._vocabulary]
-        if any(chunk.request.edits_logits for chunk in step.chunks):
-            logits = logits.to(torch.float32, copy=True)
-            for index, (chunk, position) in enumerate(drawn):
-                if chunk.request.is_penalised:
-                    history = chunk.request.tokens[: chunk.start] + chunk.tokens[: position - chunk.start]
-                    _penalise(logits[index], chunk.request, history)
-                if chunk.request.guide is not None:
-                    barred = ~chunk.request.guide.allowed[: logits.shape[1]]
-                    logits[index].masked_fill_(upload(barred, logits.device), -torch.inf)
+        logits = _process_logits(logits, drawn)
         tokens = ops.sample(logits, [_draw(chunk.request, position) for chunk, position in drawn])
         step.picked = tokens.to("cpu", non_blocking=tokens.device.type in RUNTIMES)
         return tokens

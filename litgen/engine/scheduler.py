@@ -99,7 +99,9 @@ class Scheduler:
         spare = self._draft_rows(len(going))
         if not going or len(going) > self._share() or any(chunk.draft for chunk in drawing):
             return []
-        if any(request.edits_logits or (spare > 0 and request.drafter.propose(request.tokens, 1)) for request in going):
+        if any(
+            request.needs_history or (spare > 0 and request.drafter.propose(request.tokens, 1)) for request in going
+        ):
             return []
         growing = [request for request in going if len(request.pages) * PAGE_SIZE <= request.scheduled]
         if len(growing) > self.pages.available or any(map(self._is_ready, self.running)):

@@ -21,8 +21,11 @@ class Generation:
     """One submitted sample. Waiting for it runs the engine, which advances every other request too."""
 
     def __init__(self, engine: Engine, request: Request) -> None:
-        assert request.text is not None
-        self._engine, self._request, self.pieces = engine, request, request.text.pieces
+        assert request.detokenizer is not None
+        self._engine = engine
+        self._request = request
+        self.pieces = request.detokenizer.pieces
+        self.offsets = request.detokenizer.offsets  # of each new token but an end token, before a stop cuts the text
 
     @property
     def done(self) -> bool:

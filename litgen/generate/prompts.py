@@ -4,17 +4,19 @@ import json
 import numbers
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from litgen.engine.adapters import Adapters
+from litgen.engine.logits_processor import LogitsProcessor
 from litgen.engine.request import Request
 from litgen.errors import LitgenError
 from litgen.options import SamplingParams
 from litgen.source import Source
-from litgen.text.defaults import end_ids, sampling_defaults
+from litgen.text.defaults import TokenBans, end_ids, generation_defaults
+from litgen.text.detokenizer import IncrementalDetokenizer
 from litgen.text.grammar import Grammars, json_rule
-from litgen.text.stream import TextStream
-from litgen.text.template import Message, is_conversation
+from litgen.text.template import Message, continues_final_message, is_conversation
 from litgen.text.tokenizer import Tokenizer, check_size
 
 Prompt = str | Sequence[int]
@@ -34,8 +36,11 @@ def is_token_list(value: Any) -> bool:
 
 class RequestMaker:
     def __init__(self, tokenizer: Tokenizer, source: Source, embedding_rows: int, max_seq_length: int) -> None:
-        self._tokenizer, self._embedding_rows, self._max_seq_length = tokenizer, embedding_rows, max_seq_length
-        self._defaults, self._end_ids = sampling_defaults(source), end_ids(source, tokenizer.eos_id)
+        self._tokenizer = tokenizer
+        self._embedding_rows = embedding_rows
+        self._max_seq_length = max_seq_length
+        self._end_ids = end_ids(source, tokenizer.eos_id)
+        self._defaults, self._bans = generation_defaults(source, self._end_ids, max_seq_length)
         self.grammars = Grammars(tokenizer, self._end_ids)
         self.most_characters = _CHARACTERS_PER_TOKEN * max(max_seq_length, 1024)
 
@@ -48,29 +53,68 @@ class RequestMaker:
         *,
         starts_answer: bool = False,
     ) -> list[Request]:
-        """A request for each sample."""
+        """Make a request for each sample.
+
+        `starts_answer` says that token ids are a conversation which asks for a new message. Such a message is a text
+        of its own, so it loses the dummy space that a continuation keeps.
+        """
         if not isinstance(params, SamplingParams | None):
             raise LitgenError(f"Sampling options must be a SamplingParams, not {type(params).__name__}.")
-        params = (params or SamplingParams()).over(self._defaults)
-        tokens, context = self._token_ids(plain(prompt)), self._max_seq_length
-        if len(tokens) > context or (len(tokens) == context and params.max_new_tokens != 0):
-            raise LitgenError(
-                f"The prompt has {len(tokens)} tokens, which leaves no room for an answer in the context of {context}."
-            )
-        length = context if params.max_new_tokens is None else min(context, len(tokens) + params.max_new_tokens)
-        seed = secrets.token_hex(16) if params.seed is None else params.seed
-        ends = frozenset() if params.ignore_eos else self._end_ids
-        decode, slot = self._tokenizer.decode, adapters.slot_of(params.adapter)
+        params = params or SamplingParams()
         if params.json_schema is not None:
             grammar = f"start: {json_rule(json.loads(str(params.json_schema)))}"
-        for name in ("ignore_eos", "stop") if grammar is not None else ():
-            if getattr(params, name):
-                raise LitgenError(f"{name} cannot be combined with a schema, which says when the answer ends.")
-        guide, requests = None if grammar is None else self.grammars.guide(grammar), []
+        params, bans = self._with_defaults(params, has_grammar=grammar is not None)
+
+        given = plain(prompt)
+        tokens = self._token_ids(given)
+        if is_conversation(given):
+            starts_answer = not continues_final_message(given)
+        max_length = self._max_length(len(tokens), params.max_new_tokens)
+        seed = secrets.token_hex(16) if params.seed is None else params.seed
+        ends = frozenset() if params.ignore_eos else self._end_ids
+        slot = adapters.slot_of(params.adapter)
+        guide = None if grammar is None else self.grammars.guide(grammar)
+
+        requests = []
         for sample in range(params.num_samples):
-            text, own = TextStream(decode, tokens, params.stop), guide and guide.copy()
-            requests.append(Request(list(tokens), length, params, f"{seed}/{sample}", ends, text, slot, own))
+            processor = LogitsProcessor(params, bans, len(tokens), ends)
+            request = Request(
+                tokens=list(tokens),
+                max_length=max_length,
+                params=params,
+                randomness=f"{seed}/{sample}",
+                end_ids=ends,
+                detokenizer=IncrementalDetokenizer(self._tokenizer, () if starts_answer else tokens, params.stop),
+                adapter=slot,
+                guide=guide and guide.copy(),
+                logits_processor=processor if processor.is_active(len(tokens)) else None,
+            )
+            requests.append(request)
         return requests
+
+    def _with_defaults(self, given: SamplingParams, *, has_grammar: bool) -> tuple[SamplingParams, TokenBans]:
+        """Add the checkpoint's settings to a caller's."""
+        params = given.over(self._defaults)
+        if given.min_new_tokens and params.max_new_tokens is not None and given.min_new_tokens > params.max_new_tokens:
+            raise LitgenError(
+                f"min_new_tokens is {given.min_new_tokens}, more than max_new_tokens, which is {params.max_new_tokens}."
+            )
+        if not has_grammar:
+            return replace(params, stop=given.stop or self._defaults.stop), self._bans
+        for name in ("ignore_eos", "stop", "min_new_tokens"):
+            if getattr(given, name):
+                raise LitgenError(f"{name} cannot be combined with a schema, which says when the answer ends.")
+        # The checkpoint's stop strings and bans could cut the answer short, or bar the token that would close it.
+        return replace(params, min_new_tokens=None), TokenBans()
+
+    def _max_length(self, prompt_length: int, max_new_tokens: int | None) -> int:
+        context = self._max_seq_length
+        if prompt_length > context or (prompt_length == context and max_new_tokens != 0):
+            raise LitgenError(
+                f"The prompt has {prompt_length} tokens, "
+                f"which leaves no room for an answer in the context of {context}."
+            )
+        return context if max_new_tokens is None else min(context, prompt_length + max_new_tokens)
 
     def _token_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):

@@ -19,14 +19,17 @@ from litgen.serve.errors import ApiError
 from litgen.serve.fields import Job, chat_job, completion_job
 from litgen.serve.guards import Guard, read_body
 from litgen.serve.wire import as_event, as_json
+from litgen.text.template import continues_final_message
 
 Parser = Callable[[dict[str, Any], LLM, str], Job]
 
 
 def _start(parse: Parser, body: dict[str, Any], llm: LLM, name: str) -> tuple[Job, list[Choice]]:
     try:
+        messages = body.get("messages", [])  # parsing takes each field out of the body
         job = parse(body, llm, name)
-        generations = llm.start_all(job.prompts, job.params, grammar=job.grammar)
+        starts_answer = job.is_chat and not continues_final_message(messages)
+        generations = llm.start_all(job.prompts, job.params, grammar=job.grammar, starts_answer=starts_answer)
     except RecursionError:
         raise ApiError("The request is nested too deeply.") from None
     except LitgenError as error:
