@@ -8,6 +8,7 @@ from typing import Any
 from litgen.errors import LitgenError
 from litgen.model.families import family_of
 from litgen.model.families.family import TRAINED
+from litgen.model.families.litgpt import without_unknown_keys
 from litgen.model.presets import PRESETS
 from litgen.model.rotary import check_scaling
 from litgen.ops.batch import MOST_KEY_SIZE, MOST_TAPS, Recurrence
@@ -138,8 +139,19 @@ class Config:
             raise LitgenError("shared_attention_norm needs parallel_residual.")
         if self.rope_scaling is not None:
             check_scaling(self.rope_scaling, self.rotary_size)
+            self.check_dynamic_rope(self.block_size)
         if self.norm_qk and self.norm_class_name != "RMSNorm":
             raise LitgenError("norm_qk is supported only with RMSNorm.")
+
+    def check_dynamic_rope(self, length: int) -> None:
+        """Refuse a context in which dynamic rotary scaling would take effect."""
+        scaling = self.rope_scaling or {}
+        if scaling.get("rope_type") == "dynamic" and length > scaling[TRAINED]:
+            raise LitgenError(
+                f"A context of {length} tokens is too long: dynamic rotary scaling is supported up to the trained "
+                f"{scaling[TRAINED]}. Past that, its result depends on which tokens were cached. For a longer context, "
+                "set the type of scaling in the config to yarn."
+            )
 
     def _check_blocks(self) -> None:
         if unknown := set(self.block_kinds) - set(BLOCK_KINDS):
@@ -201,7 +213,8 @@ class Config:
         """The config of a Hub id or a local checkpoint. No weights are fetched."""
         source = as_source(checkpoint, LoadOptions(revision=revision))
         family, settings = family_of(source)
-        return cls._with_overrides({"name": source.name, **family.read_config(settings)}, overrides)
+        values = without_unknown_keys(family.read_config(settings), {entry.name for entry in fields(cls)})
+        return cls._with_overrides({"name": source.name, **values}, overrides)
 
     @classmethod
     def _with_overrides(cls, values: dict[str, Any], overrides: dict[str, Any]) -> "Config":

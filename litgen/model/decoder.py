@@ -71,5 +71,7 @@ class Decoder:
 
 
 def check_length(length: int, config: Config) -> None:
+    if isinstance(length, int):
+        config.check_dynamic_rope(length)
     if not isinstance(length, int) or not 1 <= length <= config.block_size:
         raise LitgenError(f"max_seq_length is {length!r}, but this model takes from 1 to {config.block_size} tokens.")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from litgen.errors import LitgenError, needs_extra
 from litgen.model.config import Config
 from litgen.model.decoder import Decoder
+from litgen.model.families.rope import context_length, rope_parameters
 from litgen.ops.memory import is_out_of_memory
 from litgen.source import Source
 
@@ -33,7 +34,12 @@ def build_on_meta(source: Source) -> "General":
             f"{transformers.__version__} knows. A newer transformers may; a checkpoint's own code is never run."
         )
     try:
-        config = known[kind].from_pretrained(Path(source.path("config.json")).parent)
+        folder = Path(source.path("config.json")).parent
+        settings, _ = known[kind].get_config_dict(folder)
+        if settings.get("rope_scaling") and settings.get("rope_parameters"):  # transformers would drop the base
+            config = known[kind].from_dict(settings | {"rope_scaling": rope_parameters(settings)})
+        else:
+            config = known[kind].from_pretrained(folder)
         with torch.device("meta"):
             return General(transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False))
     except Exception as error:  # transformers has no error class of its own
@@ -54,8 +60,9 @@ class General(Decoder):
             return value if type(value) is int and value > 0 else otherwise
 
         heads = size("num_key_value_heads", size("num_attention_heads", 1))
+        max_positions = size("max_position_embeddings", _USUAL_CONTEXT)
         self.config = Config(  # only to plan the cache and working memory by
-            block_size=size("max_position_embeddings", _USUAL_CONTEXT),
+            block_size=context_length(max_positions, vars(text).get("rope_parameters")),
             n_layer=len(self._blocks),
             n_embd=width,
             vocab_size=rows,

@@ -8,23 +8,14 @@ from torch import Tensor
 
 from litgen.errors import LitgenError
 from litgen.model.families.family import TRAINED
-
-_SETTINGS = {  # required, optional
-    "linear": ({"factor"}, {TRAINED}),
-    "llama3": ({"factor", "low_freq_factor", "high_freq_factor", TRAINED}, set()),
-    "longrope": ({"factor", TRAINED}, {"attention_factor", "short_factor", "long_factor"}),
-    "yarn": (
-        {"factor", TRAINED},
-        {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"},
-    ),
-}
+from litgen.model.families.rope import SCALING_KEYS
 
 
 def check_scaling(scaling: dict[str, Any], size: int) -> None:
     kind = scaling.get("rope_type")
-    if kind not in _SETTINGS:
-        raise LitgenError(f"Rotary scaling of type {kind!r} is not supported; it can be {', '.join(_SETTINGS)}.")
-    required, optional = _SETTINGS[kind]
+    if kind not in SCALING_KEYS:
+        raise LitgenError(f"Rotary scaling of type {kind!r} is not supported; it can be {', '.join(SCALING_KEYS)}.")
+    required, optional = SCALING_KEYS[kind]
     if missing := {name for name in required if not isinstance(scaling.get(name), int | float) or scaling[name] <= 0}:
         raise LitgenError(f"Rotary scaling of type {kind} needs a positive {', '.join(sorted(missing))}.")
     if unknown := scaling.keys() - required - optional - {"rope_type"}:
@@ -72,7 +63,8 @@ def rotary_tables(length: int, size: int, base: float, scaling: dict[str, Any] |
     """Cosines and sines, each `(length, size / 2)`. Always float32: 16-bit angles drift within a page of text."""
     speeds = 1.0 / base ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)
     gain = 1.0
-    if scaling is not None:
+    # Dynamic scaling changes nothing within the trained context, and `Config` allows no longer one.
+    if scaling is not None and scaling["rope_type"] != "dynamic":
         if scaling["rope_type"] == "longrope":
             return _longrope_tables(length, speeds, scaling)
         share: Tensor | float = 1.0

@@ -42,6 +42,31 @@ def test_the_older_interleaved_attention(pythia):
     check(pythia)
 
 
+def edit_config(folder, **changes):
+    path = folder / "model_config.yaml"
+    path.write_text(yaml.dump(yaml.safe_load(path.read_text()) | changes))
+
+
+def test_bookkeeping_keys_load_with_a_notice(pythia):
+    edit_config(pythia, run_id="a1", max_grad_norm=1.0, attention_sinks=None, sliding_window_layer_placing=None)
+    with pytest.warns(UserWarning, match="attention_sinks, max_grad_norm, run_id"):
+        check(pythia)
+
+
+def test_the_earlier_names_of_fields_are_followed(tmp_path):
+    folder = shutil.copytree(FIXTURES / "llama", tmp_path / "llama")
+    path = folder / "model_config.yaml"
+    path.write_text(path.read_text().replace("mlp_class_name", "_mlp_class").replace("norm_class_name", "_norm_class"))
+    check(folder)
+
+
+@pytest.mark.parametrize("change", [{"attention_sinks": True}, {"sliding_window_layer_placing": "interleaved"}])
+def test_an_unknown_key_about_the_architecture_is_refused(pythia, change):
+    edit_config(pythia, **change)
+    with pytest.raises(LitgenError, match=next(iter(change))):
+        Config.from_checkpoint(pythia)
+
+
 def test_an_unmerged_lora_is_refused(pythia):
     (pythia / "lit_model.pth").rename(pythia / "lit_model.pth.lora")
     with pytest.raises(LitgenError, match="litgpt merge_lora"):

@@ -1,6 +1,7 @@
 """What a model family is made of, and readers for the settings that Hugging Face configs share."""
 
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -82,23 +83,15 @@ def refuse(settings: Settings, *names: str) -> None:
             raise LitgenError(f"The checkpoint's config sets {name} to {settings[name]!r}, which is not supported.")
 
 
+def notice_ignored(where: str, keys: Collection[object]) -> None:
+    """Name the keys in a part of a config that nothing reads."""
+    if keys:
+        names = ", ".join(sorted(map(str, keys)))
+        warnings.warn(f"Ignoring keys of the checkpoint's {where} that the model does not use: {names}.", stacklevel=1)
+
+
 def block_kinds(settings: Settings, otherwise: Callable[[int], str]) -> Sequence[str]:
     """From `layer_types`. Transformers 4 has none, and each family has its own rule."""
     if settings.get("layer_types"):
         return [_LAYER_TYPES.get(kind, kind) for kind in settings["layer_types"]]
     return [otherwise(index) for index in range(settings["num_hidden_layers"])]
-
-
-def rotary(settings: Settings, base: float, fraction: float) -> Settings:
-    """Rotary fields from either spelling: transformers 4 has `rope_scaling`, and 5 puts all in `rope_parameters`."""
-    given = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    # The sections of an image's positions all turn alike for text.
-    scaling = {name: value for name, value in given.items() if value is not None and not name.startswith("mrope_")}
-    base, fraction = scaling.pop("rope_theta", base), scaling.pop("partial_rotary_factor", fraction)
-    kind = scaling.setdefault("rope_type", scaling.pop("type", None if scaling else "default"))
-    if kind in ("llama3", "yarn", "longrope"):
-        longest = settings.get("max_position_embeddings", 2048)
-        scaling[TRAINED] = settings.get(TRAINED) or scaling.get(TRAINED, longest)
-        if kind != "llama3":
-            scaling.setdefault("factor", longest / scaling[TRAINED])
-    return {"rope_base": base, "rotary_percentage": fraction, "rope_scaling": None if kind == "default" else scaling}

@@ -1,7 +1,8 @@
 """Gemma 3."""
 
 from litgen.model.families import llama
-from litgen.model.families.family import Settings, block_kinds, refuse, rotary
+from litgen.model.families.family import Settings, block_kinds, refuse
+from litgen.model.families.rope import rotary
 
 DEFAULTS: Settings = dict(
     max_position_embeddings=131072, vocab_size=262208, num_hidden_layers=26, hidden_size=2304, intermediate_size=9216,

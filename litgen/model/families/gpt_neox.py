@@ -1,11 +1,11 @@
 """GPT-NeoX and Pythia."""
 
-from litgen.model.families.family import Family, Part, Settings, activation, by_kv_head, rotary, stored
+from litgen.model.families.family import Family, Part, Settings, activation, by_kv_head, stored
+from litgen.model.families.rope import rotary
 
 
 def read_config(settings: Settings) -> Settings:
     return rotary(settings, settings.get("rotary_emb_base", 10000), settings.get("rotary_pct", 0.25)) | dict(
-        block_size=settings.get("max_position_embeddings", 2048),
         vocab_size=settings.get("vocab_size", 50432),
         padding_multiple=1,
         n_layer=settings.get("num_hidden_layers", 44),

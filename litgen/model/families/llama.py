@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
-from litgen.model.families.family import Family, Part, Settings, Stored, activation, in_blocks, refuse, rotary, stored
+from litgen.model.families.family import Family, Part, Settings, Stored, activation, in_blocks, refuse, stored
+from litgen.model.families.rope import rotary
 
 ARCHITECTURE: Settings = dict(
     norm_class_name="RMSNorm",
@@ -35,7 +36,6 @@ def read_config(settings: Settings, *, partly_rotary: bool = False) -> Settings:
     positions = rotary(settings, settings["rope_theta"], settings.get("partial_rotary_factor") or 1.0)
     refuse({"partial_rotary_factor": not partly_rotary and positions["rotary_percentage"] % 1}, "partial_rotary_factor")
     return ARCHITECTURE | positions | dict(
-        block_size=settings["max_position_embeddings"],
         vocab_size=settings["vocab_size"],
         n_layer=settings["num_hidden_layers"],
         n_embd=settings["hidden_size"],

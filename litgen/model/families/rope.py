@@ -1,0 +1,83 @@
+"""Read a Hugging Face config's rotary settings into fields of `Config`."""
+
+from litgen.errors import LitgenError
+from litgen.model.families.family import TRAINED, Settings, notice_ignored, refuse
+
+# For each type of scaling, the keys that it requires and those that it may have.
+SCALING_KEYS: dict[str, tuple[set[str], set[str]]] = {
+    "dynamic": ({"factor", TRAINED}, set()),
+    "linear": ({"factor"}, {TRAINED}),
+    "llama3": ({"factor", "low_freq_factor", "high_freq_factor", TRAINED}, set()),
+    "longrope": ({"factor", TRAINED}, {"attention_factor", "short_factor", "long_factor"}),
+    "yarn": (
+        {"factor", TRAINED},
+        {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"},
+    ),
+}
+# These change the maths of the architectures that define them.
+_UNSUPPORTED_KEYS = ("alpha", "llama_4_scaling_beta", "short_mscale", "long_mscale")
+_UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor")
+
+
+def rope_parameters(settings: Settings) -> Settings:
+    """Return the rotary settings in either spelling: `rope_scaling` of transformers 4, or `rope_parameters` of 5.
+
+    Model cards say to add `rope_scaling` to a config. If that has `rope_parameters`, the trained base is kept.
+    """
+    parameters = settings.get("rope_parameters") or {}
+    scaling = settings.get("rope_scaling") or {}
+    if not isinstance(parameters, dict) or not isinstance(scaling, dict):
+        raise LitgenError("The config's rope_scaling and rope_parameters must each be an object or null.")
+    if not scaling:
+        return parameters
+    return {key: parameters[key] for key in _UNSCALED_KEYS if key in parameters} | scaling
+
+
+def without_unused_keys(scaling: Settings) -> Settings:
+    """Drop the keys that this type of scaling does not read, with a notice."""
+    refuse(scaling, *_UNSUPPORTED_KEYS)
+    kind = scaling["rope_type"]
+    if kind != "default" and kind not in SCALING_KEYS:
+        return scaling  # `Config` refuses it
+    required, optional = SCALING_KEYS.get(kind, (set(), set()))
+    used = {"rope_type", *required, *optional}
+    notice_ignored("rotary settings", scaling.keys() - used)
+    return {key: value for key, value in scaling.items() if key in used}
+
+
+def context_length(max_positions: int, scaling: Settings | None) -> int:
+    """Return the longest context. YaRN lengthens it even if `max_position_embeddings` was left as it was."""
+    if not scaling or scaling.get("rope_type") != "yarn":
+        return max_positions
+    factor = scaling.get("factor")
+    trained = scaling.get(TRAINED)
+    if not isinstance(factor, int | float) or not isinstance(trained, int | float):
+        return max_positions
+    return max(max_positions, round(trained * factor))
+
+
+def rotary(settings: Settings, base: float, fraction: float) -> Settings:
+    """Return the rotary fields and `block_size`. `base` and `fraction` apply unless the rotary settings give theirs."""
+    scaling = {
+        key: value
+        for key, value in rope_parameters(settings).items()
+        if value is not None and not key.startswith("mrope_")  # an image's sections all rotate alike for text
+    }
+    base = scaling.pop("rope_theta", base)
+    fraction = scaling.pop("partial_rotary_factor", fraction)
+    implied_kind = None if "factor" in scaling else "default"  # a factor with no type is refused, not dropped
+    kind = scaling.setdefault("rope_type", scaling.pop("type", implied_kind))
+    max_positions = settings.get("max_position_embeddings", 2048)
+    if kind in ("llama3", "yarn", "longrope"):
+        scaling[TRAINED] = settings.get(TRAINED) or scaling.get(TRAINED, max_positions)
+    if kind in ("yarn", "longrope"):
+        scaling.setdefault("factor", max_positions / scaling[TRAINED])
+    if kind == "dynamic":
+        scaling[TRAINED] = max_positions  # transformers starts to scale here, whatever else the config says
+    scaling = without_unused_keys(scaling)
+    return {
+        "block_size": context_length(max_positions, scaling),
+        "rope_base": base,
+        "rotary_percentage": fraction,
+        "rope_scaling": None if kind == "default" else scaling,
+    }
