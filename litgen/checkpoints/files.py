@@ -17,10 +17,12 @@ from torch import Tensor
 from litgen.errors import LitgenError
 
 SLICE_BYTES = 16 << 20
-_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_SAFETENSORS_DTYPES = _FLOATS | {"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "I32": torch.int32}
+SAFETENSORS_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_SAFETENSORS_DTYPES = SAFETENSORS_FLOATS | {"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "I32": torch.int32}
 _SAFETENSORS_DTYPES |= {"U8": torch.uint8, "I64": torch.int64}
 _WINDOW_BYTES, _WINDOWS, _MOST_HEADER_BYTES = 128 << 20, 4, 100_000_000  # of a remote file
+# Where Fabric, Lightning, DeepSpeed and hand-written loops keep the model in a training checkpoint.
+_MODEL_KEYS = ("model", "state_dict", "module", "model_state_dict", "model_state")
 
 Listing = Iterator[tuple[str, tuple[int, ...], torch.dtype | str]]
 
@@ -131,6 +133,14 @@ class RemoteSafetensors(TensorFile):
         self._windows = {}
 
 
+def _model_tensors(state: dict[object, object]) -> dict[str, Tensor]:
+    """Find the model's tensors in what a training loop saved, leaving out the optimiser, step counts and the like."""
+    for key in _MODEL_KEYS:
+        if isinstance(inner := state.get(key), dict) and (tensors := _model_tensors(inner)):
+            return tensors
+    return {str(name): value for name, value in state.items() if isinstance(value, Tensor)}
+
+
 class Pickle(TensorFile):
     def __init__(self, path: Any) -> None:
         self._mappable = isinstance(path, Path) and zipfile.is_zipfile(path)  # others have to be read whole
@@ -147,13 +157,17 @@ class Pickle(TensorFile):
                     f"{self.path} would run code ({code[1]}) when loaded, so it is refused. Save only its tensors."
                 ) from None
             raise self.damaged(error) from None
-        if isinstance(state, dict) and isinstance(state.get("model"), dict):  # saved in training, beside the optimiser
-            state = state["model"]
         if not isinstance(state, dict):
             raise LitgenError(f"{self.path} holds a {type(state).__name__}, not tensors by name.")
-        if others := [str(name) for name, value in state.items() if not isinstance(value, Tensor) or value.is_meta]:
-            raise LitgenError(f"{self.path} has entries that are not weights: {', '.join(others[:5])}.")
-        return state
+        tensors = _model_tensors(state)
+        if not tensors:
+            keys = ", ".join(map(str, list(state)[:5]))
+            raise LitgenError(
+                f"{self.path} has no weights, at its top or under {', '.join(_MODEL_KEYS)}. It has {keys}."
+            )
+        if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
+            raise LitgenError(f"{self.path} was saved from the meta device, with no values for {', '.join(empty[:5])}.")
+        return tensors
 
     def tensor(self, name: str) -> Tensor:
         return self.contents[name].detach()
@@ -172,7 +186,7 @@ class StoredTensor:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype in _FLOATS.values()
+        return self.dtype in SAFETENSORS_FLOATS.values()
 
     def read(self) -> Tensor:
         """All of it, as a view whose pages are read when they are touched."""

@@ -1,4 +1,4 @@
-"""Weights for a model of transformers'. It reads its own files, since only it knows how their tensors are converted."""
+"""Weights for a model of transformers'. It loads the tensors itself, since only it knows how they are converted."""
 
 import copy
 from collections.abc import Iterator
@@ -8,13 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from litgen.checkpoints.dtypes import stored_dtype
+from litgen.checkpoints.names import is_unused_part, strip_wrapper_prefixes
+from litgen.checkpoints.schemes import is_stale, quantisation_settings
+from litgen.checkpoints.tensors import open_tensors
 from litgen.errors import LitgenError
 from litgen.model.general import General
 from litgen.ops.transfer import transfer
 from litgen.options import LoadOptions
+from litgen.placement.devices import weight_dtype
 from litgen.placement.forms import EMBEDDING, HEAD, Form, Forms
 from litgen.placement.matching import some
-from litgen.placement.stored import stored_dtype
 from litgen.placement.weights import Homes
 from litgen.source import Source
 from litgen.source.remote import Remote
@@ -26,16 +30,45 @@ def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     return chain(module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False))
 
 
+def _quantisation_to_unpack(source: Source) -> dict[str, Any]:
+    """Return the settings by which transformers unpacks the weights, or nothing if they are plain."""
+    settings = quantisation_settings(source)
+    if not settings or is_stale(source, settings):
+        return {}
+    if (method := settings["quant_method"]) not in _UNPACKED:
+        raise LitgenError(f"Checkpoints that are quantised with {method} are not supported on the general path.")
+    return settings | {"dequantize": True}
+
+
+def _download(source: Source) -> None:
+    is_tensorized = source.key or source.weight_files()[0].endswith(".tensors")
+    if isinstance(source.store, Remote) or source.rank_files() or is_tensorized:
+        raise LitgenError("The general path reads only Hugging Face files, from a folder or the Hub.")
+    source.to_read(source.weight_files())
+
+
+def _state_dict(source: Source) -> dict[str, Tensor]:
+    """Map the checkpoint's tensors into memory, under the names that the bare model gives them."""
+    state: dict[str, Tensor] = {}
+    for name, stored in open_tensors(source).items():
+        bare_name = strip_wrapper_prefixes(name)
+        if bare_name in state:
+            raise LitgenError(f"{source.name} holds {bare_name} twice, once under a wrapper's prefix.")
+        state[bare_name] = stored.file.tensor(name)
+    return state
+
+
 class Foreign:
     def __init__(self, model: General, source: Source | None, options: LoadOptions) -> None:
         if options.quantize is not None:
             raise LitgenError(
                 f"quantize is not supported on the general path, which {type(model.module).__name__} takes."
             )
-        self._model, self._source = model, source
-        self._quantisation = (source.settings("config.json") if source else {}).get("quantization_config")
-        if self._quantisation and (method := self._quantisation.get("quant_method")) not in _UNPACKED:
-            raise LitgenError(f"Checkpoints that are quantised with {method} are not supported on the general path.")
+        self._model = model
+        self._source = source
+        self._precision = options.precision
+        if source is not None:
+            _quantisation_to_unpack(source)  # refuses other formats before the download
 
     def _our_name(self, name: str, tensor: Tensor) -> str:
         """As the planner knows them."""
@@ -52,33 +85,41 @@ class Foreign:
 
     def _read(self, source: Source, dtype: torch.dtype) -> Any:
         config = copy.deepcopy(self._model.module.config)
-        if self._quantisation:
-            config.quantization_config = self._quantisation | {"dequantize": True}
-        if (
-            isinstance(source.store, Remote)
-            or source.key
-            or source.rank_files()
-            or source.weight_files()[0].endswith(".tensors")
-        ):
-            raise LitgenError("The general path reads only Hugging Face files, from a folder or the Hub.")
-        first, *_ = source.to_read(source.weight_files())
-        config.transformers_weights = first.name if ".safetensors" in first.name else None
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
+        if quantisation := _quantisation_to_unpack(source):
+            config.quantization_config = quantisation
+        state = _state_dict(source)
         try:
             loaded, report = type(self._model.module).from_pretrained(
-                first.parent, config=config, dtype=dtype, output_loading_info=True, weights_only=True
+                None, config=config, state_dict=state, dtype=dtype, output_loading_info=True
             )
         except Exception as error:  # transformers has no error class of its own
             raise LitgenError(f"transformers cannot load {source.name}: {' '.join(str(error).split())}") from None
-        for kind, problem in (("missing_keys", "lacks"), ("unexpected_keys", "has tensors that it has no place for:")):
-            if report[kind]:
-                raise LitgenError(f"{source.name} {problem} {some(sorted(report[kind]))}.")
+        if missing := report["missing_keys"]:
+            raise LitgenError(f"{source.name} lacks {some(sorted(missing))}.")
+        if extra := [name for name in report["unexpected_keys"] if not is_unused_part(name)]:
+            raise LitgenError(f"{source.name} has tensors that it has no place for: {some(sorted(extra))}.")
         return loaded
 
+    def _common_dtype(self, homes: Homes, forms: Forms) -> torch.dtype:
+        """Choose one dtype for all, since nothing converts between blocks.
+
+        It is the weights' own unless the user or a device asks for another. The plan's may only have been a forecast.
+        """
+        usual: Any = forms[EMBEDDING].dtype
+        for name, (_, device) in homes.items():
+            own = forms[name].dtype or usual
+            if (dtype := weight_dtype(self._precision, own, usual, device)) != own:
+                return dtype
+        return usual
+
     def fill(self, homes: Homes) -> None:
-        module, forms = self._model.module, self.forms()
-        # One dtype for all, since nothing converts between blocks: the one that a device or the user asks for.
-        asked = [form.dtype for name, (form, _) in homes.items() if form.dtype != forms[name].dtype]
-        dtype: Any = asked[0] if asked else forms[EMBEDDING].dtype
+        if self._source is not None:
+            _download(self._source)
+        module = self._model.module
+        forms = self.forms()
+        dtype = self._common_dtype(homes, forms)
         given = module
         if self._source is not None:
             given = self._read(self._source, dtype)

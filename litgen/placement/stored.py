@@ -2,38 +2,57 @@
 
 from typing import Any
 
-import torch
-
+from litgen.checkpoints.dtypes import stored_dtype
 from litgen.checkpoints.engine_shards import join_ranks
+from litgen.checkpoints.files import StoredTensor
+from litgen.checkpoints.names import is_unused_part
 from litgen.checkpoints.saved import MERGED, open_saved
 from litgen.checkpoints.schemes import scheme_of
 from litgen.checkpoints.tensors import open_tensors
 from litgen.errors import LitgenError
 from litgen.model import Config
-from litgen.model.families import family_of, llama, phi3
+from litgen.model.families import family_of, gpt_neox, llama, opt, phi3
 from litgen.model.families.family import Family
 from litgen.source import PART, Source
 
+__all__ = ["open_checkpoint", "stored_dtype"]
 
-def stored_dtype(source: Source) -> torch.dtype:
-    """What the config says that the weights are."""
-    config = source.settings("config.json")
-    named = (
-        settings.get(key) for settings in (config, config.get("text_config") or {}) for key in ("dtype", "torch_dtype")
-    )
-    return next((getattr(torch, name) for name in named if name in ("float16", "bfloat16", "float32")), torch.float32)
+
+def _written_by_engine(source: Source, tensors: dict[str, StoredTensor], family: Family) -> bool:
+    """Tell whether the tensors of a single rank are in vLLM's layout."""
+    if source.weight_files()[0] == PART.format(0, 0):
+        return True
+    if any(getattr(tensor.file, "markers", None) for tensor in tensors.values()):
+        return True
+    if any(name.endswith(".attn._k_scale") for name in tensors):
+        return True
+    if family is phi3.FAMILY:  # which is fused in transformers too
+        return False
+    fused = [name for name in tensors if ".gate_up_proj." in name or ".qkv_proj." in name]
+    return not all(map(is_unused_part, fused))
+
+
+def _can_join_ranks(family: Family, config: Config) -> bool:
+    if family is opt.FAMILY or family is gpt_neox.FAMILY:
+        return True
+    return config.norm_class_name == "RMSNorm" and not config.n_expert and "recurrent" not in config.block_kinds
 
 
 def open_checkpoint(source: Source, config: Config) -> tuple[dict[str, Any], Family]:
-    """Whole tensors, and the family whose names they have."""
+    """Return a checkpoint's whole tensors, and the family whose names they have."""
     family = family_of(source)[0]
     if source.manifest is not None:
         return {name: tensor for name, tensor in open_saved(source).items() if not name.endswith(MERGED)}, family
     ranks = [open_tensors(source, files) for files in source.rank_files()] or [open_tensors(source)]
-    is_fused = any(".gate_up_proj." in name or ".qkv_proj." in name for name in ranks[0]) and family is not phi3.FAMILY
-    is_marked = any(getattr(tensor.file, "markers", None) for tensor in ranks[0].values())
-    if len(ranks) == 1 and not (is_fused or is_marked or source.weight_files()[0] == PART.format(0, 0)):
+    if len(ranks) == 1 and not _written_by_engine(source, ranks[0], family):
         return ranks[0], family
     if scheme_of(source) is not None:
         raise LitgenError(f"{source.name} holds an engine's shards of quantised weights, which are not supported.")
-    return join_ranks(ranks, config, source.name), llama.FAMILY if family is phi3.FAMILY else family
+    if not _can_join_ranks(family, config):
+        raise LitgenError(
+            f"{source.name} holds an engine's shards, which are supported only for OPT, GPT-NeoX and Llama-shaped "
+            "families with no experts."
+        )
+    if family is phi3.FAMILY:  # joining splits its fused matrices
+        family = llama.FAMILY
+    return join_ranks(ranks, config, source.name), family

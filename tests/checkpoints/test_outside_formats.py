@@ -46,30 +46,41 @@ def test_encrypted_inner_and_cut_files(checkpoint, tmp_path):
         LLM(path, model_config=base)
 
 
+def vocabulary_share(tensor, rank, ranks, padding=64, lora_rows=0):
+    share = F.pad(tensor, (0, 0, 0, -len(tensor) % padding)).chunk(ranks)[rank]
+    return F.pad(share, (0, 0, 0, lora_rows // ranks))
+
+
 def engine_state(folder, rank, ranks):
-    state, config, own = load_file(folder / "model.safetensors"), theirs(str(folder)).config, {}
+    state = load_file(folder / "model.safetensors")
+    config = theirs(str(folder)).config
+    own = {}
     for name, tensor in state.items():
-        if "q_proj" in name:
-            heads = min(ranks, config.num_key_value_heads)
+        module = name.split(".")[-2]
+        if module == "q_proj":
+            heads = min(ranks, getattr(config, "num_key_value_heads", config.num_attention_heads))
             k, v = (state[name.replace("q_", x)].chunk(heads)[rank * heads // ranks] for x in ("k_", "v_"))
             own[name.replace("q_", "qkv_")] = torch.cat([tensor.chunk(ranks)[rank], k, v])
             own[name.split("q_proj")[0] + "attn._k_scale"] = torch.tensor(1.0)
-        elif "gate_proj" in name:
+        elif module == "query_key_value":
+            by_head = tensor.unflatten(0, (config.num_attention_heads, 3, -1))
+            own[name] = by_head.chunk(ranks)[rank].transpose(0, 1).flatten(0, 2)
+        elif module == "gate_proj":
             parts = tensor, state[name.replace("gate_", "up_")]
             own[name.replace("gate_", "gate_up_")] = torch.cat([part.chunk(ranks)[rank] for part in parts])
-        elif name.endswith(("o_proj.weight", "down_proj.weight")):
+        elif module in ("fc1", "dense_h_to_4h"):
+            own[name] = tensor.chunk(ranks)[rank]
+        elif module in ("o_proj", "down_proj", "out_proj", "fc2", "dense", "dense_4h_to_h") and tensor.dim() == 2:
             own[name] = tensor.chunk(ranks, 1)[rank].contiguous()
-        elif "embed" in name or "lm_head" in name:
-            own["lm_head.weight" if config.tie_word_embeddings else name] = F.pad(tensor, (0, 0, 0, 48)).chunk(ranks)[
-                rank
-            ]
-        elif not any(part in name for part in ("k_proj", "v_proj", "up_proj")):
+        elif module in ("embed_tokens", "lm_head", "embed_in", "embed_out"):
+            own["lm_head.weight" if config.tie_word_embeddings else name] = vocabulary_share(tensor, rank, ranks)
+        elif module not in ("k_proj", "v_proj", "up_proj"):
             own[name] = tensor
     return own
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
-@pytest.mark.parametrize("name", ["llama", "llama-tied", "llama-biased", "qwen3"])
+@pytest.mark.parametrize("name", ["llama", "llama-tied", "llama-biased", "qwen3", "opt", "opt-350m", "gpt_neox"])
 def test_an_engines_shards(checkpoint, tmp_path, name, ranks):
     base = checkpoint(name)
     folder = shutil.copytree(base, tmp_path / "sharded", ignore=shutil.ignore_patterns("*.safetensors"))
@@ -87,6 +98,57 @@ def test_an_engines_shards(checkpoint, tmp_path, name, ranks):
     for weights in (folder, tmp_path / "rank-%02d.tensors"):
         with pytest.raises(LitgenError, match=r"missing|lacks|has no rank-00"):
             LLM(weights, model_config=base)
+
+
+def write_lora_shards(base, folder, cut_head):
+    """Two ranks as vLLM holds them with LoRA on. `cut_head` takes the head and a rank."""
+    whole = load_file(base / "model.safetensors")
+    for rank in range(2):
+        state = engine_state(base, rank, 2)
+        state["lm_head.weight"] = cut_head(whole["lm_head.weight"], rank)
+        state["model.embed_tokens.weight"] = vocabulary_share(whole["model.embed_tokens.weight"], rank, 2, 64, 1024)
+        state = {name.replace("_proj.", "_proj.base_layer."): tensor for name, tensor in state.items()}
+        save_file(state, folder / f"model-rank-{rank}-part-0.safetensors")
+
+
+@pytest.mark.parametrize(("padding", "lora_rows"), [(64, 256), (256, 0), (256, 256), (256, 512)])
+def test_shards_that_were_padded_for_lora(checkpoint, tmp_path, padding, lora_rows):
+    write_lora_shards(checkpoint(), tmp_path, lambda head, rank: vocabulary_share(head, rank, 2, padding, lora_rows))
+    check(tmp_path, checkpoint(), model_config=checkpoint())
+
+
+@pytest.mark.parametrize(
+    ("cut_head", "message"),
+    [
+        (lambda head, rank: vocabulary_share(head, rank, 2, padding=128), "no known padding"),
+        (lambda head, rank: vocabulary_share(head, rank, 2, padding=768), "has values from row 256"),
+    ],
+)
+def test_padding_that_cannot_be_accounted_for_is_refused(checkpoint, tmp_path, cut_head, message):
+    write_lora_shards(checkpoint(), tmp_path, cut_head)
+    with pytest.raises(LitgenError, match=f"lm_head.weight.*{message}"):
+        LLM(tmp_path, model_config=checkpoint())
+
+
+@pytest.mark.parametrize("keys", [[], ["state_dict"], ["module"], ["model_state_dict"], ["model", "state_dict"]])
+@pytest.mark.parametrize("name", ["llama", "gpt_neox"])
+def test_a_training_loops_checkpoint(checkpoint, tmp_path, name, keys):
+    model = theirs(str(checkpoint(name)))
+    state = model.state_dict() | {"lm_head._extra_state": None}
+    for key in reversed(keys):
+        state = {key: state}
+    state |= {"epoch": 3, "optimizer": torch.optim.AdamW(model.parameters()).state_dict()}
+    torch.save(state, tmp_path / "last.ckpt")
+    check(tmp_path / "last.ckpt", checkpoint(name), model_config=checkpoint(name))
+
+
+def test_a_pickle_with_no_weights_says_what_it_has(checkpoint, tmp_path):
+    torch.save({"network": {"weight": torch.ones(1)}}, tmp_path / "last.pt")
+    with pytest.raises(LitgenError, match=r"has no weights.*It has network"):
+        LLM(tmp_path / "last.pt", model_config=checkpoint())
+    torch.save({"weight": torch.ones(1, device="meta")}, tmp_path / "last.pt")
+    with pytest.raises(LitgenError, match="no values for weight"):
+        LLM(tmp_path / "last.pt", model_config=checkpoint())
 
 
 def test_deepspeeds_list_of_files(checkpoint, tmp_path):

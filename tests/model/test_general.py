@@ -98,6 +98,91 @@ def test_a_missing_tensor_is_named(tmp_path):
         LLM(tmp_path)
 
 
+def rewrite(folder, change):
+    path = folder / "model.safetensors"
+    save_file(change(load_file(path)), path, {"format": "pt"})
+
+
+def assert_scores_like(folder, original, length=12):
+    ids = random_ids(1, length)
+    with LLM(folder) as llm:
+        assert_close(llm.model(ids).logits, their_logits(original, ids))
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v3", "lfm2"])
+@pytest.mark.parametrize("prefix", ["", "module._orig_mod."])
+def test_what_training_left_behind_loads(checkpoint, tmp_path, kind, prefix):
+    leftovers = ["v_head.summary.weight", "model.vision_tower.proj.weight", "model.layers.1.self_attn.k_scale"]
+
+    def wrapped(tensors):
+        tensors |= {name: torch.ones(1) for name in leftovers}
+        if prefix:
+            tensors = {n.replace("layers.1.", "layers.1._checkpoint_wrapped_module."): t for n, t in tensors.items()}
+        return {prefix + name: tensor for name, tensor in tensors.items()}
+
+    rewrite(tiny.write_checkpoint(tmp_path, kind), wrapped)
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    assert_scores_like(tmp_path, checkpoint(kind))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("backbone.layers.1.extra.weight", "no place for: backbone.layers.1.extra"),
+        ("module.backbone.norm_f.weight", "twice"),
+    ],
+)
+def test_a_tensor_that_may_matter_is_refused(tmp_path, name, message):
+    rewrite(tiny.write_checkpoint(tmp_path, "mamba"), lambda tensors: tensors | {name: torch.ones(64)})
+    with pytest.raises(LitgenError, match=message):
+        LLM(tmp_path)
+
+
+def test_a_training_loops_pickle(checkpoint, tmp_path):
+    weights = tiny.write_checkpoint(tmp_path, "mamba") / "model.safetensors"
+    torch.save({"state_dict": load_file(weights), "epoch": 2}, tmp_path / "pytorch_model.bin")
+    weights.unlink()
+    assert_scores_like(tmp_path, checkpoint("mamba"))
+
+
+def test_fp8_is_unpacked(tmp_path):
+    def rounded(tensors):
+        return {name: tensor.to(torch.float8_e4m3fn).float() for name, tensor in tensors.items()}
+
+    def packed(tensors):
+        for name in [name for name in tensors if name.endswith("feed_forward.w1.weight")]:
+            tensors[f"{name}_scale_inv"] = torch.full([size // 32 for size in tensors[name].shape], 0.5)
+            tensors[name] = (tensors[name] * 2).to(torch.float8_e4m3fn)
+        return tensors
+
+    for name in ("plain", "fp8"):
+        rewrite(tiny.write_checkpoint(tmp_path / name, "lfm2", block_auto_adjust_ff_dim=False), rounded)
+    rewrite(tmp_path / "fp8", packed)
+    edit_json(tmp_path / "fp8/config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    assert_scores_like(tmp_path / "fp8", tmp_path / "plain")
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [(None, torch.bfloat16), ("32-true", torch.float32)])
+def test_a_config_with_no_dtype_takes_the_weights_own(tmp_path, precision, dtype):
+    tiny.write_checkpoint(tmp_path, "lfm2", torch.bfloat16, shard="100KB")
+    with LLM(tmp_path, precision=precision) as llm:
+        planned = llm.plan.stages[0].weight_bytes
+    edit_json(tmp_path / "config.json", dtype=None)
+    with LLM(tmp_path, precision=precision) as llm:
+        assert {weight.dtype for weight in llm.model.parameters()} == {dtype}
+        assert llm.plan.stages[0].weight_bytes == planned
+
+
+def test_yarn_lengthens_the_context(checkpoint, tmp_path):
+    yarn = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=32)
+    for name in ("added", "written"):
+        tiny.write_checkpoint(tmp_path / name, "lfm2", max_position_embeddings=32, rope_theta=500.0)
+    edit_json(tmp_path / "added/config.json", rope_scaling=yarn)
+    edit_json(tmp_path / "written/config.json", rope_parameters=yarn | {"rope_theta": 500.0})
+    with LLM(tmp_path / "added", max_seq_length=128) as llm:
+        assert_close(llm.model(random_ids(1, 128)).logits, their_logits(tmp_path / "written", random_ids(1, 128)))
+
+
 @pytest.mark.parametrize("kind", ["mamba", "home_made"])
 def test_a_checkpoints_own_code_never_runs(tmp_path, kind):
     tiny.write_checkpoint(tmp_path, "mamba")
