@@ -122,7 +122,9 @@ def _stackable(match: Match) -> Match:
     parts = match.parts
     plain = [part for part in parts if isinstance(part, StoredTensor)]
     if plain:  # the quantiser may have left out only some, such as a block's values or one expert
-        parts = [dequantised(part, plain[0].dtype) if isinstance(part, StoredCodes) else part for part in parts]
+        dtype = plain[0].dtype
+        assert isinstance(dtype, torch.dtype)  # a float, as was checked with the shapes
+        parts = [dequantised(part, dtype) if isinstance(part, StoredCodes) else part for part in parts]
         return replace(match, parts=parts)
     if len(parts) > 1 and ".experts." in match.pieces[0].name:
         parts = with_expert_orders(parts)
