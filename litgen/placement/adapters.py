@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from litgen.errors import LitgenError
 from litgen.model import GPT
 from litgen.model.modules import Adaptable, Embedding
-from litgen.ops import reference
 from litgen.ops.low_rank import LowRank, Update
 from litgen.ops.memory import compute_dtype
 from litgen.ops.packed import Packed
@@ -30,8 +29,7 @@ def _stacked(module: Any, updates: Mapping[int, Update], slots: int, *, merged: 
 def _replaced(weight: Any, pieces: list[tuple[int, Tensor]]) -> Tensor | None:
     """The weight with these rows in it, or `None` if it has them already."""
     if isinstance(weight, Packed):
-        whole = reference.lookup(weight, torch.arange(len(weight), device=weight.device))
-        whole = whole if weight.order is None else whole[:, weight.order.argsort()]
+        whole = weight.dequantise().to(compute_dtype(weight.device, weight.dtype))
     elif all(torch.equal(weight[start : start + len(rows)].cpu().float(), rows) for start, rows in pieces):
         return None
     else:
