@@ -24,8 +24,8 @@ def _written_by_engine(source: Source, tensors: dict[str, StoredTensor], family:
         return True
     if any(getattr(tensor.file, "markers", None) for tensor in tensors.values()):
         return True
-    if any(name.endswith(".attn._k_scale") for name in tensors):
-        return True
+    if family is gpt_neox.FAMILY:  # whose weights have the same names and shapes in both layouts
+        return any(name.endswith(".attn._k_scale") for name in tensors)
     if family is phi3.FAMILY:  # which is fused in transformers too
         return False
     fused = [name for name in tensors if ".gate_up_proj." in name or ".qkv_proj." in name]

@@ -61,6 +61,7 @@ def test_a_key_that_transformers_ignores_loads_with_a_notice(folder, scaling):
         ({"type": "dynamic", "factor": 1.0, "alpha": 1000.0}, "alpha"),
         (YARN | {"factor": "4"}, "positive factor"),
         ({"factor": 4.0}, "type None"),
+        ({"full_attention": YARN}, "each type of layer"),
         ("yarn", "rope_scaling"),
     ],
 )

@@ -65,7 +65,10 @@ def rotary(settings: Settings, base: float, fraction: float) -> Settings:
     }
     base = scaling.pop("rope_theta", base)
     fraction = scaling.pop("partial_rotary_factor", fraction)
-    implied_kind = None if "factor" in scaling else "default"  # a factor with no type is refused, not dropped
+    if any(isinstance(scaling.get(key), dict) for key in ("full_attention", "sliding_attention")):
+        raise LitgenError("Rotary settings for each type of layer are not supported for this model_type.")
+    has_factor = any(key.endswith("factor") for key in scaling)
+    implied_kind = None if has_factor else "default"  # a factor with no type is refused, not dropped
     kind = scaling.setdefault("rope_type", scaling.pop("type", implied_kind))
     max_positions = settings.get("max_position_embeddings", 2048)
     if kind in ("llama3", "yarn", "longrope"):
