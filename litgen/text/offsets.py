@@ -11,7 +11,11 @@ from litgen.text.tokenizer import Tokenizer
 
 @lru_cache(maxsize=1)
 def _backend(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
-    return tokenizers.Tokenizer.from_str(tokenizer.to_json())
+    backend = tokenizers.Tokenizer.from_str(tokenizer.to_json())
+    # The JSON does not say whether special tokens in a text are read as plain text (`split_special_tokens`).
+    special = "".join(token.content for token in backend.get_added_tokens_decoder().values() if token.special)
+    backend.encode_special_tokens = backend.encode(special).ids != tokenizer.encode(special)
+    return backend
 
 
 def prompt_offsets(tokenizer: Tokenizer, prompt: str | Sequence[int]) -> list[int]:

@@ -67,8 +67,9 @@ def test_a_completion_streamed_and_not_equals_the_llms(server, llm):
 
 
 def test_chat_with_parts_stops_and_logprobs(server, llm):
-    (expected,) = llm.chat(MESSAGES, SamplingParams(temperature=0, max_new_tokens=40, stop=[":"], logprobs=2))
-    parts = [{"role": "user", "content": [{"type": "text", "text": text} for text in ("Name three ", "camelids.")]}]
+    joined = [{"role": "user", "content": "Name three\ncamelids."}]
+    (expected,) = llm.chat(joined, SamplingParams(temperature=0, max_new_tokens=40, stop=[":"], logprobs=2))
+    parts = [{"role": "user", "content": [{"type": "text", "text": text} for text in ("Name three", "camelids.")]}]
     call = dict(
         model=SMALL, messages=parts, temperature=0, max_completion_tokens=40, stop=":", logprobs=True, top_logprobs=2
     )

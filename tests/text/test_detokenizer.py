@@ -9,6 +9,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from litgen import Tokenizer
 from litgen.text.detokenizer import IncrementalDetokenizer
 from litgen.text.offsets import prompt_offsets
+from tests.support.tiny import edit_json, write_tokenizer
 
 WORDS = ["a", "The", " quick", " brown", " fox", " ", "  ", "\n", ".", " naïve", "😀", "🦙", "漢", "字", "<|turn|>"]
 CORPUS = ["The quick brown fox.  a naïve fox", "a quick   fox."] * 4
@@ -167,3 +168,9 @@ def test_a_prompts_offsets_point_at_its_tokens(tokenizer):
                 assert offset <= len(echo)
                 if "\ufffd" not in spelling and spelling != "<s>":
                     assert echo[offset:].lstrip(" ").startswith(spelling), (prompt, token)
+
+
+def test_a_prompts_offsets_where_special_tokens_are_read_as_text(tmp_path):
+    write_tokenizer(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", split_special_tokens=True)
+    assert prompt_offsets(Tokenizer(tmp_path), "a<|start|>") == list(range(10))
