@@ -11,8 +11,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from litgen.errors import LitgenError
-from litgen.source import BPE_FILES, MANIFEST, TEXT_FILES, Source
+from litgen.source import BPE_FILES, MANIFEST, Source
 from litgen.source.remote import file_system, is_url, remote_errors, without_secrets
+
+# All that a save may hold besides its weights. Any other file in its folder is the user's.
+_TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    *BPE_FILES,
+    "chat_template.jinja",
+    "prompt_style.yaml",
+    "generation_config.json",
+)
 
 
 def _sync(path: Path) -> None:
@@ -59,7 +70,7 @@ class Destination:
             raise LitgenError(f"The output {output} is a file. It must be a folder.")
         if present := set(os.listdir(folder) if folder.exists() else ()):
             _check_replaceable(self.name, present, overwrite)
-            if others := present - {MANIFEST, *TEXT_FILES, *BPE_FILES, *Source(folder).weight_files()}:
+            if others := present - {MANIFEST, *_TEXT_FILES, *Source(folder).weight_files()}:
                 raise LitgenError(f"Overwriting {output} would lose {', '.join(sorted(others))}. Move that out first.")
         self._replaces = bool(present)
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -99,7 +110,8 @@ class Bucket(Destination):
             _check_replaceable(self.name, present, overwrite)
             old = Source(self._base)
             folder = "/".join(filter(None, [self._base, (old.manifest or {}).get("folder")]))
-            self._old = [f"{folder}/{file}" for file in (*old.text_files(), *old.weight_files())]
+            text_files = [file for file in _TEXT_FILES if file in old]
+            self._old = [f"{folder}/{file}" for file in (*text_files, *old.weight_files())]
         elif present and not (overwrite and all(file.startswith("model-rank-") for file in present)):  # a killed save's
             _check_replaceable(self.name, present, overwrite)
         if present:

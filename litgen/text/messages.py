@@ -18,7 +18,7 @@ def _fields(value: object) -> Message | None:
     if isinstance(value, type):
         return None
     if dataclasses.is_dataclass(value):
-        return dataclasses.asdict(value)
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if hasattr(value, "model_dump"):
         return value.model_dump()
     return None

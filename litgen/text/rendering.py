@@ -5,6 +5,7 @@ wrong form, many print nothing. So the conversation is first rendered with a mar
 that keeps the most markers is used.
 """
 
+import json
 import logging
 import re
 import secrets
@@ -59,7 +60,7 @@ def _choose_form(render: Render, messages: Sequence[Message]) -> tuple[set[str],
             continue
         kept = {int(index) for in_list, index in printed.findall(prompt) if not (in_list and roles)}
         lost = with_text - kept
-        if len(lost) < len(best_lost):
+        if not lost or len(lost) < len(best_lost):
             best_roles = roles
             best_lost = lost
         if not lost:
@@ -106,6 +107,26 @@ def _render(render: Render, messages: Sequence[Message], prefill: bool) -> tuple
     return render(_with_parts(messages, roles)), lost
 
 
+def _with_arguments_as_text(call: object) -> object:
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(call, dict) or not isinstance(function, dict) or not isinstance(function.get("arguments"), dict):
+        return call
+    return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+
+
+def _variants(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
+    """Yield the conversation as it is, and then as templates need it that fail on a tool call in that form."""
+    yield messages
+    filled = [{"content": "", **message} for message in messages]
+    if filled != messages:
+        yield filled
+    if any(isinstance(message.get("tool_calls"), list) for message in messages):
+        for message in filled:
+            if isinstance(message.get("tool_calls"), list):
+                message["tool_calls"] = [_with_arguments_as_text(call) for call in message["tool_calls"]]
+        yield filled
+
+
 def render_conversation(render: Render, messages: Sequence[Message], *, prefill: bool, check_lost: bool) -> str:
     """Render cleaned messages in the form that the template reads.
 
@@ -115,13 +136,14 @@ def render_conversation(render: Render, messages: Sequence[Message], *, prefill:
         prefill: Whether to leave the last message open, for the model to continue.
         check_lost: Whether to report text that does not reach the prompt.
     """
-    try:
-        prompt, lost = _render(render, messages, prefill)
-    except LitgenError:
-        if all("content" in message for message in messages):
-            raise
-        # Some templates need content beside a tool call, which clients leave out.
-        prompt, lost = _render(render, [{"content": "", **message} for message in messages], prefill)
-    if check_lost:
-        _report_lost(messages, lost, prompt)
-    return prompt
+    errors = []
+    for variant in _variants(messages):
+        try:
+            prompt, lost = _render(render, variant, prefill)
+        except LitgenError as error:
+            errors.append(error)
+            continue
+        if check_lost:
+            _report_lost(messages, lost, prompt)
+        return prompt
+    raise errors[0]

@@ -121,7 +121,7 @@ def _set_dummy_prefix(backend: Tokenizer, add_prefix_space: object, legacy: bool
     else:
         scheme = "always" if legacy else "first"
         decoding.append(decoders.Strip(content=" ", left=1))
-    backend.normalizer = normalizers.Sequence(other_normalizers)
+    backend.normalizer = normalizers.Sequence(other_normalizers) if other_normalizers else None
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     backend.decoder = decoders.Sequence(decoding)
 

@@ -69,7 +69,7 @@ def _converted(source: Source, vocabulary_files: list[str]) -> tuple[Tokenizer, 
 
         if vocabulary_files[0].endswith(".model") and vocabulary_files[0] != "tiktoken.model":
             # Without these, transformers takes the file for tiktoken's and reports that.
-            import google.protobuf  # noqa: F401
+            import google.protobuf  # type: ignore[import-untyped]  # noqa: F401
             import sentencepiece  # noqa: F401
 
     with tempfile.TemporaryDirectory(prefix="litgen-") as folder:

@@ -63,3 +63,16 @@ def test_a_schema_lets_a_request_ask_for_thought(checkpoint):
         for text in ("<think>Hm.</think>\n\n{}", "{}"):
             guide = llm.grammars.guide(grammar)
             assert [guide.advance(token) for token in llm.tokenizer.encode(text)][-1]
+
+
+def test_tools_take_the_template_named_tool_use(folder):
+    (folder / "additional_chat_templates").mkdir()
+    shown = '<tool_call>{"name": "{{ tools[0].function.name }}"}</tool_call>'
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text(shown + TEMPLATE)
+    question = {"role": "user", "content": "Hi"}
+    messages = [question, {"role": "assistant", "content": None, "tool_calls": []}, question]
+    with LLM(folder) as llm:
+        job = chat_job({"messages": messages, "tools": [{"type": "function", "function": {"name": "feed"}}]}, llm, "m")
+        prompt = llm.tokenizer.decode(job.prompts[0])
+    assert prompt.startswith('<tool_call>{"name": "feed"}')
+    assert "None" not in prompt

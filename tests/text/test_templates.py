@@ -124,6 +124,11 @@ def test_a_template_that_needs_content_beside_a_call_gets_empty_text(text_folder
     assert prompt(tokenizer, CONVERSATIONS["tools"]) == "What do llamas eat?;;It was fed.;"
 
 
+def test_deepseeks_template_gets_a_calls_arguments_as_text(text_folder):
+    tokenizer = Tokenizer(text_folder, chat_template=_TRL / "deepseekv3.jinja")
+    assert '```json\n{"hay": true}\n```' in prompt(tokenizer, CONVERSATIONS["tools"], tools=TOOLS)
+
+
 def test_which_final_messages_are_continued(text_folder):
     tokenizer = Tokenizer(text_folder, chat_template=EACH_TURN)
     prefill = CONVERSATIONS["prefill"]

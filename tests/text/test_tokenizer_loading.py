@@ -13,8 +13,9 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
 
-from litgen import LitgenError, Tokenizer
+from litgen import LLM, LitgenError, SamplingParams, Tokenizer
 from litgen.text.tokenizer_saving import save_tokenizer
+from tests.support.tiny import edit_json, write_checkpoint
 
 CORPUS = ["llamas eat grass and hay in 2024", "the user isn't in the hills", "alpacas live in herds"] * 9
 TEXTS = ["llamas eat", " hay  in 2024\n\n🦙 isn't", "</s>user <s> hay", "a<|endoftext|> b<x>c <y> d<z>", "<bos>a<eos>"]
@@ -79,7 +80,9 @@ def assert_reads_like_transformers(folder):
 
 DECLARATIONS = {
     "added_tokens_decoder": {
-        "tokenizer_config": {"added_tokens_decoder": {290: {"content": "<x>"} | SPECIAL, 291: {"content": "<y>"} | PLAIN}}
+        "tokenizer_config": {
+            "added_tokens_decoder": {290: {"content": "<x>"} | SPECIAL, 291: {"content": "<y>"} | PLAIN}
+        }
     },
     "a gap in the ids": {"tokenizer_config": {"added_tokens_decoder": {295: {"content": "<x>"} | SPECIAL}}},
     "flags that differ": {
@@ -187,3 +190,33 @@ def test_tokenizer_json_loads_without_transformers_or_torch(tmp_path):
     write_json(tmp_path, tokenizer_config={"tokenizer_class": "LlamaTokenizer"})
     code = "import sys, litgen; litgen.Tokenizer(sys.argv[1]); assert not {'torch', 'transformers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+
+
+def test_a_token_that_only_the_config_lists_can_be_drawn(tmp_path):
+    write_checkpoint(tmp_path, "llama", vocab_size=272)
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder={259: {"content": "<x>"} | PLAIN})
+    edit_json(tmp_path / "generation_config.json", suppress_tokens=list(range(259)))
+    with LLM(tmp_path) as llm:
+        assert llm.generate("a", SamplingParams(temperature=0, max_new_tokens=2))[0].text == "<x><x>"
+
+
+def test_a_converted_tokenizer_guides_json_and_is_saved_whole(tmp_path, monkeypatch):
+    folder = write_checkpoint(tmp_path / "model", "llama", vocab_size=304)
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer.model").write_bytes(sentencepiece_model())
+    write_json(folder, tokenizer_config={"tokenizer_class": "LlamaTokenizer", "add_bos_token": True})
+    expected = AutoTokenizer.from_pretrained(folder)(TEXTS)["input_ids"]
+    with LLM(folder) as llm:
+        (result,) = llm.generate("a", SamplingParams(json_schema={"const": "eat hay"}))
+        assert json.loads(result.text) == "eat hay"
+        llm.save(tmp_path / "saved")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert list(map(Tokenizer(tmp_path / "saved").encode, TEXTS)) == expected
+
+
+def test_saving_over_a_checkpoint_spares_a_users_tokenizer_file(checkpoint, tmp_path):
+    with LLM(checkpoint()) as llm:
+        llm.save(tmp_path / "saved")
+        (tmp_path / "saved" / "tokenizer.model").write_bytes(b"mine")
+        with pytest.raises(LitgenError, match=r"would lose tokenizer\.model"):
+            llm.save(tmp_path / "saved", overwrite=True)
