@@ -34,7 +34,7 @@ class Tensorized(TensorFile):
     def __init__(self, path: Any, key: bytes | None, *, verify: bool = True) -> None:
         super().__init__(path, SLICE_BYTES)
         self._key, self._verify = key, verify
-        self.markers: list[str] = []  # entries with no data, by which engines mark their own files
+        self.markers: list[str] = []  # entries that only vLLM and its forks write
         self._entries: dict[str, Any] = {}
         self._reader: Any = None
         self._last: tuple[str, Tensor] | None = None
@@ -92,7 +92,7 @@ class Tensorized(TensorFile):
             name = str(entry.name.normalize_())
             if entry.data_offset + entry.data_length > self.size:
                 raise self.damaged(EOFError(f"it ends before {name} does"))
-            if name.endswith("_tensorized_marker"):
+            if name.endswith(("_tensorized_marker", ".cos_sin_cache")):
                 self.markers.append(name)
             elif entry.type != library().TensorType.BUFFER:  # such as rotary tables, which we compute
                 self._entries[name] = entry

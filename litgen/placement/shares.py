@@ -123,7 +123,7 @@ class Share:
         return final
 
     def adapter(self, adapter: Adapter) -> Adapter:
-        own = Adapter(adapter.checkpoint)
+        own = Adapter(adapter.source, vocab_size=adapter.vocab_size)
         for path, (down, up) in adapter.updates.items():
             if self.holds(f"{path}.weight"):
                 cut = self.cut_of(f"{path}.weight")

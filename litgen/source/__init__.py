@@ -11,7 +11,7 @@ from typing import Any
 from litgen.errors import LitgenError
 from litgen.options import LoadOptions
 from litgen.source.reading import YamlLoader, read_settings, read_text
-from litgen.source.remote import Remote, is_url, without_secrets
+from litgen.source.remote import RANK_PATTERN, Remote, is_url, without_secrets
 from litgen.source.stores import Folder, Hub
 from litgen.source.tokenizer_files import BPE_FILES, MODEL_FILES, TOKENIZER_FILES, tokenizer_files
 
@@ -29,7 +29,6 @@ _WEIGHTS = (
 )  # fmt: skip
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/([\w.-]+\.(?:safetensors|bin|index\.json))")
-_RANK = re.compile(r"%0\dd")
 
 Name = str | os.PathLike[str]
 
@@ -79,7 +78,7 @@ class Source:
     def _open(self, revision: str | None) -> tuple[Folder, str | None]:
         """The store, and the file in it that was named."""
         path = Path(os.path.expanduser(self._given))
-        is_local = os.path.exists(path) or bool(_RANK.search(path.name) and os.path.isdir(path.parent))
+        is_local = os.path.exists(path) or bool(RANK_PATTERN.search(path.name) and os.path.isdir(path.parent))
         if not is_local and _HUB_ID.fullmatch(self.name):
             return Hub(self.name, revision, TEXT_FILES), None
         if not is_local and (found := _HUB_FILE.fullmatch(self.name)) and not os.path.isdir(path.parts[0]):
@@ -283,7 +282,7 @@ class Source:
 
         if chosen == PART.format(0, 0):
             return list(takewhile(bool, (series(lambda part: PART.format(rank, part)) for rank in count())))  # noqa: B023
-        if found := _RANK.search(chosen):
+        if found := RANK_PATTERN.search(chosen):
             self.require([chosen.replace(found[0], found[0] % 0)])
             return [[file] for file in series(lambda rank: chosen.replace(found[0], found[0] % rank))]
         return []
@@ -357,4 +356,14 @@ def as_source(checkpoint: Name | Source, options: LoadOptions) -> Source:
             return source.open_base(options.model_config, options.key_file).with_adapter(source)
     if options.merge_adapter is not None and source.adapter is None:
         return source.with_adapter(Source(options.merge_adapter))
+    return source
+
+
+def tokenizer_source(checkpoint: Name | Source, revision: str | None) -> Source:
+    """Open a checkpoint for its tokenizer. An adapter that has a vocabulary of its own needs no base for that."""
+    if isinstance(checkpoint, Source):
+        return checkpoint
+    source = Source(checkpoint, revision)
+    if source.is_adapter and not any(map(_is_vocabulary_file, source.text_files())):
+        return source.open_base(None, None).with_adapter(source)
     return source

@@ -10,8 +10,7 @@ from typing import Any
 import tokenizers
 
 from litgen.errors import LitgenError
-from litgen.options import LoadOptions
-from litgen.source import Source, as_source
+from litgen.source import Source, tokenizer_source
 from litgen.text.messages import Message, clean_messages, plain_data
 from litgen.text.template import ChatTemplate
 from litgen.text.tokenizer_loading import load_tokenizer
@@ -43,7 +42,7 @@ class Tokenizer:
         chat_template: str | os.PathLike[str] | None = None,
         revision: str | None = None,
     ) -> None:
-        self.source = source = as_source(checkpoint, LoadOptions(revision=revision))
+        self.source = source = tokenizer_source(checkpoint, revision)
         self.template = ChatTemplate(source, chat_template)
 
         self._tokenizer, self.named_tokens = load_tokenizer(source)
@@ -59,9 +58,17 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if not isinstance(text, str):
             raise LitgenError(f"Only a string can be encoded, not {type(text).__name__}.")
+        return _encode(self._encoder, text, add_special_tokens)
+
+    def token_spans(self, text: str) -> list[tuple[int, int]]:
+        """Return the start and end in `text` of each token that `encode` gives. One that it adds has (0, 0)."""
+        return self._encoder.encode(text).offsets
+
+    @property
+    def _encoder(self) -> tokenizers.Tokenizer:
         if self._splits_special_tokens:  # set here, since a copy or a pickle of the backend forgets it
             self._tokenizer.encode_special_tokens = True
-        return _encode(self._tokenizer, text, add_special_tokens)
+        return self._tokenizer
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         return self._tokenizer.decode([int(token) for token in token_ids], skip_special_tokens=skip_special_tokens)

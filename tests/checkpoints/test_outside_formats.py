@@ -169,3 +169,11 @@ def test_deepspeeds_list_of_files(checkpoint, tmp_path):
     index.write_text(json.dumps(listed | {"checkpoints": {"tp": ["tp_00_00.pt"], "non_tp": ["non-tp.pt"]}}))
     with pytest.raises(LitgenError, match=r"kernel-injected shards.*litgen save"):
         LLM(index, model_config=base)
+
+
+def test_an_engines_file_with_no_marker_is_told_by_its_rotary_cache(checkpoint, tmp_path):
+    base = checkpoint("gpt_neox")
+    state = {name: tensor for name, tensor in engine_state(base, 0, 1).items() if not name.endswith("_scale")}
+    state["gpt_neox.layers.0.attention.rotary_emb.cos_sin_cache"] = torch.ones(4, 4)
+    tensorize(tmp_path / "model.tensors", state)
+    check(tmp_path / "model.tensors", base, model_config=base)

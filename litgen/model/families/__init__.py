@@ -46,8 +46,6 @@ MULTIMODAL = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
-# The parts of those, and heads for drafting, that the decoder does without.
-OTHER_PARTS = ("vision_tower.", "vision_model.", "visual.", "multi_modal_projector.", "mtp.")
 
 
 def _decoder_settings(source: Source) -> Settings:
