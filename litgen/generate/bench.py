@@ -28,6 +28,8 @@ from litgen.text.tokenizer import Tokenizer
 # Both would flatter: a prompt that is timed twice would be reused, and small or random models repeat themselves.
 PLAIN = {"prefix_cache": False, "speculate": False}
 DECODE_PROMPT_TOKENS = 16
+# A stop string that never occurs takes the place of any that the checkpoint has.
+_TIMED: dict[str, Any] = {"temperature": 0, "stop": "\0\1\0"}
 
 
 def write_number_tokenizer(folder: str | Path, size: int) -> None:
@@ -62,7 +64,7 @@ def random_prompts(count: int, length: int, vocabulary: int) -> list[list[int]]:
 
 
 def generation_seconds(llm: LLM, prompts: list[list[int]], new_tokens: int, **sampling: Any) -> float:
-    params = SamplingParams(**{"temperature": 0, **sampling}, max_new_tokens=new_tokens, ignore_eos=True)
+    params = SamplingParams(**_TIMED | sampling, max_new_tokens=new_tokens, ignore_eos=True)
     start = time.perf_counter()
     completions = llm.generate(prompts, params)
     seconds = time.perf_counter() - start
@@ -80,7 +82,7 @@ def time_decoding(
     llm: LLM, prompts: list[list[int]], new_tokens: int, adapters: Sequence[str | None] = (None,), **sampling: Any
 ) -> Decoding:
     """Timed from the moment that the last stream has its first token. The others run on, so the batch stays full."""
-    params = SamplingParams(**{"temperature": 0, **sampling}, max_new_tokens=llm.max_seq_length, ignore_eos=True)
+    params = SamplingParams(**_TIMED | sampling, max_new_tokens=llm.max_seq_length, ignore_eos=True)
     generations = [
         llm.start(prompt, replace(params, adapter=name))[0] for prompt, name in zip(prompts, cycle(adapters))
     ]

@@ -30,7 +30,7 @@ from litgen.placement.forms import EMBEDDING, HEAD, named_weights, own_weights
 from litgen.placement.shares import Share
 from litgen.placement.weights import OneOpenFile, assign, read_weight
 from litgen.source import Source, read_key
-from litgen.text.defaults import end_ids
+from litgen.text.defaults import end_ids, generation_settings
 from litgen.text.tokenizer import Tokenizer
 from litgen.text.tokenizer_saving import save_tokenizer
 
@@ -110,7 +110,7 @@ def _key(options: SaveOptions) -> bytes | None:
 
 def _write_text(folder: Path, tokenizer: Tokenizer, source: Source) -> None:
     save_tokenizer(tokenizer, folder)
-    settings = source.settings("generation_config.json") | {"eos_token_id": sorted(end_ids(source, tokenizer.eos_id))}
+    settings = generation_settings(source) | {"eos_token_id": sorted(end_ids(source, tokenizer.eos_id))}
     (folder / "generation_config.json").write_text(json.dumps(settings))
 
 
