@@ -1,6 +1,5 @@
 """Write a checkpoint in litgen's format, a part at a time. `tutorials/saving.md` specifies it."""
 
-import json
 import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -122,9 +121,9 @@ class Writer:
     def has(self, name: str) -> bool:
         return name in self._weights
 
-    def manifest(self, config: dict[str, Any], **more: Any) -> str:
+    def manifest(self, config: dict[str, Any], **more: object) -> dict[str, object]:
         facts = {"format": FORMAT, **more, "tensor_parallel": self._ranks, "config": config}
-        return json.dumps(facts | {"files": self._files, "weights": self._weights})
+        return facts | {"files": self._files, "weights": self._weights}
 
 
 def _parts(tensors: Iterator[tuple[str, Tensor]], most: int) -> Iterator[list[tuple[str, Tensor]]]:

@@ -4,6 +4,8 @@ It streams, so it needs neither GPUs nor the memory to hold the model. Any devic
 """
 
 import json
+import signal
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +39,11 @@ def run(values: dict[str, Any]) -> None:
     from litgen.generate.saving import save_checkpoint
 
     loading, saving = pick(LoadOptions, values), pick(SaveOptions, values)
-    save_checkpoint(source, tokenizer, loading, values["tensor_parallel"], values["output"], saving)
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
+    try:
+        save_checkpoint(source, tokenizer, loading, values["tensor_parallel"], values["output"], saving)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
     say(f"Saved to {values['output']}")
     if values["json"]:
         print(json.dumps({"output": values["output"]}, ensure_ascii=False))

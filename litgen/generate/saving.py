@@ -1,20 +1,20 @@
 """Save a model as it is loaded: from memory, or streamed from a checkpoint a layer at a time."""
 
 import json
-import logging
 import os
-import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from litgen.checkpoints import tensorized
-from litgen.checkpoints.destination import open_destination
+from litgen.checkpoints.bucket_destination import Bucket
+from litgen.checkpoints.destination import Destination
+from litgen.checkpoints.local_destination import open_folder
+from litgen.checkpoints.output_key import OutputKey
 from litgen.checkpoints.saved import MERGED
 from litgen.checkpoints.writing import Entry, Writer
 from litgen.errors import LitgenError
@@ -29,7 +29,8 @@ from litgen.placement.build import adapter_to_merge, model_on_meta
 from litgen.placement.forms import EMBEDDING, HEAD, named_weights, own_weights
 from litgen.placement.shares import Share
 from litgen.placement.weights import OneOpenFile, assign, read_weight
-from litgen.source import Source, read_key
+from litgen.source import Source
+from litgen.source.remote import is_url
 from litgen.text.defaults import end_ids, generation_settings
 from litgen.text.tokenizer import Tokenizer
 from litgen.text.tokenizer_saving import save_tokenizer
@@ -95,23 +96,23 @@ def _streamed(
             assign(model, name, torch.empty(shapes[name], device="meta"))
 
 
-def _key(options: SaveOptions) -> bytes | None:
-    if options.output_key_file is None:
-        return None
-    path = Path(options.output_key_file).expanduser()
-    if not os.path.lexists(path):
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(secrets.token_bytes(32))
-            file.flush()
-            os.fsync(file.fileno())
-        logging.getLogger("litgen").warning(f"A new key is in {path}. Without it the checkpoint cannot be read.")
-    return read_key(path)
+def _open_destination(output: str | os.PathLike[str], overwrite: bool, inputs: Iterable[object]) -> Destination:
+    if is_url(output):
+        return Bucket(str(output), overwrite, inputs)
+    return open_folder(output, overwrite, inputs)
 
 
-def _write_text(folder: Path, tokenizer: Tokenizer, source: Source) -> None:
+def _write_text(destination: Destination, tokenizer: Tokenizer, source: Source) -> list[str]:
+    """Write the tokenizer and the generation config, and return the names of their files."""
+    folder = destination.draft
+    before = set(folder.rglob("*"))
     save_tokenizer(tokenizer, folder)
     settings = generation_settings(source) | {"eos_token_id": sorted(end_ids(source, tokenizer.eos_id))}
     (folder / "generation_config.json").write_text(json.dumps(settings))
+    paths = sorted(path for path in folder.rglob("*") if path.is_file() and path not in before)
+    for path in paths:
+        destination.finished(path)
+    return [str(path.relative_to(folder)) for path in paths]
 
 
 def write(
@@ -124,16 +125,18 @@ def write(
     name, _, companion, key_file = source.address
     inputs = [name, companion, key_file, tokenizer.source.address[0], adapter, options.output_key_file]
     try:
-        with closing(open_destination(output, options.overwrite, inputs)) as destination, plain_maths():
-            writer = Writer(destination.draft, destination.finished, options.part_bytes, _key(options))
+        with closing(_open_destination(output, options.overwrite, inputs)) as destination, plain_maths():
+            key = None if options.output_key_file is None else OutputKey(options.output_key_file)
+            writer = Writer(destination.draft, destination.finished, options.part_bytes, key.secret if key else None)
             for entries in ranks:
                 writer.write_rank(entries)
-            written = set(destination.draft.iterdir())
-            _write_text(destination.draft, tokenizer, source)
-            for path in set(destination.draft.iterdir()) - written:
-                destination.finished(path)
+            text_files = _write_text(destination, tokenizer, source)
             saved = replace(config, name="", tie_embeddings=config.tie_embeddings and not writer.has(HEAD))
-            destination.publish(writer.manifest(asdict(saved), **destination.extras))
+            manifest = writer.manifest(asdict(saved), text_files=text_files)
+            if key is None:
+                destination.publish(manifest)
+            else:
+                key.publish(destination, manifest)
     except OSError as error:
         raise LitgenError(f"Nothing was saved to {output}: {error}") from None
 

@@ -105,7 +105,7 @@ class Source:
             raise LitgenError(f"{self.name} has its own config, so leave out model_config.")
         if manifest.get("folder") and isinstance(self.store, Remote):
             self.store = self.store.within(manifest["folder"])
-        elif manifest.get("folder"):  # a copy of one that was saved over another in a bucket
+        elif manifest.get("folder"):  # saved in place, or copied from a bucket
             self.store = Folder(self.store.folder / Path(manifest["folder"]).name)
         return manifest
 

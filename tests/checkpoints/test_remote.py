@@ -3,6 +3,8 @@
 import json
 import sys
 import tempfile
+from contextlib import closing
+from datetime import timedelta
 
 import boto3
 import pytest
@@ -10,9 +12,11 @@ import torch
 from moto.server import ThreadedMotoServer
 
 from litgen import LLM, LitgenError
+from litgen.checkpoints import bucket_destination
 from litgen.checkpoints.writing import Writer
 from litgen.cli.main import main
 from litgen.source import remote
+from tests.checkpoints.test_destinations import FILES, MANIFEST, fill, read
 from tests.support.tiny import load, random_ids
 
 IDS = random_ids(1, 9)
@@ -106,3 +110,59 @@ def test_a_subfolder_is_listed_and_read(s3):
     assert store.list_folder("templates") == ["templates/rag.jinja"]
     assert store.list_folder("absent") == []
     assert store.paths(["templates/rag.jinja"])[0].read_text() == "templates/rag.jinja"
+
+
+def begin(prefix, text, overwrite=False):
+    destination = bucket_destination.Bucket(f"s3://models/{prefix}", overwrite, [])
+    fill(destination, text)
+    return destination
+
+
+def finish(destination):
+    with closing(destination):
+        destination.publish(MANIFEST)
+
+
+@pytest.mark.parametrize("is_published", [False, True])
+def test_the_next_save_cleans_up_after_a_killed_one(s3, is_published):
+    prefix = f"killed-{is_published}"
+    if is_published:
+        finish(begin(prefix, "old"))
+    killed = begin(prefix, "killed", overwrite=True)
+    if is_published:
+        killed.publish(MANIFEST)
+    else:
+        s3.create_multipart_upload(Bucket="models", Key=f"{prefix}/{FILES[0]}")
+    killed._draft.close(keep=True)  # as a kill does: the lock goes and the folder stays
+    following = begin(prefix, "next", overwrite=is_published)
+    if is_published:
+        assert read(f"s3://models/{prefix}") == "killed"
+    s3.put_object(Bucket="models", Key=f"{prefix}/notes.txt", Body=b"mine")
+    finish(following)
+    assert read(f"s3://models/{prefix}") == "next"
+    assert len(keys(s3, f"{prefix}/")) == len([*FILES, "litgen.json", "notes.txt"])
+    assert not s3.list_multipart_uploads(Bucket="models").get("Uploads")
+    assert not killed.draft.exists()
+
+
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+def test_a_running_save_is_left_alone(s3, monkeypatch, is_elsewhere):
+    prefix = f"both-{is_elsewhere}"
+    slow = begin(prefix, "slow", overwrite=True)
+    if is_elsewhere:
+        monkeypatch.setattr(bucket_destination, "_machine", lambda _: "another")
+    finish(begin(prefix, "fast"))
+    assert read(f"s3://models/{prefix}") == "fast"
+    finish(slow)
+    assert read(f"s3://models/{prefix}") == "slow"
+    assert len(keys(s3, f"{prefix}/")) == len(FILES) + 1
+
+
+def test_a_save_that_was_given_up_on_does_not_publish(s3, monkeypatch):
+    stalled = begin("stalled", "stalled", overwrite=True)
+    monkeypatch.setattr(bucket_destination, "_machine", lambda _: "another")
+    monkeypatch.setattr(bucket_destination, "_ABANDONED_AFTER", timedelta(seconds=-1))
+    finish(begin("stalled", "next"))
+    with pytest.raises(LitgenError, match="was removed during the save"):
+        finish(stalled)
+    assert read("s3://models/stalled") == "next"

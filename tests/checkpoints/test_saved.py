@@ -193,7 +193,7 @@ def test_a_kill_or_a_full_disk_harms_nothing(checkpoint, tmp_path):
     killed = "import os, sys; from litgen.checkpoints.writing import Writer; from litgen.cli.main import main\n"
     killed += "Writer.manifest = lambda *_, **__: os.kill(os.getpid(), 9)\nmain(sys.argv[1:])"
     assert subprocess.run([sys.executable, "-c", killed, *arguments]).returncode == -signal.SIGKILL
-    (draft,) = tmp_path.glob(".saved.saving-*")
+    (draft,) = saved.glob("litgen-save-*")
     with pytest.raises(LitgenError, match="not a checkpoint"):
         load(draft)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -202,5 +202,5 @@ def test_a_kill_or_a_full_disk_harms_nothing(checkpoint, tmp_path):
         statuses = [main(arguments), main([*arguments, "--format=tensorizer"])]
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert statuses == [1, 1] and list(tmp_path.glob(".*")) == [draft]
+    assert statuses == [1, 1] and not list(tmp_path.glob(".*"))
     assert {path.name: path.read_bytes() for path in saved.iterdir()} == before
