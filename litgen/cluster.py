@@ -4,6 +4,8 @@ import os
 from functools import cache
 from typing import NamedTuple
 
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM numbers a batch script and the shell of `salloc` from here up
+
 
 class Cluster(NamedTuple):
     rank: int
@@ -17,20 +19,62 @@ class Cluster(NamedTuple):
 
 @cache
 def detect() -> Cluster | None:
-    if not {"TORCHELASTIC_RUN_ID", "SLURM_NTASKS"} & set(os.environ):
-        return None
-    from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+    """Return this process's place among the launcher's ranks, or `None` if it is alone."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return _from_torchrun()
+    if "SLURM_NTASKS" in os.environ:
+        return _from_slurm()
+    return None
 
-    if TorchElasticEnvironment.detect():
-        found: TorchElasticEnvironment | SLURMEnvironment = TorchElasticEnvironment()
-        is_one_host = os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]
-    elif SLURMEnvironment.detect() and "SLURM_STEP_ID" in os.environ:  # without `srun`, a batch script is one process
-        found, is_one_host = SLURMEnvironment(), os.environ.get("SLURM_NNODES") == "1"
-    else:
-        return None
+
+def _from_torchrun() -> Cluster | None:
+    from lightning.fabric.plugins.environments import TorchElasticEnvironment
+
+    found = TorchElasticEnvironment()
     if found.world_size() == 1:
         return None
+    is_one_host = os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]
     has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    address = "127.0.0.1" if is_one_host and not has_store else found.main_address
-    ranks = found.global_rank(), found.world_size(), found.local_rank()
-    return Cluster(*ranks, address, found.main_port, is_one_host, has_store)
+    return Cluster(
+        rank=found.global_rank(),
+        size=found.world_size(),
+        local_rank=found.local_rank(),
+        address="127.0.0.1" if is_one_host and not has_store else found.main_address,
+        port=found.main_port,
+        is_one_host=is_one_host,
+        has_store=has_store,
+    )
+
+
+def _from_slurm() -> Cluster | None:
+    """Read the job step that `srun` started, which may be smaller than the job.
+
+    Fabric's `SLURMEnvironment` refuses a step without `--ntasks-per-node` and ignores jobs of certain names.
+    """
+    step = os.environ.get("SLURM_STEP_ID", "")
+    if not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP:  # without `srun`, a script is one process
+        return None
+    if "SLURM_PTY_PORT" in os.environ and any(map(os.isatty, range(3))):  # typed into `srun --pty bash`
+        return None
+    size = int(os.environ.get("SLURM_STEP_NUM_TASKS") or os.environ["SLURM_NTASKS"])
+    if size == 1:
+        return None
+    is_one_host = (os.environ.get("SLURM_STEP_NUM_NODES") or os.environ.get("SLURM_NNODES")) == "1"
+    # Steps of one job may run side by side, so each has a port of its own.
+    port = 15000 + (int(os.environ.get("SLURM_JOB_ID", 0)) + 997 * int(step)) % 10000
+    return Cluster(
+        rank=int(os.environ["SLURM_PROCID"]),
+        size=size,
+        local_rank=int(os.environ["SLURM_LOCALID"]),
+        address="127.0.0.1" if is_one_host else os.environ.get("MASTER_ADDR") or _first_slurm_host(),
+        port=int(os.environ.get("MASTER_PORT", port)),
+        is_one_host=is_one_host,
+        has_store=False,
+    )
+
+
+def _first_slurm_host() -> str:
+    from lightning.fabric.plugins.environments import SLURMEnvironment
+
+    hosts = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_NODELIST", "127.0.0.1")
+    return SLURMEnvironment.resolve_root_node_address(hosts)

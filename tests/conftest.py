@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+from contextlib import suppress
 from functools import cache
 from threading import Thread
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ if not torch.cuda.is_available():
 
 import transformers
 
+from litgen import LitgenError
 from litgen.distributed import crew, worker
 from litgen.distributed.meeting import Meeting
 from tests.support import tiny
@@ -64,11 +66,12 @@ def ranks_as_threads(monkeypatch):
 
     class InThread(Thread):
         def __init__(self, command, **_):
-            path, rank = command[3], int(command[4])
-            super().__init__(
-                target=lambda: worker.serve(Meeting.on_this_host(path), rank, rank, patient=True), daemon=True
-            )
+            super().__init__(target=self.serve, args=(command[3], int(command[4])), daemon=True)
             self.start()
+
+        def serve(self, path, rank):
+            with suppress(LitgenError):  # rank 0 has gone, at which a process exits quietly too
+                worker.serve(Meeting.on_this_host(path), rank, rank, patient=True)
 
         poll = kill = communicate = lambda self: None
 

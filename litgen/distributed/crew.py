@@ -18,6 +18,7 @@ from torch import Tensor
 from litgen.cluster import Cluster
 from litgen.distributed.line import Line, LineError, Message
 from litgen.distributed.meeting import JOIN_SECONDS, Meeting
+from litgen.distributed.watchdog import SilenceError
 from litgen.errors import LitgenError
 
 # The parent's path, so that the worker imports the same packages; and not its `__main__`, which may have no guard.
@@ -63,6 +64,7 @@ class Crew:
         self.lines: dict[int, Line] = {}
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._failure: str | None = None
+        self._in_cluster = cluster is not None
         self._others, folder = range(1, ranks), None if cluster else tempfile.mkdtemp(prefix="litgen-")
         self._end = weakref.finalize(self, _end, self._processes.values(), folder, self.lines, os.getpid())
         self._dismiss = weakref.finalize(self, _dismiss, self.lines if cluster else {})
@@ -133,6 +135,14 @@ class Crew:
                 how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
                 raise self._fail(f"Rank {rank} {how}.")
         errors = {rank: call.exception() for rank, call in calls.items() if call.done() and call.exception()}
+        # A launcher's ranks cannot tell a pause from a cut link, so they give up.
+        if self._in_cluster and any(isinstance(error, LineError) for error in errors.values()):
+            pause = max(line.watchdog.recent_pause() for line in self.lines.values())
+            if pause:
+                raise self._fail(
+                    f"Rank 0 was paused for {pause:.0f} s, so the other ranks stopped waiting for it. "
+                    "Raise LITGEN_RANK_TIMEOUT to allow longer pauses."
+                )
         for kind in (LineError, _Refusal, Exception):  # the likeliest cause first
             for rank, error in errors.items():
                 if isinstance(error, kind):
@@ -143,6 +153,9 @@ class Crew:
         """This rank's own part of a step failed, which another's failure may explain."""
         wait(calls.values(), _GRACE_SECONDS)
         self.check(calls)
+        stuck = [rank for rank, call in calls.items() if not call.done()]
+        if stuck and isinstance(error, SilenceError):
+            return self._fail(f"Rank {stuck[0]} is running, but did not do its part of a step in time.")
         return self._fail(f"Rank 0 failed: {error}")
 
     def _fail(self, message: str) -> LitgenError:

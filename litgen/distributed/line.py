@@ -6,15 +6,14 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from litgen.distributed.meeting import silence_limit
+from litgen.distributed.watchdog import FOR_EVER, Watchdog
 
-FOR_EVER = timedelta(days=10_000)
 _DTYPES = {str(dtype): dtype for dtype in (torch.int32, torch.float32, torch.bfloat16, torch.float16)}
 _FIRST_BYTES = 8192  # a decode step fits in one send
 _ALIGNMENT = 16
@@ -37,6 +36,8 @@ class Line:
         """A `patient` end waits for ever."""
         self._group, self._peer = group, 1 - group.rank()
         self._limit = FOR_EVER if patient else silence_limit()
+        self.watchdog = Watchdog(group, is_excused=lambda: patient)
+        self.is_peer_stalled = False  # it has not taken the last heartbeat
         self.gpu_group: Any = None  # if set, it carries the tensors that are on GPUs
         self.gpu: torch.device | None = None
         self._lock, self._closed = threading.Lock(), threading.Event()
@@ -47,6 +48,7 @@ class Line:
     def close(self) -> None:
         self._closed.set()
         self._keeper.join(1)  # a daemon thread that frees a process group as Python exits aborts the process
+        self.watchdog.close()
 
     def send(self, message: Message, tensors: Sequence[Tensor] = ()) -> None:
         direct = [self.gpu_group is not None and tensor.is_cuda for tensor in tensors]
@@ -63,7 +65,7 @@ class Line:
         with self._lock, self._errors():
             self._owed_since = math.inf
             for piece in filter(len, (packet[:_FIRST_BYTES], packet[_FIRST_BYTES:])):
-                self._group.send([piece], self._peer, 0).wait(self._limit)
+                self.watchdog.wait(self._group.send([piece], self._peer, 0))
             for tensor in (tensor for tensor, flag in zip(tensors, direct, strict=True) if flag):
                 self.gpu_group.send([tensor.contiguous()], self._peer, 0).wait(self._limit)
 
@@ -89,7 +91,7 @@ class Line:
 
     def _bytes(self, count: int) -> Tensor:
         buffer = torch.empty(count, dtype=torch.uint8, device="cpu")
-        self._group.recv([buffer], self._peer, 0).wait(self._limit)
+        self.watchdog.wait(self._group.recv([buffer], self._peer, 0))
         return buffer
 
     @contextmanager
@@ -97,7 +99,7 @@ class Line:
         try:
             yield
         except RuntimeError as error:
-            is_silent = "timed out" in str(error).lower()
+            is_silent = self.watchdog.has_expired or "timed out" in str(error).lower()
             raise LineError(
                 f"said nothing for {self._limit.total_seconds():.0f} s" if is_silent else "has gone"
             ) from None
@@ -109,6 +111,9 @@ class Line:
                 if time.monotonic() - self._owed_since >= interval:
                     try:
                         empty = torch.zeros(_FIRST_BYTES, dtype=torch.uint8, device="cpu")
-                        self._group.send([empty], self._peer, 0).wait(self._limit)
+                        self.is_peer_stalled = True
+                        self.watchdog.wait(self._group.send([empty], self._peer, 0))
                     except RuntimeError:  # the next real message will find out
                         return
+                    finally:
+                        self.is_peer_stalled = False

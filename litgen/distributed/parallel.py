@@ -1,5 +1,6 @@
 """A model spread over processes: the first rank's own share, and stages that stand for the others'."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -11,6 +12,7 @@ from torch import Tensor
 from litgen import cluster
 from litgen.distributed.crew import Crew
 from litgen.distributed.seats import Seat, check_parallel, device_names, on_distinct_gpus, parallel_planner, take_seat
+from litgen.distributed.watchdog import WatchedGroup
 from litgen.distributed.worker import serve_in_cluster
 from litgen.engine.sampler import Sampler
 from litgen.engine.scheduler import Limits
@@ -29,6 +31,7 @@ from litgen.placement.build import accepted, adapter_to_merge, announce_spill, o
 from litgen.placement.forms import Forms
 from litgen.placement.needs import step_bounds
 from litgen.placement.shares import Share
+from litgen.placement.threads import limit_threads
 from litgen.placement.weights import Checkpoint
 from litgen.source import Source
 
@@ -90,14 +93,20 @@ class Parallel:
         names = device_names(options, parallel.ranks)
         self._cluster = cluster_for(parallel)
         self._width = parallel.tensor_parallel
+        limit_threads()
         self._threads = torch.get_num_threads()
+        self._close_group: Callable[[], object] = lambda: None
         origin, merged = origin_of(whole, source, options), adapter_to_merge(whole, source, options)
         self.whole, self.crew = whole, Crew(parallel.ranks, self._cluster)
         try:
             forms, own = origin.forms(), take_seat(names[0], 0)
             self.crew.connect()
+            in_cluster = self._cluster is not None
             others = self.crew.answers(
-                {rank: self.crew.ask(rank, "sit", device=names[rank]) for rank in self.crew.lines}
+                {
+                    rank: self.crew.ask(rank, "sit", device=names[rank], in_cluster=in_cluster)
+                    for rank in self.crew.lines
+                }
             )
             self.seats = [own, *(Seat(*seat) for seat in others.values())]
 
@@ -147,6 +156,9 @@ class Parallel:
             raise crew.blame(calls, error) from None
         crew.answers(calls)
         torch.set_num_threads(threads or self._threads)
+        if group is not None and not on_own_gpus:
+            group = WatchedGroup(group)
+            self._close_group = weakref.finalize(self, group.close)
         return Shard(0, self._width, group)
 
     def _load(self, weights: Source | torch.dtype, options: LoadOptions, merged: Adapter | None) -> None:
@@ -190,5 +202,6 @@ class Parallel:
 
     def close(self) -> None:
         self.crew.close()
+        self._close_group()
         torch.set_num_threads(self._threads)
         vars(self).pop("share", None)

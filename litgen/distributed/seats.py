@@ -12,11 +12,11 @@ from litgen.errors import LitgenError
 from litgen.model import GPT
 from litgen.model.cuts import Shard
 from litgen.model.decoder import Decoder, check_length
-from litgen.ops.memory import free_memory
+from litgen.ops.memory import free_address_space, free_host_memory, free_memory
 from litgen.options import ContextOptions, LoadOptions, ParallelOptions
 from litgen.placement.adapter_matching import Adapter
 from litgen.placement.build import check_split, with_adapters
-from litgen.placement.devices import gpu_count, is_count, resolve_device, resolve_devices
+from litgen.placement.devices import gpu_count, gpu_identity, is_count, resolve_device, resolve_devices
 from litgen.placement.forms import Forms
 from litgen.placement.planner import Planner
 from litgen.placement.rooms import Room, less_headroom
@@ -25,8 +25,15 @@ from litgen.placement.shares import Share
 
 class Seat(NamedTuple):
     host: str
-    device: str
-    free: int | None  # bytes; `None` for a machine that is only being planned for
+    device: str  # as the rank itself names it
+    hardware: str  # the same for ranks of a host that share a device, whatever each calls it
+    free: int | None = None  # bytes, shared by those ranks; `None` for a machine that is only being planned for
+    address_space: int | None = None  # bytes for this rank alone, if `ulimit -v` allows fewer than are free
+
+    @property
+    def pool(self) -> tuple[str, str]:
+        """Identify the memory that the rank draws on."""
+        return self.host, self.hardware
 
 
 def device_names(options: LoadOptions, ranks: int) -> Sequence[str | None]:
@@ -39,14 +46,28 @@ def device_names(options: LoadOptions, ranks: int) -> Sequence[str | None]:
     return [str(device) for device in devices] * (ranks // len(devices))
 
 
-def take_seat(name: str | None, local_rank: int, *, here: bool = True) -> Seat:
-    device = resolve_device(name or (f"cuda:{local_rank}" if gpu_count() else "cpu"), must_exist=here)
-    return Seat(socket.gethostname(), str(device), free_memory(device) if here else None)
+def take_seat(name: str | None, local_rank: int, *, here: bool = True, in_cluster: bool = False) -> Seat:
+    """Choose a rank's device and, if it is `here`, measure its memory."""
+    if name is None and gpu_count():
+        # A launcher may show each task only its own GPUs, numbered from 0.
+        index = local_rank % gpu_count() if in_cluster else local_rank
+        name = f"cuda:{index}"
+    device = resolve_device(name or "cpu", must_exist=here)
+    seat = Seat(socket.gethostname(), str(device), hardware=str(device))
+    if not here:
+        return seat
+    if device.type == "cuda":
+        return seat._replace(hardware=gpu_identity(device), free=free_memory(device))
+    free = free_host_memory()
+    address_space = free_address_space()
+    if address_space is not None and address_space < free:
+        return seat._replace(free=free, address_space=address_space)
+    return seat._replace(free=free)
 
 
 def on_distinct_gpus(seats: Sequence[Seat]) -> bool:
     """NCCL refuses two ranks on one card."""
-    return all(seat.device.startswith("cuda") for seat in seats) and len({seat[:2] for seat in seats}) == len(seats)
+    return all(seat.device.startswith("cuda") for seat in seats) and len({seat.pool for seat in seats}) == len(seats)
 
 
 def _rooms(seats: Sequence[Seat], options: LoadOptions, width: int) -> list[Room]:
@@ -54,15 +75,21 @@ def _rooms(seats: Sequence[Seat], options: LoadOptions, width: int) -> list[Room
     limits: Any = options.memory_limits
     if isinstance(limits, list) and len(limits) != len(seats):
         raise LitgenError(f"max_memory has {len(limits)} entries for {len(seats)} ranks.")
-    rooms, is_each = [], isinstance(limits, list)
+    # A rank with a limit of its own cannot use what another stage leaves of a device.
+    is_per_rank = isinstance(limits, list) or any(seat.address_space is not None for seat in seats)
+    rooms = []
     for first in range(0, len(seats), width):
-        sharers, sizes = Counter(seat[:2] for seat in (seats if is_each else seats[first : first + width])), []
-        for rank, seat in enumerate(seats[first : first + width], first):
-            if limit := limits[rank] if is_each else limits and limits // sharers[seat[:2]]:
+        members = seats[first : first + width]
+        sharers = Counter(seat.pool for seat in (seats if is_per_rank else members))
+        sizes = []
+        for rank, seat in enumerate(members, first):
+            if limit := limits[rank] if isinstance(limits, list) else limits and limits // sharers[seat.pool]:
                 sizes.append(limit if seat.device == "cpu" else less_headroom(limit))
             if seat.free is not None:
-                sizes.append(less_headroom(seat.free) // sharers[seat[:2]])
-        rooms.append(Room(torch.device(seats[first].device), first if is_each else seats[first][:2], min(sizes)))
+                sizes.append(less_headroom(seat.free) // sharers[seat.pool])
+            if seat.address_space is not None:
+                sizes.append(less_headroom(seat.address_space))
+        rooms.append(Room(torch.device(members[0].device), first if is_per_rank else members[0].pool, min(sizes)))
     return rooms
 
 

@@ -15,6 +15,7 @@ from litgen.cluster import Cluster
 from litgen.distributed.line import Line, LineError, Message
 from litgen.distributed.meeting import Meeting
 from litgen.distributed.seats import take_seat
+from litgen.distributed.watchdog import WatchedGroup
 from litgen.engine.stages import BlockStage
 from litgen.errors import LitgenError
 from litgen.model import Config
@@ -27,6 +28,7 @@ from litgen.placement.adapter_matching import read_adapter
 from litgen.placement.adapters import prepare
 from litgen.placement.build import adapter_to_merge, resize_for_adapter
 from litgen.placement.shares import Share
+from litgen.placement.threads import limit_threads
 from litgen.source import Source
 
 
@@ -41,10 +43,12 @@ class Worker:
     def __init__(self, meeting: Meeting, line: Line, rank: int, local_rank: int) -> None:
         self._meeting, self._line, self._rank, self._local_rank = meeting, line, rank, local_rank
         self._stage: BlockStage | None = None
+        self.watched_group: WatchedGroup | None = None
         self._make: Callable[[], None] = lambda: None
 
-    def sit(self, device: str | None) -> Any:
-        seat = take_seat(device, self._local_rank)
+    def sit(self, device: str | None, in_cluster: bool) -> Any:
+        limit_threads()
+        seat = take_seat(device, self._local_rank, in_cluster=in_cluster)
         self._device = self._line.gpu = torch.device(seat.device)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
@@ -57,6 +61,9 @@ class Worker:
             if members[1:]
             else None
         )
+        if group is not None and not members_on_gpus:
+            # While rank 0 is paused, it neither does its own part of a step nor tells the other members to do theirs.
+            group = self.watched_group = WatchedGroup(group, is_excused=lambda: self._line.is_peer_stalled)
         self._shard = Shard(members.index(self._rank), len(members), group)
         if line_on_gpus:
             self._line.gpu_group = self._meeting.group(f"line {self._rank}", [0, self._rank], self._rank, on_gpus=True)
@@ -129,6 +136,8 @@ def serve(meeting: Meeting, rank: int, local_rank: int, *, patient: bool) -> Non
         raise LitgenError(f"Rank 0 {error}, so rank {rank} stops.") from None
     finally:
         line.close()
+        if worker.watched_group is not None:
+            worker.watched_group.close()
 
 
 def serve_in_cluster(cluster: Cluster) -> None:

@@ -1,8 +1,10 @@
 """Allocate tensors, and account for memory."""
 
 import contextlib
+import errno
 import math
 import mmap
+import os
 import resource
 import sys
 from collections.abc import Iterable, Iterator
@@ -11,10 +13,14 @@ import psutil
 import torch
 from torch import Tensor
 
+from litgen import cgroups
 from litgen.errors import LitgenError
 
 STEP_CURE = "Lower max_batch_size, max_seq_length or that device's max_memory."
 _SMALLEST_MAPPING = 64 * 1024
+_LIBRARY_ADDRESS_SPACE = 512 << 20  # Numba, LLVM and the tokenizer are mapped after planning
+_THREAD_ADDRESS_SPACE = 72 << 20  # a stack and a malloc arena
+_NUM_SERVICE_THREADS = 4
 
 
 def compute_dtype(device: torch.device, weights: torch.dtype) -> torch.dtype:
@@ -38,10 +44,29 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *, d
         return torch.frombuffer(memory, dtype=dtype).view(shape).detach()
 
 
+def free_host_memory() -> int:
+    """Return the bytes of RAM that are free both on the host and in this process's cgroups."""
+    available = psutil.virtual_memory().available
+    in_cgroups = cgroups.available_memory()
+    return available if in_cgroups is None else min(available, in_cgroups)
+
+
+def free_address_space() -> int | None:
+    """Return the bytes that tensors may still map under `ulimit -v`, written or not, or `None` without a limit."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return None
+    unmapped = max(limit - psutil.Process().memory_info().vms, 0)
+    num_threads = 2 * torch.get_num_threads() + _NUM_SERVICE_THREADS  # PyTorch and Numba may have a pool each
+    # Threads share arenas when there is no room for more, so many cores need not take it all.
+    for_threads = min(num_threads * _THREAD_ADDRESS_SPACE, unmapped // 3)
+    return max(unmapped - _LIBRARY_ADDRESS_SPACE - for_threads, 0)
+
+
 def free_memory(device: torch.device) -> int:
     """Bytes that can still be allocated. Devices other than CUDA's draw on the host's memory."""
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return min(size for size in (free_host_memory(), free_address_space()) if size is not None)
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
@@ -58,11 +83,18 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)
 
 
+def _is_out_of_host_memory(error: Exception) -> bool:
+    """Recognise ENOMEM, which PyTorch's CPU allocator and file mappings report only in words."""
+    return isinstance(error, MemoryError) or os.strerror(errno.ENOMEM) in str(error)
+
+
 @contextlib.contextmanager
 def memory_errors(cure: str) -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, OSError, MemoryError) as error:
+        if _is_out_of_host_memory(error):
+            raise LitgenError(f"The host ran out of memory, or of address space under ulimit -v. {cure}") from None
         if not is_out_of_memory(error):
             raise
         summary = ". ".join(str(error).partition("\n")[0].split(". ")[:3]).rstrip(".")

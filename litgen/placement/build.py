@@ -27,6 +27,7 @@ from litgen.placement.partition import chunk_sizes
 from litgen.placement.plan import Plan
 from litgen.placement.planner import Planner
 from litgen.placement.rooms import limits_of, rooms_for
+from litgen.placement.threads import limit_threads
 from litgen.placement.weights import Checkpoint, Loaded, Origin, Random, assign
 from litgen.source import Source
 from litgen.values import spell_size
@@ -168,6 +169,7 @@ def accepted(planner: Planner) -> Plan:
 
 def plan_in_place(model: Decoder, length: int | None, sequences: int, adapters: Iterable[Adapter]) -> Plan:
     """The plan for a model that stays where it is."""
+    limit_threads()
     check_length(length or model.max_seq_length, model.config)
     runs = [(device, len(list(run))) for device, run in groupby(next(b.parameters()).device for b in model.blocks)]
     sequences = 1 if isinstance(model, General) else sequences
@@ -205,6 +207,7 @@ def place(
 ) -> Plan:
     """Plan, with room for the adapters; then give the model its weights, rotary tables and hooks, but no cache."""
     model.check_not_lent()
+    limit_threads()
     resize_for_adapter(model, source)
     origin = origin_of(model, source, options)
     forecast = origin.forms()

@@ -1,5 +1,6 @@
 """From the ways that users name devices to real ones, and the dtype that each device can run."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,15 @@ def gpu_count() -> int:
     from lightning.fabric.accelerators import CUDAAccelerator
 
     return CUDAAccelerator.auto_device_count()
+
+
+def gpu_identity(device: torch.device) -> str:
+    """Name a GPU in a way that all processes of a host agree on, whichever cards each of them can see."""
+    uuid = str(torch.cuda.get_device_properties(device).uuid)
+    if uuid.strip("0-"):
+        return uuid
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")  # the driver gives no UUID
+    return visible.split(",")[device.index].strip() if visible else str(device.index)
 
 
 def resolve_device(name: Any, *, must_exist: bool = True) -> torch.device:

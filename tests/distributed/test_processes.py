@@ -97,7 +97,7 @@ def test_a_rank_that_fails_to_load_is_named(checkpoint, monkeypatch):
 def test_slurm_on_one_host(checkpoint):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    job = dict(SLURM_NTASKS="2", SLURM_NNODES="1", SLURM_NTASKS_PER_NODE="2", SLURM_JOB_NAME="j", SLURM_STEP_ID="0")
+    job = dict(SLURM_NTASKS="2", SLURM_NNODES="1", SLURM_JOB_NAME="bash", SLURM_STEP_ID="0")
     job |= dict(SLURM_NODELIST="localhost", MASTER_PORT=str(port))
     command = [sys.executable, "-m", "litgen", "generate_sequentially", checkpoint(), "--processes=2"]
     for flags, status in ((FLAGS, 0), (["--adapter=absent"], 1)):  # the second ends before it needs the other rank
