@@ -1,9 +1,10 @@
 """What several commands do alike: open the model, style a prompt and report on stderr."""
 
+import os
 import sys
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from litgen.errors import LitgenError
 from litgen.options import EngineOptions, LoadOptions, llm_options, names_of, pick
@@ -14,19 +15,34 @@ if TYPE_CHECKING:
     from litgen.text.tokenizer import Tokenizer
 
 
+def discard(stream: TextIO) -> None:
+    """Send all further output of a standard stream to the null device."""
+    with open(os.devnull, "w") as null:
+        os.dup2(null.fileno(), stream.fileno())
+
+
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    """Report on stderr. The work goes on if nobody can read it."""
+    try:
+        print(message, file=sys.stderr, flush=True)
+    except OSError:
+        discard(sys.stderr)
+
+
+def open_source(values: Mapping[str, Any]) -> Source:
+    """Open the checkpoint, without fetching any weight."""
+    if values.get("adapter") not in (None, *(values.get("adapters") or ())):
+        raise LitgenError(
+            f"There is no adapter {values['adapter']!r}. Load it with --adapters {values['adapter']}=PATH."
+        )
+    return as_source(values["checkpoint"], pick(LoadOptions, values))
 
 
 def open_text(values: Mapping[str, Any]) -> tuple[Source, "Tokenizer"]:
     """The checkpoint and its tokenizer, with which input can be checked before any weight is fetched."""
     from litgen.text.tokenizer import Tokenizer
 
-    if values.get("adapter") not in (None, *(values.get("adapters") or ())):
-        raise LitgenError(
-            f"There is no adapter {values['adapter']!r}. Load it with --adapters {values['adapter']}=PATH."
-        )
-    source = as_source(values["checkpoint"], pick(LoadOptions, values))
+    source = open_source(values)
     return source, Tokenizer(values["tokenizer"] or source, chat_template=values["chat_template"])
 
 

@@ -4,6 +4,7 @@ import gc
 import importlib
 import io
 import os
+import select
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from typing import NoReturn
 
 from litgen import cluster
 from litgen.cli.arguments import parse
+from litgen.cli.common import discard, say
 from litgen.errors import LitgenError
 from litgen.options import ParallelOptions, pick
 
@@ -65,24 +67,41 @@ def _dispatch(arguments: Sequence[str]) -> int:
         return command.run(values) or 0
 
 
+def _stdout_has_no_reader() -> bool:
+    poll = select.poll()
+    poll.register(1, select.POLLERR | select.POLLHUP)
+    return bool(poll.poll(0))
+
+
+def _open_closed_streams() -> None:
+    """Fill the descriptors that the shell closed, or the next file to be opened would receive their output."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            null = open(os.devnull, mode)  # noqa: SIM115  # it takes the lowest free descriptor
+            os.set_inheritable(null.fileno(), True)
+            setattr(sys, name, null)
+
+
 def main(arguments: Sequence[str]) -> int:
     """Run a command line and return its exit status."""
+    status = 0
     try:
         status = _dispatch(arguments)
         sys.stdout.flush()
         return status
-    except BrokenPipeError:  # the reader has what it wanted, as with `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except (LitgenError, OSError) as error:
-        print(f"litgen: error: {error}", file=sys.stderr)
+        if isinstance(error, BrokenPipeError) and _stdout_has_no_reader():  # it has what it wanted, as with `| head`
+            discard(sys.stdout)
+            return status
+        say(f"litgen: error: {error}")
         return 1
     except KeyboardInterrupt:
-        print(file=sys.stderr)
+        say("")
         return 130
 
 
 def run() -> NoReturn:
+    _open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     warnings.formatwarning = lambda message, *_, **__: f"litgen: {message}\n"

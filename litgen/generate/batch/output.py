@@ -1,18 +1,19 @@
-"""A job's output file: who may write it, and how much of it is already done."""
+"""A job's output file: who may write it, how much of it is already done, and that it holds what was written."""
 
 import fcntl
+import hashlib
 import json
 import os
 from collections.abc import Iterator
-from itertools import chain
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from litgen.errors import LitgenError
-from litgen.generate.batch.rows import Row
-from litgen.source import read_settings
+from litgen.generate.batch.rows import InputFile, Row
 
-FORMAT = 1  # of the record beside the output
+Line = dict[str, Any]  # a completion or an error, as JSON
 
 
 class OutputFile:
@@ -22,9 +23,12 @@ class OutputFile:
         if path.exists() and not path.is_file():
             raise LitgenError(f"The output {path} must be an ordinary file, so that the job can resume.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        self.path, self._record = path, path.resolve().with_name(f"{path.resolve().name}.job.json")
-        self.rows = self.errors = 0
-        self._file = path.open("a+b")
+        self.path = path
+        self.num_rows = 0
+        self.num_errors = 0
+        self._size = 0
+        self._digest = hashlib.sha256()  # of what the file should hold
+        self._file = path.open("a+b", buffering=0)  # a write that failed must not be tried again on closing
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -37,68 +41,97 @@ class OutputFile:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._file:
-            self._file.flush()
+        with self._file, self._write_errors():
             os.fsync(self._file.fileno())
 
-    def claim(self, job: dict[str, Any]) -> None:
-        """Record the job beside an empty output, or check that a started one is this job's."""
-        job = json.loads(json.dumps({"format": FORMAT, **job}))
-        if not self.path.stat().st_size:
-            draft = self._record.with_suffix(".tmp")
-            with draft.open("w") as file:
-                json.dump(job, file, indent=1)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._record)
-            return
-        if not self._record.exists():
-            raise LitgenError(f"{self.path} exists and no job is recorded beside it. Choose another output.")
-        recorded = read_settings(self._record)
-        if recorded.get("format") != FORMAT:
-            raise LitgenError(f"{self._record} has format {recorded.get('format')}, which needs a newer litgen.")
-        if changed := [name for name in {**recorded, **job} if recorded.get(name) != job.get(name)]:
-            raise LitgenError(
-                f"{self.path} belongs to a job with a different {', '.join(changed)} (see {self._record.name}). "
-                "Run that job's command, or choose another output."
-            )
+    @property
+    def is_empty(self) -> bool:
+        return not os.fstat(self._file.fileno()).st_size
 
-    def skip_done(self, rows: Iterator[Row]) -> Iterator[Row]:
-        """The rows that are still to do. What a kill left of the next one is cut off."""
-        self._file.seek(0)
-        for row in rows:
-            start = self._file.tell()
-            lines = [self._read_line(row)]
-            while lines[-1] is not None and "error" not in lines[-1] and len(lines) < row.params.num_samples:
-                lines.append(self._read_line(row))
-            if lines[-1] is None:
-                self._file.truncate(start)
-                return chain([row], rows)
-            self.rows, self.errors = self.rows + 1, self.errors + ("error" in lines[-1])
-        if self._file.read(1):
-            raise self._edited()
-        return iter(())
+    def done_rows(self, rows: InputFile) -> Iterator[tuple[Row, list[Line]]]:
+        """Read the rows that are complete, each with its lines."""
+        return ((row, lines) for row, lines, _ in self._read(rows))
 
-    def write(self, lines: list[dict[str, Any]]) -> None:
+    def skip_done(self, rows: InputFile) -> Iterator[Row]:
+        """Return the rows that are still to do. What a kill left of the next one is cut off."""
+        for _, lines, data in self._read(rows):
+            self._count(lines, data)
+        self._file.truncate(self._size)
+        return islice(rows, self.num_rows, None)
+
+    def write(self, lines: list[Line]) -> None:
         """Append all the lines of one row."""
         text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
-        self._file.write(text.encode(errors="backslashreplace"))  # which spells a lone surrogate as JSON does
-        self._file.flush()
-        self.rows, self.errors = self.rows + 1, self.errors + ("error" in lines[0])
+        data = text.encode(errors="backslashreplace")  # which spells a lone surrogate as JSON does
+        num_written = 0
+        with self._write_errors():
+            while num_written < len(data):
+                num_written += self._file.write(data[num_written:])
+        self._count(lines, data)
 
-    def _read_line(self, row: Row) -> dict[str, Any] | None:
-        line = self._file.readline()
-        if not line.endswith(b"\n"):
-            return None
+    def check_unchanged(self) -> None:
+        """Raise an error if the file was removed, replaced, cut or added to."""
+        opened = os.fstat(self._file.fileno())
+        if not self.path.exists() or not os.path.samestat(opened, self.path.stat()):
+            raise LitgenError(f"{self.path} was removed or replaced while the job was running. Run the job again.")
+        if opened.st_size != self._size:
+            raise self._overwritten()
+
+    def check_contents(self) -> None:
+        """Raise an error unless the file holds exactly the rows that were counted."""
+        self.check_unchanged()
+        with self.path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").digest() != self._digest.digest():
+                raise self._overwritten()
+
+    def _count(self, lines: list[Line], data: bytes) -> None:
+        self.num_rows += 1
+        if "error" in lines[-1]:
+            self.num_errors += 1
+        self._size += len(data)
+        self._digest.update(data)
+
+    def _read(self, rows: InputFile) -> Iterator[tuple[Row, list[Line], bytes]]:
+        # Through the locked descriptor: on NFS, closing another one may drop the lock.
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            file.seek(0)
+            num_read = 0
+            for row in rows:
+                lines = []
+                data = bytearray()
+                for _ in range(row.params.num_samples):
+                    raw = file.readline()
+                    if not raw.endswith(b"\n"):
+                        return
+                    data += raw
+                    lines.append(self._parse(raw, row, num_read))
+                    if "error" in lines[-1]:
+                        break
+                yield row, lines, bytes(data)
+                num_read += 1
+            if file.read(1):
+                raise self._edited(num_read)
+
+    def _parse(self, raw: bytes, row: Row, num_read: int) -> Line:
         try:
-            values = json.loads(line)
-        except ValueError:
-            raise self._edited() from None
+            values = json.loads(raw)
+        except (ValueError, RecursionError):
+            raise self._edited(num_read) from None
         if not isinstance(values, dict) or values.get("id") != row.id:
-            raise self._edited()
+            raise self._edited(num_read)
         return values
 
-    def _edited(self) -> LitgenError:
+    @contextmanager
+    def _write_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise LitgenError(f"Cannot write {self.path}: {error.strerror}. The same command resumes.") from None
+
+    def _overwritten(self) -> LitgenError:
+        return LitgenError(f"Another program changed {self.path} while the job was running. It is left as it is.")
+
+    def _edited(self, num_read: int) -> LitgenError:
         return LitgenError(
-            f"{self.path} does not follow the input after row {self.rows}. Was it edited? It is left as it is."
+            f"{self.path} does not follow the input after row {num_read}. Was it edited? It is left as it is."
         )

@@ -3,9 +3,12 @@
 import hashlib
 import json
 import re
+import zlib
+from array import array
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +35,7 @@ class InputFile:
     path: Path
     params: SamplingParams  # for options that a row does not set
     shard: tuple[int, int] = (0, 1)
+    keeps_inner_boms: bool = False  # a job recorded in format 1 took the BOM of a joined file for text
 
     def _lines(self) -> Iterator[tuple[int, int, str]]:
         """This shard's rows, each with its number among all rows and its line's number."""
@@ -43,18 +47,52 @@ class InputFile:
                 line_number, rest = line_number + 1, line
                 while rest and not rest.endswith("\n"):  # an overlong line is passed over, not held
                     rest = file.readline(MAX_LINE_CHARACTERS)
+                if not self.keeps_inner_boms:
+                    line = line.lstrip("\ufeff")
                 if line.strip():
                     number += 1
                     if (number - 1) % self.shard[1] == self.shard[0]:
                         yield number, line_number, line.removesuffix("\n")
 
-    def survey(self) -> tuple[int, str]:
-        """The number of rows, and a digest of them that ignores how the file was saved."""
-        count, digest = 0, hashlib.sha256(self.path.suffix.lower().encode() if self._is_text else b"")
+    @cached_property
+    def _survey(self) -> tuple[str, "array[int]"]:
+        """A digest of the rows as they were first read, and a checksum of each."""
+        digest = hashlib.sha256(b".txt" if self._is_text else b"")
+        checksums = array("I")
         for _, _, line in self._lines():
-            count += 1
-            digest.update(line.encode(errors="surrogateescape") + b"\n")
-        return count, digest.hexdigest()
+            data = line.encode(errors="surrogateescape")
+            digest.update(data + b"\n")
+            checksums.append(zlib.crc32(data))
+        return digest.hexdigest(), checksums
+
+    @property
+    def digest(self) -> str:
+        """A digest of the rows that ignores how the file was saved."""
+        return self._survey[0]
+
+    @property
+    def num_rows(self) -> int:
+        return len(self._survey[1])
+
+    def check_unchanged(self) -> None:
+        """Read the file again, and raise an error unless it has the rows that were digested."""
+        if replace(self).digest != self.digest:
+            raise self._changed()
+
+    def _verified_lines(self) -> Iterator[tuple[int, int, str]]:
+        """The same as `_lines`, but it stops before a row that is not the one that was digested."""
+        checksums = iter(self._survey[1])
+        for number, line_number, line in self._lines():
+            if zlib.crc32(line.encode(errors="surrogateescape")) != next(checksums, None):
+                raise self._changed()
+            yield number, line_number, line
+        if next(checksums, None) is not None:
+            raise self._changed()
+
+    def _changed(self) -> LitgenError:
+        return LitgenError(
+            f"The input {self.path} changed while the job was running. Put it back to resume, or choose another output."
+        )
 
     def has_messages(self) -> bool:
         """In any shard, so that one command line serves for all."""
@@ -65,7 +103,7 @@ class InputFile:
         return self.path.suffix.lower() == ".txt"
 
     def __iter__(self) -> Iterator[Row]:
-        for number, line_number, line in self._lines():
+        for number, line_number, line in self._verified_lines():
             row_id: Any = number
             try:
                 values = self._values(line)
@@ -73,6 +111,8 @@ class InputFile:
                 yield self._row(row_id, values)
             except LitgenError as error:
                 yield Row(row_id, error=f"Line {line_number}: {error}")
+            except RecursionError:
+                yield Row(row_id, error=f"Line {line_number}: It is nested too deeply.")
 
     def _values(self, line: str) -> dict[str, Any]:
         if len(line) > MAX_LINE_CHARACTERS:
@@ -85,7 +125,7 @@ class InputFile:
             values = json.loads(line, object_pairs_hook=_without_repeats)
         except LitgenError:
             raise
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             raise LitgenError(f"It is not JSON ({error}). For plain prompts, name the file .txt.") from None
         if not isinstance(values, dict):
             raise LitgenError('It must be an object such as {"prompt": "Hello"}.')

@@ -1,0 +1,65 @@
+"""Decide whether a started output belongs to the job that a command describes."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from litgen.errors import LitgenError
+from litgen.generate.batch import format_1
+from litgen.generate.batch.output import OutputFile
+from litgen.generate.batch.record import JobRecord, RecordFile
+from litgen.generate.batch.rows import InputFile
+from litgen.source import Source
+
+if TYPE_CHECKING:
+    from litgen.text.tokenizer import Tokenizer
+
+
+def resume(
+    *,
+    output: OutputFile,
+    record_file: RecordFile,
+    identity: Mapping[str, object],
+    values: Mapping[str, Any],
+    rows: InputFile,
+    source: Source,
+    tokenizer: "Tokenizer",
+    styled: bool,
+) -> tuple[JobRecord, InputFile]:
+    """Check a started job against the present one. Return its record in today's format, and the input as it read it."""
+    record = record_file.read()
+    if record.keeps_inner_boms or (record.format == 1 and record.identity.get("input") != rows.digest):
+        rows = replace(rows, keeps_inner_boms=True)
+        identity = {**identity, "input": rows.digest}
+
+    comparable = identity
+    if record.format == 1:
+        comparable = format_1.identity_in_format_1(identity, record, values, source)
+    differences = record.differences(comparable)
+    max_seq_length = record.max_seq_length
+    if record.format == 1 and max_seq_length is None and not differences:
+        max_seq_length = format_1.infer_max_seq_length(output.done_rows(rows), source)
+    if max_seq_length is not None and (values["max_seq_length"] or 0) > max_seq_length:
+        differences.append("max_seq_length")
+    if differences:
+        raise LitgenError(
+            f"{output.path} belongs to a job with a different {', '.join(differences)} (see {record_file.path.name}). "
+            "Run that job's command, or choose another output."
+        )
+
+    if record.format == 1 and sum(1 for _ in output.done_rows(rows)) < rows.num_rows:
+        reasons = format_1.reasons_to_differ(identity, comparable, source)
+        if max_seq_length is None and format_1.uses_yarn(source):
+            reasons.append("YaRN's longer context")
+        if styled or rows.has_messages():
+            reasons.append("transformers' rules for conversations")
+        elif format_1.is_tokenized_differently(output.done_rows(rows), tokenizer):
+            reasons.append("transformers' token ids")
+        if reasons:
+            warnings.warn(
+                "An earlier litgen began this job. The remaining rows may be answered differently, "
+                f"because this one follows {', '.join(reasons)}.",
+                stacklevel=2,
+            )
+    return JobRecord(identity, max_seq_length, rows.keeps_inner_boms), rows
