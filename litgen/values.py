@@ -51,13 +51,19 @@ def spell_size(size: int) -> str:
     return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size} B"
 
 
+def _finite(digits: str) -> float:
+    if not math.isfinite(number := float(digits)):
+        raise ValueError(f"{digits:.30} is not a finite number")
+    return number
+
+
 def check_schema(given: Any) -> dict[str, Any]:
     """A JSON schema, from an object or its text."""
     try:
         text = given if isinstance(given, str) else json.dumps(given, allow_nan=False)
         if len(text) > MAX_SCHEMA_CHARACTERS:
             raise ValueError(f"it is longer than {MAX_SCHEMA_CHARACTERS} characters")
-        level = [schema := json.loads(text)]
+        level = [schema := json.loads(text, parse_float=_finite, parse_constant=_finite)]
         for _ in range(MAX_SCHEMA_DEPTH):
             inner = (
                 item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)

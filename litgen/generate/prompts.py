@@ -2,6 +2,7 @@
 
 import json
 import numbers
+import reprlib
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +16,8 @@ from litgen.options import SamplingParams
 from litgen.source import Source
 from litgen.text.defaults import TokenBans, end_ids, generation_defaults
 from litgen.text.detokenizer import IncrementalDetokenizer
-from litgen.text.grammar import Grammars, json_rule
+from litgen.text.grammar import Grammars
+from litgen.text.schema import json_rule
 from litgen.text.template import Message, continues_final_message, is_conversation
 from litgen.text.tokenizer import Tokenizer, check_size
 
@@ -128,7 +130,7 @@ class RequestMaker:
         ):
             tokens = list(map(int, prompt))
         else:
-            raise LitgenError(f"A prompt is a string or a list of token ids, not {prompt!r:.60}.")
+            raise LitgenError(f"A prompt is a string or a list of token ids, not {reprlib.repr(prompt):.60}.")
         if not tokens:
             raise LitgenError("The prompt is empty. The model needs at least one token to continue from.")
         for token in (min(tokens), max(tokens)):

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -94,7 +95,7 @@ class Answer:
 
 def build_app(driver: Driver, name: str, max_queue: int, api_key: str | None, is_local: bool) -> Any:
     app, started = FastAPI(openapi_url=None), int(time.time())
-    starting: set[int] = set()  # requests that are being tokenised
+    starting: set[int] = set()  # requests that are being tokenised, or whose grammars are being compiled
 
     @app.exception_handler(ApiError)
     async def refused(_: Request, error: ApiError) -> Response:
@@ -111,9 +112,12 @@ def build_app(driver: Driver, name: str, max_queue: int, api_key: str | None, is
         if driver.backlog + len(starting) >= most:
             raise full
         starting.add(id(request))
+        # A thread of its own, since slow grammars would fill a shared pool. The queue's limit bounds the threads.
+        executor = ThreadPoolExecutor(1, thread_name_prefix="litgen-request")
         try:
-            job, choices = await asyncio.to_thread(_start, parse, body, llm, name)
+            job, choices = await asyncio.wrap_future(executor.submit(_start, parse, body, llm, name))
         finally:
+            executor.shutdown(wait=False)
             starting.remove(id(request))
         watch = Watch([choice.generation for choice in choices], job.stream, asyncio.get_running_loop())
         if driver.backlog + len(choices) > most:

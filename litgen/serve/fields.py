@@ -11,7 +11,7 @@ from litgen.options import SamplingParams
 from litgen.serve.errors import ApiError
 from litgen.serve.tools import Tools, start_rules
 from litgen.serve.wire import without_nulls
-from litgen.text.grammar import json_rule
+from litgen.text.schema import json_rule
 from litgen.values import check_schema
 
 MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS = 128, 20, 16

@@ -8,7 +8,8 @@ from typing import Any
 
 from litgen.errors import LitgenError
 from litgen.serve.errors import ApiError
-from litgen.text.grammar import Grammars, json_rule
+from litgen.text.grammar import Grammars
+from litgen.text.schema import json_rule
 from litgen.text.tokenizer import Tokenizer
 from litgen.values import check_schema
 

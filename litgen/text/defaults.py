@@ -43,7 +43,7 @@ def end_ids(source: Source, tokenizer_end: int | None) -> frozenset[int]:
     places = (source.settings("generation_config.json"), config, config.get("text_config") or {})
     found = [settings.get("eos_token_id") for settings in places]
     listed = (token for ids in (*found, tokenizer_end) for token in (ids if isinstance(ids, list) else [ids]))
-    return frozenset(token for token in listed if token is not None)
+    return frozenset(_token_ids([token for token in listed if token is not None], f"eos_token_id of {source.name}"))
 
 
 def _settings_file(source: Source) -> str:

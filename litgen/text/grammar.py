@@ -1,8 +1,15 @@
 """Keep an answer to a grammar, through llguidance."""
 
+import copy
 import json
-from collections.abc import Collection
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Collection, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,36 +17,51 @@ import numpy as np
 from litgen.errors import LitgenError, SchemaError, needs_extra
 from litgen.text.tokenizer import Tokenizer
 
-# Fixed spacing, because a small model that may choose can pad for ever.
-_SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+_NUM_CACHED = 16  # compiled grammars
+# Seconds of CPU. Grammars that need more than the first wait for each other, and not in front of the quick ones.
+_QUICK_SECONDS = 0.1
+_MAX_SECONDS = 10.0
+_NUM_QUICK_AT_ONCE = 4
 
 
-def _check_exact(digits: str) -> None:
-    if abs(int(digits)) > 2**53:  # llguidance would round it
-        raise LitgenError(f"The json_schema is not supported: {digits:.30} is larger than 2**53.")
-
-
-def json_rule(schema: dict[str, Any]) -> str:
-    """The right side of a rule, in llguidance's dialect of Lark."""
-    text = json.dumps(schema | {"x-guidance": _SPACING})
-    json.loads(text, parse_int=_check_exact)
-    return f"%json {text}"
+def _compiles_within(grammar: str, cpu_seconds: float) -> bool:
+    """Try a grammar in a process of its own. One that would crash this process is an error."""
+    command = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py")), str(cpu_seconds)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    try:
+        trial = subprocess.run(command, input=grammar.encode(), capture_output=True, env=environment)
+    except OSError as error:
+        raise LitgenError(f"Cannot start a process to check the json_schema: {error}") from None
+    if trial.returncode == -signal.SIGPROF:
+        return False
+    if trial.returncode < 0:
+        raise LitgenError("The json_schema is not supported: it is too deep or too large to compile.")
+    if trial.returncode:
+        raise LitgenError(f"Cannot check the json_schema: {trial.stderr.decode(errors='replace')[-200:]}")
+    return True
 
 
 class Guide:
     """One answer's place in a grammar."""
 
-    def __init__(self, matcher: Any) -> None:
+    def __init__(self, matcher: Any, end_ids: Sequence[int]) -> None:
         self._matcher = matcher
+        self._end_ids = list(end_ids)
         self._look_ahead()
 
     def _look_ahead(self) -> None:
         self.allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0  # by token
         if self._matcher.is_error():
             raise SchemaError(f"The schema cannot be followed: {self._matcher.get_error().splitlines()[0]}")
+        if not self._matcher.is_accepting():  # an end token that is also ordinary text would cut the answer short
+            self.allowed[self._end_ids] = False
+            if not self.allowed.any():
+                raise SchemaError("The schema cannot be followed: no token that the model has can come next.")
 
     def copy(self) -> "Guide":
-        return Guide(self._matcher.deep_copy())
+        guide = copy.copy(self)  # `allowed` can be shared, since each step replaces it
+        guide._matcher = self._matcher.deep_copy()
+        return guide
 
     def advance(self, token: int) -> bool:
         """Take a token, and say whether nothing can follow it."""
@@ -53,6 +75,10 @@ class Guide:
 class Grammars:
     def __init__(self, tokenizer: Tokenizer, end_ids: Collection[int]) -> None:
         self._tokenizer, self._end_ids = tokenizer, [token for token in end_ids if token < tokenizer.vocab_size]
+        self._compiled: dict[str, Guide] = {}  # each at its start; the last used comes last
+        self._cache_lock = threading.Lock()
+        self._quick_slots = threading.Semaphore(_NUM_QUICK_AT_ONCE)
+        self._slow_slot = threading.Lock()
 
     @cached_property
     def _library(self) -> Any:
@@ -77,7 +103,32 @@ class Grammars:
         return f"<[{token}]>" if token is not None and self._vocabulary.is_special_token(token) else json.dumps(text)
 
     def guide(self, grammar: str) -> Guide:
+        """Start an answer. A new grammar is compiled on the caller's thread, without holding the GIL."""
+        guide = self._compiled.get(grammar) or self._try_and_compile(grammar)
+        self._remember(grammar, guide)
+        return guide.copy()
+
+    def _remember(self, grammar: str, guide: Guide) -> None:
+        with self._cache_lock:
+            self._compiled.pop(grammar, None)
+            self._compiled[grammar] = guide
+            if len(self._compiled) > _NUM_CACHED:
+                del self._compiled[next(iter(self._compiled))]
+
+    def _try_and_compile(self, grammar: str) -> Guide:
+        self._library  # noqa: B018  # for its error, which says what to install
+        for slot, cpu_seconds in ((self._quick_slots, _QUICK_SECONDS), (self._slow_slot, _MAX_SECONDS)):
+            with slot:
+                if guide := self._compiled.get(grammar):  # another request compiled it during the wait
+                    return guide
+                if _compiles_within(grammar, cpu_seconds):
+                    guide = self._compile(grammar)
+                    self._remember(grammar, guide)
+                    return guide
+        raise LitgenError(f"The json_schema is not supported: it takes more than {_MAX_SECONDS:g} seconds to compile.")
+
+    def _compile(self, grammar: str) -> Guide:
         matcher = self._library.LLMatcher(self._vocabulary, grammar, log_level=0)
         if matcher.is_error():
-            raise LitgenError(f"The json_schema is not supported: {matcher.get_error().splitlines()[0]}")
-        return Guide(matcher)
+            raise LitgenError(f"The json_schema is not supported: {matcher.get_error().splitlines()[0]:.500}")
+        return Guide(matcher, self._end_ids)

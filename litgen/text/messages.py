@@ -8,6 +8,7 @@ from litgen.errors import LitgenError
 
 Message = Mapping[str, Any]
 
+MAX_DEPTH = 64  # room for the deepest schema inside a tool, and far from the limit on recursion
 _REASONING_NAMES = ("reasoning_content", "thinking", "reasoning")  # the first that is set counts
 
 
@@ -24,8 +25,10 @@ def _fields(value: object) -> Message | None:
     return None
 
 
-def plain_data(value: object) -> Any:
+def plain_data(value: object, depth: int = 0) -> Any:
     """Copy a value into JSON's types, so that a template cannot reach the methods of a caller's object."""
+    if depth > MAX_DEPTH:
+        raise LitgenError(f"A message or template variable is nested too deeply: the limit is {MAX_DEPTH} levels.")
     if isinstance(value, str):
         return str.__str__(value)
     if value is None or isinstance(value, bool):
@@ -35,11 +38,11 @@ def plain_data(value: object) -> Any:
     if isinstance(value, float):
         return float(value)
     if isinstance(value, list | tuple):
-        return [plain_data(item) for item in value]
+        return [plain_data(item, depth + 1) for item in value]
     if (fields := _fields(value)) is not None:
-        return {plain_data(name): plain_data(item) for name, item in fields.items()}
+        return {plain_data(name, depth + 1): plain_data(item, depth + 1) for name, item in fields.items()}
     if hasattr(value, "tolist"):  # NumPy's scalars and arrays, as pandas gives them
-        return plain_data(value.tolist())
+        return plain_data(value.tolist(), depth + 1)
     raise LitgenError(f"A chat template takes only JSON data, not a {type(value).__name__}.")
 
 
