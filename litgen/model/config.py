@@ -1,6 +1,5 @@
 """A model's shape and maths, as plain data. Fields that LitGPT also has keep its names and defaults."""
 
-import math
 import os
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from litgen.errors import LitgenError
 from litgen.model.families import family_of
 from litgen.model.families.family import TRAINED
+from litgen.model.families.limits import MAX_CONTEXT, check_limit, check_sizes
 from litgen.model.families.litgpt import without_unknown_keys
 from litgen.model.presets import PRESETS
 from litgen.model.rotary import check_scaling
@@ -25,6 +25,8 @@ _OPTIONAL_SIZES = (
     "padded_vocab_size", "embedding_size", "head_size", "n_query_groups", "intermediate_size", "sliding_window_size",
     "moe_intermediate_size", "shared_expert_size",
 )  # fmt: skip
+_OPTIONAL_NUMBERS = ("attention_scores_scalar", "rope_local_base_freq")
+_MAX_NUMBER = 1e18
 
 
 @dataclass
@@ -96,10 +98,13 @@ class Config:
             value = getattr(self, name)
             if not (type(value) is int and value > 0) and not (value is None and name in _OPTIONAL_SIZES):
                 raise LitgenError(f"The config's {name} must be a positive integer, not {value!r}.")
-        for name in ("norm_eps", "rotary_percentage", "rope_base"):
-            value = getattr(self, name)
-            if not isinstance(value, int | float) or not 0 <= value < math.inf:
-                raise LitgenError(f"The config's {name} must be a number that is not negative, not {value!r}.")
+        check_sizes(vars(self))
+        self._check_numbers()
+        if self.learned_positions:  # the context is then the size of a weight
+            check_limit("context length", self.block_size, MAX_CONTEXT)
+        self.block_size = min(self.block_size, MAX_CONTEXT)
+        if self.sliding_window_size:
+            self.sliding_window_size = min(self.sliding_window_size, MAX_CONTEXT)
         if self.head_size is None and self.n_embd % self.n_head:
             raise LitgenError(f"n_embd ({self.n_embd}) does not divide into n_head ({self.n_head}) heads.")
 
@@ -118,6 +123,23 @@ class Config:
         self.block_kinds = list(self.block_kinds or [usual] * self.n_layer)[: self.n_layer]
         self._check_maths()
         self._check_blocks()
+
+    def _check_numbers(self) -> None:
+        for name in ("norm_eps", "rotary_percentage", "rope_base", *_OPTIONAL_NUMBERS):
+            value = getattr(self, name)
+            if value is None and name in _OPTIONAL_NUMBERS:
+                continue
+            if not isinstance(value, int | float) or not 0 <= value < _MAX_NUMBER:
+                raise LitgenError(
+                    f"The config's {name} must be a number that is not negative or huge, not {value!r:.30}."
+                )
+        for name, value in (self.rope_scaling or {}).items():
+            if isinstance(value, int | float) and not abs(value) < _MAX_NUMBER:
+                raise LitgenError(f"The config's rotary {name} must be of an ordinary size, not {value!r:.30}.")
+        for name in ("n_expert", "n_expert_per_token"):
+            value = getattr(self, name)
+            if type(value) is not int or value < 0:
+                raise LitgenError(f"The config's {name} must be a count, not {value!r:.30}.")
 
     def _check_maths(self) -> None:
         choices = {
@@ -213,8 +235,14 @@ class Config:
         """The config of a Hub id or a local checkpoint. No weights are fetched."""
         source = as_source(checkpoint, LoadOptions(revision=revision))
         family, settings = family_of(source)
-        values = without_unknown_keys(family.read_config(settings), {entry.name for entry in fields(cls)})
-        return cls._with_overrides({"name": source.name, **values}, overrides)
+        check_sizes(settings)
+        try:
+            values = without_unknown_keys(family.read_config(settings), {entry.name for entry in fields(cls)})
+            return cls._with_overrides({"name": source.name, **values}, overrides)
+        except LitgenError:
+            raise
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise LitgenError(f"The config of {source.name} has a value of the wrong type or range: {error}") from error
 
     @classmethod
     def _with_overrides(cls, values: dict[str, Any], overrides: dict[str, Any]) -> "Config":

@@ -52,13 +52,14 @@ class Planner:
         least = self._at(min(self.longest, PAGE_SIZE)) if least.shortfall else least
         if least.shortfall:
             return least
-        lengths = [*range(least.length, self.longest, PAGE_SIZE), self.longest]
+        lengths = range(least.length, self.longest + PAGE_SIZE, PAGE_SIZE)  # the last stands for the longest
 
         def is_worse(length: int) -> bool:
-            plan = self._at(length)
+            plan = self._at(min(length, self.longest))
             return bool(plan.shortfall) or plan.spilt > least.spilt
 
-        return self._at(lengths[max(bisect_left(lengths, True, key=is_worse) - 1, 0)])
+        length = lengths[max(bisect_left(lengths, True, key=is_worse) - 1, 0)]
+        return self._at(min(length, self.longest))
 
     def remedies(self, *, without_cpu: bool = False) -> list[str]:
         """Settings with which the model would fit."""

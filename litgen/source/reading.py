@@ -9,9 +9,42 @@ import yaml
 
 from litgen.errors import LitgenError
 
+_MAX_EXPANDED_CHARACTERS = 1 << 24
+
 
 class YamlLoader(yaml.SafeLoader):
-    """Reads `1e-5` as a number and `010` as ten, as YAML 1.2 does."""
+    """Reads `1e-5` as a number and `010` as ten, as YAML 1.2 does. Bad values are a `ValueError`."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._sizes: dict[yaml.Node, int] = {}  # in characters, with every alias written out
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        """Refuse aliases that make a few lines stand for a huge value."""
+        is_alias = self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        assert node is not None
+        if is_alias:
+            if node not in self._sizes:
+                raise ValueError("a value contains itself")
+            return node
+        if isinstance(node, yaml.ScalarNode):
+            size = len(node.value)
+        elif isinstance(node, yaml.MappingNode):
+            size = sum(self._sizes[key] + self._sizes[value] for key, value in node.value)
+        else:
+            size = sum(self._sizes[item] for item in node.value)
+        if size > _MAX_EXPANDED_CHARACTERS:
+            raise ValueError(f"with its aliases written out, it is longer than {_MAX_EXPANDED_CHARACTERS} characters")
+        self._sizes[node] = size + 1
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (AttributeError, LookupError, OverflowError, TypeError):  # PyYAML takes a tag such as `!!bool` on trust
+            kind = node.tag.rpartition(":")[2]
+            raise ValueError(f"the value on line {node.start_mark.line + 1} is not a valid {kind}") from None
 
     def construct_integer(self, node: yaml.ScalarNode) -> int:
         return int(node.value) if node.value.lstrip("+-").isdecimal() else self.construct_yaml_int(node)

@@ -18,6 +18,7 @@ from litgen.model.families import (
     qwen3_moe,
 )
 from litgen.model.families.family import Family, Settings
+from litgen.model.families.limits import check_sizes
 from litgen.source import ADAPTER_CONFIG, LITGPT_CONFIG, Source, read_settings
 
 FAMILIES = {  # by `model_type`
@@ -59,9 +60,14 @@ def _decoder_settings(source: Source) -> Settings:
             "For bare weights, name a model_config."
         )
     settings = source.settings("config.json")
+    text_config = settings.get("text_config") or {}
+    if not isinstance(text_config, dict):
+        raise LitgenError(f"text_config in the config of {source.name} must be an object.")
+    check_sizes(settings)
+    check_sizes(text_config)
     if (kind := str(settings.get("model_type"))) not in MULTIMODAL:
         return settings
-    decoder = {"model_type": MULTIMODAL[kind], **(settings.get("text_config") or {})}
+    decoder = {"model_type": MULTIMODAL[kind], **text_config}
     if settings.get("tie_word_embeddings", kind == "mistral3"):  # a stored head that differs is kept all the same
         decoder["tie_word_embeddings"] = True
     return decoder

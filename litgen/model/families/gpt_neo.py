@@ -2,10 +2,15 @@
 
 from litgen.model.families import gpt2
 from litgen.model.families.family import Family, Settings, activation, in_blocks, stored
+from litgen.model.families.limits import MAX_LAYERS, check_limit
 
 
 def read_config(settings: Settings) -> Settings:
     patterns = settings.get("attention_types") or [[["global", "local"], 12]]
+    if not settings.get("attention_layers"):
+        check_limit(
+            "number of attention_types", sum(len(pattern) * abs(times) for pattern, times in patterns), MAX_LAYERS
+        )
     kinds = settings.get("attention_layers") or [kind for pattern, times in patterns for kind in pattern * times]
     return gpt2.ARCHITECTURE | dict(
         block_size=settings.get("max_position_embeddings", 2048),
