@@ -61,7 +61,7 @@ class Watchdog:
             self._wait = None
 
     def recent_pause(self) -> float:
-        """Return the seconds of this process's last long pause, or 0 if its peers have since shown that they bore it."""
+        """Return the seconds of this process's last long pause, or 0 if its peers have outlasted it."""
         self._note_pause()
         if self._last_success - self._pause_end > self.limit_seconds:
             return 0
@@ -98,20 +98,21 @@ class Watchdog:
         for peer in set(range(self._group.size())) - {self._group.rank()}:
             with suppress(RuntimeError):
                 never_sent = torch.empty(1, device="cpu")
-                self._group.recv([never_sent], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                work = self._group.recv([never_sent], peer, _UNUSED_TAG)  # type: ignore[attr-defined]
+                work.wait(timedelta(milliseconds=1))
 
 
 class WatchedGroup:
     """A gloo group for tensor parallelism, whose `allreduce` times out by a `Watchdog`."""
 
     def __init__(self, group: "dist.ProcessGroupGloo", is_excused: Callable[[], bool] = lambda: False) -> None:
-        group._set_default_timeout(FOR_EVER)
+        group.set_timeout(FOR_EVER)
         self._group = group
         self._watchdog = Watchdog(group, is_excused)
 
     def allreduce(self, tensors: list[torch.Tensor]) -> dist.Work:
         """Sum over the ranks in place, and return the finished work."""
-        work = self._group.allreduce(tensors)
+        work = self._group.allreduce(tensors)  # type: ignore[attr-defined]
         self._watchdog.wait(work)
         return work
 
