@@ -1,5 +1,7 @@
 """The loop: schedule a step, run it through the stages, hand out its tokens."""
 
+import os
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -111,8 +113,12 @@ class Engine:
         self._state: ModelState | None = None
         self._hooks_seen = -1
         self.closed = False
+        self._is_changing_model = False
+        self._fork_refusal: str | None = None  # why this process, a forked child, cannot use the engine
+        _engines.add(self)
 
     def submit(self, requests: Iterable[Request]) -> None:
+        self._check_usable_after_fork()
         self._arrivals.extend(requests)
 
     def run_until(self, ready: Callable[[], bool]) -> None:
@@ -142,7 +148,11 @@ class Engine:
             self._follow_model()
             while self.pipeline.in_flight:
                 self._sampler.apply(self.pipeline.collect())
-        change()
+        self._is_changing_model = True
+        try:
+            change()
+        finally:
+            self._is_changing_model = False
         self._state = state_of(self._model.module, is_ours)
         self._build_pipeline(self._state.customised)
 
@@ -150,6 +160,8 @@ class Engine:
         self._turns.take(self._close, wait=True)
 
     def _close(self) -> None:
+        if self._fork_refusal is not None:  # the devices and workers are the parent's to release
+            self.closed = True
         if not self.closed:
             self.closed = True
             self.pipeline.close()
@@ -162,6 +174,42 @@ class Engine:
             if self._model.max_seq_length != self._own_length:
                 self._model.max_seq_length = self._own_length
             del self._model
+
+    def reset_after_fork(self) -> None:
+        """Drop, in a forked child, all that depends on the parent's other threads."""
+        if self._turns.is_taken_by_this_thread:  # a hook forked, and its step goes on
+            return
+        was_mid_step = self._turns.is_taken
+        self._turns = Turns()
+        self._fork_refusal = self._fork_refusal or self._why_fork_is_refused()
+        if self._fork_refusal is not None:
+            return
+        if was_mid_step:  # its requests may be half updated
+            for request in (*self._arrivals, *self.scheduler.waiting, *self.scheduler.running):
+                request.fail(RequestError("The process forked in the middle of this request's step. Submit it again."))
+            self._arrivals.clear()
+            self.scheduler = Scheduler(self.limits)
+        # The next step builds the stages again, and starts from an empty cache.
+        self.pipeline = Pipeline([])
+        self._state = None
+        self._hooks_seen = -1
+
+    def _why_fork_is_refused(self) -> str | None:
+        if self._others is not None:
+            return "its worker processes answer only to the parent"
+        for device in (self._plan.root, *self._plan.block_devices):
+            if device.type != "cpu":
+                return f"{device} does not survive a fork"
+        if self._is_changing_model:
+            return "another thread was changing its adapters at the time"
+        return None
+
+    def _check_usable_after_fork(self) -> None:
+        if self._fork_refusal is not None:
+            raise LitgenError(
+                f"This LLM cannot be used in a forked process: {self._fork_refusal}. "
+                "Call it from the parent, or start the process with the 'spawn' method and open an LLM there."
+            )
 
     def _step(self) -> None:
         with self._guarded():
@@ -180,6 +228,7 @@ class Engine:
     def _guarded(self) -> Iterator[None]:
         if self.closed:
             raise LitgenError("This LLM is closed.")
+        self._check_usable_after_fork()
         try:
             with plain_maths(), memory_errors(STEP_CURE):
                 yield
@@ -219,3 +268,14 @@ class Engine:
         )
         limits = replace(limits, sequences=1, draft_tokens=0, micro_batches=1, prefix_cache=False, run_ahead=False)
         return replace(limits, step_tokens=self._plan.length) if is_general else limits
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+def _reset_engines_after_fork() -> None:
+    for engine in _engines:
+        engine.reset_after_fork()
+
+
+os.register_at_fork(after_in_child=_reset_engines_after_fork)

@@ -89,7 +89,7 @@ class LogitsProcessor:
         banned = self._banned_tokens(history, position)
         banned = np.unique(banned[banned < vocab_size])
         if 0 < len(banned) < vocab_size:  # something has to be drawn
-            logits.index_fill_(0, upload(banned, logits.device), -torch.inf)
+            logits[upload(banned, logits.device)] -= torch.inf  # filling would hide a NaN from the sampler
 
     def _history(self, tokens: list[int], draft: Sequence[int]) -> TokenIds:
         self._tokens = np.concatenate([self._tokens, _as_array(tokens[len(self._tokens) :])])

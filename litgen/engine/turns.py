@@ -18,6 +18,14 @@ class Turns:
         self._ended = threading.Condition()
         self._count = 0
 
+    @property
+    def is_taken(self) -> bool:
+        return self._lock.locked()
+
+    @property
+    def is_taken_by_this_thread(self) -> bool:
+        return self._holder == threading.get_ident()
+
     def take(self, work: Callable[[], None], *, wait: bool = False) -> bool:
         """Do the work, unless another thread has the turn and `wait` is off."""
         if wait:
@@ -50,7 +58,7 @@ class Turns:
                 deliver()
 
     def _refuse_reentry(self) -> None:
-        if self._holder == threading.get_ident():
+        if self.is_taken_by_this_thread:
             raise LitgenError("An LLM cannot be called from inside its own step, as from a hook.")
 
     @staticmethod

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from litgen.ops import reference, widening
 from litgen.ops.batch import Batch, Heads, Recurrence
+from litgen.ops.forking import kernel_setup_lock
 from litgen.ops.low_rank import LowRank
 from litgen.ops.packed import Weight, like
 from litgen.ops.reference import Choice, Draw
@@ -22,7 +23,8 @@ PLAIN_TENSORS = {Tensor, nn.Parameter}  # a subclass may do anything
 @cache
 def _tuned(kind: str) -> Any:
     try:
-        return importlib.import_module(TUNED[kind])  # on first use, since Numba and Triton take a while
+        with kernel_setup_lock:
+            return importlib.import_module(TUNED[kind])  # on first use, since Numba and Triton take a while
     except ImportError as error:
         warnings.warn(f"The {kind} kernels cannot be loaded ({error}), so slower PyTorch ones run.", stacklevel=2)
         return reference

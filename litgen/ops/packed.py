@@ -38,6 +38,12 @@ def unpack_words(words: Tensor, bits: int) -> Tensor:
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(1)
 
 
+def _with_fp8_nans(scales: Tensor, codes: Tensor, group: int) -> Tensor:
+    """Give a NaN scale to each group that has FP8's code for NaN, which the kernels would read as 480."""
+    magnitudes = (codes & 0x7F).unflatten(1, (-1, group))  # (rows, groups, group)
+    return torch.where(magnitudes.amax(-1) == 0x7F, torch.nan, scales)
+
+
 def packed_shapes(shape: tuple[int, ...], packing: Packing) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """The buffers of a packed matrix."""
     panels, groups = -(-math.prod(shape[:-1]) // PANEL), -(-shape[-1] // packing.group)
@@ -105,7 +111,10 @@ class Packed(nn.Module):
                 pairs = codes.view(torch.int16)
                 codes = (pairs | pairs >> 4).to(torch.uint8)
         index = torch.arange(start, start + len(codes), device=self.device)
-        columns = (codes.view(torch.int32), rows.scales, rows.zeros)
+        scales = rows.scales.to(self.device)
+        if self.packing.kind == "fp8":
+            scales = _with_fp8_nans(scales, codes.view(torch.uint8), self.packing.group)
+        columns = (codes.view(torch.int32), scales, rows.zeros)
         for target, values in zip((self.words, self.scales, self.zeros), columns, strict=True):
             values = values.to(self.device, target.dtype)
             if start % PANEL or len(codes) % PANEL:

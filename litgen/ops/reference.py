@@ -135,6 +135,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
         return F.scaled_dot_product_attention(q[None], k, v, mask, is_causal=causal, scale=heads.scale)[0]
 
 
+def _is_finite(x: Tensor) -> Tensor:
+    """Say which rows hold only finite numbers, keeping the last dimension."""
+    return x.isfinite().all(-1, keepdim=True)
+
+
 def _write(pool: tuple[Tensor, Tensor], pages: np.ndarray, span: Span, keys: Tensor, values: Tensor) -> None:
     columns, places = np.divmod(np.arange(len(span.rows)) + span.start, PAGE_SIZE)
     page, place = upload(np.stack([pages[columns], places]), keys.device)
@@ -150,13 +155,20 @@ def attention(qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, hea
     for span in batch.spans:
         rows, pages = upload(span.rows, qkv.device), batch.layout.pages[span.table :, heads.group]
         q, k, v = (tensor[rows].transpose(0, 1) for tensor in (queries, keys, values))  # (heads, T, head size)
+        # SDPA gives zeros for a query whose scores are all NaN, and lets a masked NaN spoil earlier tokens, whose pages
+        # other requests may share. So it gets finite keys and values, and the NaN is put back where it belongs.
+        is_kv_finite = _is_finite(k) & _is_finite(v)  # (KV heads, T, 1)
+        k = k.where(is_kv_finite, 0)
+        v = v.where(is_kv_finite, 0)
+        sees_only_finite = (~is_kv_finite).any(0).cumsum(0) == 0  # (T, 1)
         if pool is not None:
             _write(pool, pages, span, keys[rows], values[rows])  # a later span may share these pages
             first = max(0, span.start - heads.window + 1) if heads.window else 0
             if first < span.start:
                 old_k, old_v = _cached(pool, pages, first, span.start)
                 k, v = torch.cat([old_k.to(k.dtype), k], 1), torch.cat([old_v.to(v.dtype), v], 1)
-        out[rows] = _attend(q, k, v, heads).transpose(0, 1).to(out.dtype)
+        attended = _attend(q, k, v, heads).where(_is_finite(q) & sees_only_finite, torch.nan)
+        out[rows] = attended.transpose(0, 1).to(out.dtype)
     return out.reshape(*qkv.shape[:-1], -1)
 
 

@@ -14,7 +14,7 @@ from litgen.ops import reference
 from litgen.ops.cuda import adapters, matmul, mixture, packed, paged, recurrent, rowwise
 from litgen.ops.low_rank import LowRank, Update
 from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, experts_case, packed_case
-from tests.support.paging import attention_case, recurrence_case
+from tests.support.paging import assert_nan_is_causal, attention_case, recurrence_case
 
 # Of the largest value: four roundings of the dtype, and float32's error in sums.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -108,6 +108,17 @@ def check_attention(device, dtype, cases=ATTENTION_CASES):
             out, pool = case.run(lambda *arguments: paged.attention(*arguments, splits), dtype, device)  # noqa: B023
             for found, wanted in zip((out, *pool), (expected, *expected_pool), strict=True):
                 close(found, wanted, dtype)
+
+
+def check_nan_in_attention(device, dtype):
+    def attend(case):
+        return case.run(lambda *arguments: paged.attention(*arguments, 0), dtype, device)[0]
+
+    assert_nan_is_causal(attend)
+    case = attention_case(1, 1, 8, 0, [(0, 3)])
+    case.qkv[:, 0] = torch.inf
+    case.qkv[:, 8] = -1  # so every score is -inf
+    assert attend(case)[:3].isnan().all()
 
 
 # A recurrent block, a sliding one with experts and a full one, with most of the other choices.

@@ -47,6 +47,19 @@ def attention_case(heads, kv_heads, size, pairs, spans, window=0, sloped=False):
     return AttentionCase(qkv, layout, torch.rand(len(qkv), pairs) * 6, (keys, values), spec)
 
 
+def assert_nan_is_causal(attend):
+    """A key or value that is NaN reaches its own token and the later ones, and changes no bit of the earlier ones."""
+    case = attention_case(1, 1, 8, 0, [(0, 36)])
+    clean_qkv = case.qkv
+    clean = attend(case)
+    for row, column in [(0, 8), (1, 16), (32, 8), (32, 16)]:
+        case.qkv = clean_qkv.clone()
+        case.qkv[row, column] = torch.nan
+        out = attend(case)
+        assert torch.equal(out[:row], clean[:row])
+        assert out[row:36].isnan().any(-1).all()
+
+
 def recurrence_case(recur, dtype=torch.float32, device="cpu"):
     """The output and the pool, for a fresh sequence, one that goes on and one with a hole that writes a snapshot."""
     shape, generator = Recurrence(2, 4, 12, 40, 3), torch.Generator().manual_seed(0)

@@ -22,6 +22,9 @@ def choose(
             if place < k:
                 ids[place] = expert
         top, total = scores[ids[0]], np.float32(0)
+        for expert in range(experts):
+            if math.isnan(scores[expert]):  # the sort passes over it, but it must reach the weights as in a softmax
+                total = scores[expert]
         for i in range(k if normalise else experts):
             total += math.exp(scores[ids[i] if normalise else i] - top)
         for i in range(k):

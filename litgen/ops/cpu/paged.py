@@ -115,10 +115,14 @@ def _attend_segment(queries: Any, partials: Any, own: Any, slopes: Any, live: in
         store(at(scores[2], first), 0, WIDTH, sums[2])
     for query in range(live):
         _soften(scores[query], own[query], start, end, window, slopes[query], partials[query], size)
+    # A weight of zero does not hide a NaN, so a query must not touch a later token's value: other requests may share
+    # the query's page and not that token.
+    shared_end = min(own[0] + 1, end)
     for i in range(0, size, WIDTH):
         sums = (load(partials[0], i, size), load(partials[1], i, size), load(partials[2], i, size))
-        for first in range(start, end, PAGE_SIZE):
-            count, strip = min(PAGE_SIZE, end - first), at(values, pages[first // PAGE_SIZE * groups] * stride + i)
+        for first in range(start, shared_end, PAGE_SIZE):
+            count = min(PAGE_SIZE, shared_end - first)
+            strip = at(values, pages[first // PAGE_SIZE * groups] * stride + i)
             if size - i >= WIDTH:
                 sums = add_rows(sums, scores, first, count, strip, size, strip)
                 continue
@@ -129,6 +133,10 @@ def _attend_segment(queries: Any, partials: Any, own: Any, slopes: Any, live: in
                     fma(row, scores[1][key], sums[1]),
                     fma(row, scores[2][key], sums[2]),
                 )
+        for key in range(shared_end, end):
+            row = load(at(values, pages[key // PAGE_SIZE * groups] * stride + key % PAGE_SIZE * size), i, size)
+            second = fma(row, scores[1][key], sums[1]) if key <= own[1] else sums[1]
+            sums = (sums[0], second, fma(row, scores[2][key], sums[2]))
         store(partials[0], i, size, sums[0])
         store(partials[1], i, size, sums[1])
         store(partials[2], i, size, sums[2])

@@ -5,13 +5,10 @@ instruction is the address of its machine code, its numbers of parts and rows, a
 whole list of them, so a replayed step costs one call from Python and one fork of the threads.
 """
 
-import hashlib
 import math
-import os
 import threading
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -22,7 +19,9 @@ from numba import njit, prange, types
 from numba.extending import intrinsic
 from torch import Tensor
 
+from litgen.ops.cpu.compiling import compile_entry_point, compile_kernel
 from litgen.ops.cpu.simd import BFLOAT16, FLOAT16, FP8, I32, I64, INT4, INT8, call
+from litgen.ops.forking import is_forked_child, kernel_setup_lock
 from litgen.ops.memory import zeros
 from litgen.ops.transfer import constant
 
@@ -40,25 +39,14 @@ _POINTERS = {
     torch.int8: types.CPointer(INT8),
     torch.float8_e4m3fn: types.CPointer(FP8),
 }
-# Numba's cache notices edits to a kernel's own file only, so each cached name carries a digest of all of them.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:8]
-
-
-def _compile_cached(compiler: Callable[..., Any], function: Any, variant: str, **options: Any) -> Any:
-    function.__qualname__ = f"{function.__name__}_{_DIGEST}{variant}"
-    try:
-        return compiler(cache=True, error_model="numpy", **options)(function)
-    except RuntimeError:  # there is nowhere to write a cache
-        return compiler(error_model="numpy", **options)(function)
+_WORK_ARGUMENTS = (types.int64[:, ::1], types.int64[::1])  # instructions and counters
 
 
 @cache
 def _machine_code(kernel: Callable[..., None], kinds: tuple[Any, ...]) -> Any:
     arguments = [types.none if kind is None else _POINTERS.get(kind, types.int64) for kind in kinds]
     signature = types.void(types.int64, types.int64, types.int64, *arguments)
-    # A cache file for each signature: processes that compile different ones at once would mix up a shared index.
-    return _compile_cached(numba.cfunc, kernel, hashlib.sha256(repr(kinds).encode()).hexdigest()[:8], sig=signature)
+    return compile_kernel(kernel, signature)
 
 
 @intrinsic
@@ -121,27 +109,31 @@ def _work_in_parallel(instructions: Any, counters: Any, threads: int) -> None:
         _work(instructions, counters)
 
 
+def _work_serially(instructions: np.ndarray, counters: np.ndarray) -> None:
+    _work(instructions, counters)
+
+
 class _Threads:
     """Numba's threads, following `torch.set_num_threads`."""
 
     def __init__(self) -> None:
-        wanted = torch.get_num_threads()
-        numba.get_num_threads()  # starts the pool, which resets torch's count
-        torch.set_num_threads(wanted)
+        with kernel_setup_lock:
+            wanted = torch.get_num_threads()
+            numba.get_num_threads()  # starts the pool, which resets torch's count
+            torch.set_num_threads(wanted)
         self._lock = threading.Lock()  # Numba's fallback pool aborts on concurrent calls
-        self._run = _compile_cached(njit, _work_in_parallel, "", parallel=True, nogil=True)
-        os.register_at_fork(after_in_child=self._go_serial)
+        self._run = compile_entry_point(_work_in_parallel, types.void(*_WORK_ARGUMENTS, types.int64), parallel=True)
 
-    def _go_serial(self) -> None:
-        # OpenMP's threads do not survive a fork.
-        self._lock = threading.Lock()
-        self._run = lambda instructions, counters, _: _work(instructions, counters)
-
-    def run(self, instructions: np.ndarray) -> None:
+    def run(self, instructions: np.ndarray, counters: np.ndarray) -> None:
         threads = thread_count()
         with self._lock:
             numba.set_num_threads(threads)
-            self._run(instructions, np.zeros(16 * len(instructions), np.int64), threads)
+            self._run(instructions, counters, threads)
+
+
+@cache
+def _serial_runner() -> Callable[..., None]:
+    return compile_entry_point(_work_serially, types.void(*_WORK_ARGUMENTS), parallel=False)
 
 
 _threads = cache(_Threads)
@@ -153,7 +145,11 @@ def thread_count() -> int:
 
 
 def run(instructions: np.ndarray) -> None:
-    _threads().run(instructions)
+    counters = np.zeros(16 * len(instructions), np.int64)
+    if is_forked_child():  # OpenMP's threads do not survive a fork
+        _serial_runner()(instructions, counters)
+    else:
+        _threads().run(instructions, counters)
 
 
 def empty(*shape: int) -> Tensor:

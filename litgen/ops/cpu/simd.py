@@ -12,6 +12,7 @@ from typing import Any
 from llvmlite import binding, ir
 from numba import config, njit, types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 # Numba has no 16-bit floats, so two integer types stand for them in pointers.
@@ -19,9 +20,8 @@ BFLOAT16, FLOAT16 = types.uint16, types.int16
 # A kernel is compiled for each type of pointer, so the type of a pointer to packed words says what they hold.
 INT4, INT8, FP8 = types.uint8, types.int8, types.boolean
 
-_FEATURES = (binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(
-    ","
-)
+# Those that Numba compiles for, which are also in the key of a cached kernel.
+_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 IS_X86 = binding.get_process_triple().startswith("x86")
 HAS_AVX2, HAS_AVX512 = "+avx2" in _FEATURES, "+avx512bw" in _FEATURES
 _CONVERTS_FLOAT16 = not IS_X86 or "+f16c" in _FEATURES
@@ -77,7 +77,9 @@ def widen(builder: Any, stored: Any, dtype: Any) -> Any:
     # Move float16's fields to float32's places, then correct the exponent's bias.
     fields = builder.and_(builder.ashr(bits, ints(3)), ints(0x8FFFE000))
     finite = builder.icmp_unsigned("!=", builder.and_(bits, ints(0x7C000000)), ints(0x7C000000))
-    return builder.fmul(builder.bitcast(fields, floats), builder.select(finite, floats(2.0**112), floats(math.inf)))
+    rebiased = builder.fmul(builder.bitcast(fields, floats), floats(2.0**112))
+    inf_or_nan = builder.bitcast(builder.or_(fields, ints(0x7F800000)), floats)
+    return builder.select(finite, rebiased, inf_or_nan)
 
 
 def repeat(builder: Any, scalar: Any, lanes: int = WIDTH) -> Any:

@@ -46,11 +46,17 @@ def _rotate_and_write(
             partner = tl.load(source + (d + PAIRS) % (2 * PAIRS), turns, other=0.0).to(tl.float32)
             c, s = tl.load(cos + row * PAIRS + d % PAIRS), tl.load(sin + row * PAIRS + d % PAIRS)
             x = tl.where(turns, x * c + partner * tl.where(d < PAIRS, -s, s), x)
+        # Infinite queries and keys become NaN, since scores that are all -inf would pass for padding. A value that is
+        # not finite is moved into its key: the mask hides a key from earlier tokens, but a weight of 0 hides no NaN.
+        is_key = (head >= HEADS) & (head < HEADS + KV_HEADS)
+        value = tl.load(source + KV_HEADS * SIZE + d, inside & is_key, other=0.0).to(tl.float32)
+        is_finite = (tl.abs(x) < float("inf")) & (tl.abs(value) < float("inf"))
+        x = tl.where(is_finite, x, tl.where(head < HEADS + KV_HEADS, float("nan"), 0.0))
         page = tl.load(pages + (tl.load(tables + row) + position // _PAGE) * GROUPS + GROUP).to(tl.int64)
         place, is_value = position % _PAGE, head >= HEADS + KV_HEADS
         home = (page * KV_HEADS + head - HEADS) * SIZE * _PAGE
         tl.store(queries + (row * HEADS + head) * SIZE + d, x, inside & (head < HEADS))
-        tl.store(keys + home + d * _PAGE + place, x, inside & (head >= HEADS) & ~is_value)
+        tl.store(keys + home + d * _PAGE + place, x, inside & is_key)
         tl.store(values + home - KV_HEADS * SIZE * _PAGE + place * SIZE + d, x, inside & is_value)
 
 
