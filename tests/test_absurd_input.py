@@ -3,6 +3,7 @@
 import pytest
 
 from litgen import LLM, LitgenError, SamplingParams
+from litgen.cli.arguments import parse
 from litgen.cli.run_file import read_run_file
 from litgen.source import read_settings
 from tests.support.tiny import edit_json
@@ -47,6 +48,14 @@ def test_bad_yaml_is_refused(tmp_path, value):
         read_settings(path)
     with pytest.raises(LitgenError, match=r"run\.yaml"):
         read_run_file(path, ())
+
+
+def test_a_deeply_nested_option_is_refused(tmp_path):
+    value = "[" * 100_000
+    (tmp_path / "run.yaml").write_text(f"seed: '{value}'")
+    for arguments in (["--seed", value], ["--config", str(tmp_path / "run.yaml")]):
+        with pytest.raises(LitgenError, match="nested too deeply"):
+            parse("generate", "", [SamplingParams], {}, ["model", *arguments])
 
 
 def test_a_deeply_nested_prompt_is_refused(checkpoint):

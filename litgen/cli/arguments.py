@@ -137,6 +137,8 @@ def _from_file(
                     raise LitgenError(f"{name} must be {wanted}.")
     except LitgenError as error:
         raise LitgenError(f"In {path}: {error}") from None
+    except RecursionError:
+        raise LitgenError(f"In {path}: a value is nested too deeply.") from None
     return values
 
 
@@ -165,7 +167,10 @@ def parse(
     if arguments[:1] in (["-h"], ["--help"]):
         flags: dict[str, Any] = {"help": True}
     else:
-        flags = parser.parse_args(list(_spelt_out(arguments, options)), defaults=False).as_dict()
+        try:
+            flags = parser.parse_args(list(_spelt_out(arguments, options)), defaults=False).as_dict()
+        except RecursionError:
+            raise LitgenError("The value of a flag is nested too deeply.") from None
     if flags.pop("help", False):
         print(f"{description.strip()}\n\n{parser.format_help()}", end="")
         return None

@@ -96,9 +96,10 @@ def test_a_huge_forced_text_is_not_spelt_out_in_one_step(start, tokenizer):
     assert not any(guide.advance(token) for token in tokenizer.encode('["aaa'))
 
 
-def test_a_grammar_that_overflows_the_stack_is_an_error(tokenizer):
+@pytest.mark.parametrize("tag", ["", "<[257]>"])  # a tool call may open with a special token
+def test_a_grammar_that_overflows_the_stack_is_an_error(tokenizer, tag):
     with pytest.raises(LitgenError, match="too deep"):
-        Grammars(tokenizer, [tokenizer.eos_id]).guide(f"start: %json {json.dumps(chain(1200))}")
+        Grammars(tokenizer, [tokenizer.eos_id]).guide(f"start: {tag} call\ncall: %json {json.dumps(chain(1200))}")
 
 
 def test_a_grammar_that_takes_too_long_is_an_error(start, monkeypatch):
