@@ -77,4 +77,4 @@ def ranks_as_threads(monkeypatch):
 
     monkeypatch.setattr(crew, "subprocess", SimpleNamespace(Popen=InThread, PIPE=None, DEVNULL=None))
     close = crew.Crew.close
-    monkeypatch.setattr(crew.Crew, "close", lambda self: (crew._dismiss(self.lines), close(self)))
+    monkeypatch.setattr(crew.Crew, "close", lambda self: (crew._dismiss(self.lines, os.getpid()), close(self)))

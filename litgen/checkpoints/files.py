@@ -1,7 +1,9 @@
 """Lazy named tensors from safetensors files and PyTorch pickles."""
 
+import errno
 import json
 import math
+import os
 import pickle
 import re
 import zipfile
@@ -80,6 +82,8 @@ class Safetensors(TensorFile):
         try:
             return safe_open(self.path, "pt", "cpu")
         except (SafetensorError, OSError) as error:
+            if os.strerror(errno.ENOMEM) in str(error):
+                raise LitgenError(f"There is not enough memory or address space to map {self.path}.") from None
             raise self.damaged(error) from None
 
     def tensor(self, name: str) -> Tensor:

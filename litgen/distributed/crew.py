@@ -48,7 +48,9 @@ def _end(
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _dismiss(lines: Mapping[int, Line]) -> None:
+def _dismiss(lines: Mapping[int, Line], owner: int) -> None:
+    if os.getpid() != owner:  # a forked child is exiting
+        return
     for line in lines.values():
         with suppress(LineError):
             line.send({"command": "stop"})
@@ -67,7 +69,7 @@ class Crew:
         self._in_cluster = cluster is not None
         self._others, folder = range(1, ranks), None if cluster else tempfile.mkdtemp(prefix="litgen-")
         self._end = weakref.finalize(self, _end, self._processes.values(), folder, self.lines, os.getpid())
-        self._dismiss = weakref.finalize(self, _dismiss, self.lines if cluster else {})
+        self._dismiss = weakref.finalize(self, _dismiss, self.lines if cluster else {}, os.getpid())
         self._threads = {rank: ThreadPoolExecutor(1, f"litgen-rank-{rank}") for rank in self._others}
         self.meeting = Meeting.of_cluster(cluster) if cluster else Meeting.on_this_host(f"{folder}/store")
         for rank in () if cluster else self._others:

@@ -117,8 +117,10 @@ class Engine:
         self._fork_refusal: str | None = None  # why this process, a forked child, cannot use the engine
         _engines.add(self)
 
-    def submit(self, requests: Iterable[Request]) -> None:
+    def submit(self, requests: list[Request]) -> None:
         self._check_usable_after_fork()
+        for request in requests:
+            request.is_bulk = len(requests) > max(1, self.limits.sequences // 4)
         self._arrivals.extend(requests)
 
     def run_until(self, ready: Callable[[], bool]) -> None:

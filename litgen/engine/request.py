@@ -25,6 +25,7 @@ class Request:
     adapter: int = 0  # its slot
     guide: Guide | None = None
     logits_processor: LogitsProcessor | None = None
+    is_bulk: bool = False  # it is one of many from a single call, and gives way to the requests of smaller calls
 
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])  # nothing predicts the first token

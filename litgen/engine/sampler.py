@@ -1,6 +1,7 @@
 """From a step's logits to each request's next tokens and log-probabilities."""
 
 import hashlib
+import math
 from itertools import islice
 
 import numpy as np
@@ -10,11 +11,12 @@ from torch import Tensor
 from litgen import ops
 from litgen.engine.request import Logprobs, Request
 from litgen.engine.scheduler import Chunk
-from litgen.engine.step import Step
+from litgen.engine.step import RowScores, Step
 from litgen.errors import RequestError
 from litgen.ops.reference import Draw
 from litgen.ops.streams import RUNTIMES
 from litgen.ops.transfer import upload
+from litgen.placement.needs import LOGPROB_ROWS_ON_CPU
 
 _GREEDY = Draw(0.0, 0, 1.0, 0.0, 0.0)
 
@@ -50,12 +52,54 @@ def _process_logits(logits: Tensor, drawn: list[tuple[Chunk, int]]) -> Tensor:
     return logits
 
 
-def _logprobs(logits: Tensor, tokens: list[int], top: int) -> list[Logprobs]:
-    """For each row, the likeliest tokens in order, then the actual one if it is not among them."""
-    scores = logits.float().log_softmax(-1)
-    actual = torch.tensor(tokens, device=logits.device)[:, None]
-    ids = torch.cat([scores.topk(min(top, scores.shape[1])).indices, actual], 1)
-    return [dict(zip(*row, strict=True)) for row in zip(ids.tolist(), scores.gather(1, ids).tolist(), strict=True)]
+def _to_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", non_blocking=tensor.device.type in RUNTIMES)
+
+
+def _score(step: Step, logits: Tensor, sampled: Tensor) -> list[RowScores]:
+    """Compute the log-probabilities that requests want, a few rows at a time, so that no copy of the logits is held."""
+    wanted: dict[int, list[tuple[int, int]]] = {}  # by the number of likeliest tokens: rows, with indices into `actual`
+    prompt_tokens: list[int] = []
+    row = num_sampled = 0
+    for chunk in step.chunks:
+        params = chunk.request.params
+        num_given = chunk.scored - chunk.draws
+        first = chunk.start + len(chunk.tokens) - chunk.scored + 1
+        for offset, token in enumerate(chunk.request.tokens[first : first + num_given]):
+            wanted.setdefault(params.prompt_logprobs or 0, []).append((row + offset, len(sampled) + len(prompt_tokens)))
+            prompt_tokens.append(token)
+        if params.logprobs is not None:
+            for offset in range(chunk.draws):
+                wanted.setdefault(params.logprobs, []).append((row + num_given + offset, num_sampled + offset))
+        row += chunk.scored
+        num_sampled += chunk.draws
+    if not wanted:
+        return []
+
+    actual = torch.cat([sampled.long().clamp(min=0), upload(np.array(prompt_tokens, np.int64), logits.device)])
+    rows_at_once = LOGPROB_ROWS_ON_CPU if logits.is_cpu else len(logits)
+    scores = []
+    for top, pairs in wanted.items():
+        for start in range(0, len(pairs), rows_at_once):
+            some = np.array(pairs[start : start + rows_at_once], np.int64).T.copy()
+            rows, sources = upload(some, logits.device)
+            logprobs = logits[rows].float().log_softmax(-1)
+            ids = torch.cat([logprobs.topk(min(top, logprobs.shape[1])).indices, actual[sources, None]], 1)
+            scores.append(RowScores(some[0].tolist(), _to_host(ids), _to_host(logprobs.gather(1, ids))))
+    return scores
+
+
+def _by_row(scores: list[RowScores]) -> dict[int, Logprobs]:
+    return {
+        row: dict(zip(ids, values, strict=True))
+        for some in scores
+        for row, ids, values in zip(some.rows, some.token_ids.tolist(), some.logprobs.tolist(), strict=True)
+    }
+
+
+def _has_nan(logprobs: Logprobs) -> bool:
+    """One logit that is NaN or infinite makes all of its row's log-probabilities NaN."""
+    return any(map(math.isnan, logprobs.values()))
 
 
 def _not_numbers(precision: str) -> RequestError:
@@ -70,8 +114,7 @@ class Sampler:
 
     def pick(self, step: Step, logits: Tensor) -> Tensor:
         """Draw tokens from a row of logits for each scored token, on their device and without waiting for it."""
-        if any(c.request.params.logprobs is not None or c.scored > c.draws for c in step.chunks):
-            step.logits = logits.clone()
+        all_logits = logits
         rows: list[int] = []
         drawn: list[tuple[Chunk, int]] = []  # each with the position of the token to draw
         row = 0
@@ -85,38 +128,39 @@ class Sampler:
             logits = logits[:, : self._vocabulary]
         logits = _process_logits(logits, drawn)
         tokens = ops.sample(logits, [_draw(chunk.request, position) for chunk, position in drawn])
-        step.picked = tokens.to("cpu", non_blocking=tokens.device.type in RUNTIMES)
+        step.picked = _to_host(tokens)
+        step.scores = _score(step, all_logits, tokens)
         return tokens
 
     def apply(self, step: Step) -> None:
         """Hand each request its results, once the step has finished."""
         picked, row = iter(step.picked.tolist() if len(step.layout.kept) else ()), 0
+        scores = _by_row(step.scores)
         for chunk in step.chunks:
             tokens, given = list(islice(picked, chunk.draws)), chunk.scored - chunk.draws
             if given and not chunk.is_stale:  # rows whose next token is the prompt's
-                self._score_prompt(chunk.request, step.logits[row : row + given])
+                self._score_prompt(chunk.request, [scores[index] for index in range(row, row + given)])
             if tokens and not chunk.is_stale:
-                self._accept(chunk, tokens, step, row + given)
+                self._accept(chunk, tokens, scores, row + given)
             row += chunk.scored
 
-    def _score_prompt(self, request: Request, logits: Tensor) -> None:
-        if not logits.amax().isfinite():
+    def _score_prompt(self, request: Request, scores: list[Logprobs]) -> None:
+        if any(map(_has_nan, scores)):
             request.fail(_not_numbers(self._precision))
-        following = request.tokens[len(request.prompt_logprobs) :][: len(logits)]
-        request.prompt_logprobs += _logprobs(logits, following, request.params.prompt_logprobs or 0)
+        request.prompt_logprobs += scores
 
-    def _accept(self, chunk: Chunk, tokens: list[int], step: Step, row: int) -> None:
+    def _accept(self, chunk: Chunk, tokens: list[int], scores: dict[int, Logprobs], row: int) -> None:
         """Keep tokens for as long as the draft foretold them: each was drawn just as it would have been without it."""
         request = chunk.request
         if len(request.tokens) >= request.max_length:  # only the prompt's scores were wanted
             request.finish("length")
         for ahead, (token, guess) in enumerate(zip(tokens, [*chunk.draft, None], strict=True)):
-            if token < 0:
+            if token < 0 or _has_nan(scores.get(row + ahead, {})):
                 request.fail(_not_numbers(self._precision))
             if request.done:
                 break
             if request.params.logprobs is not None:
-                request.logprobs += _logprobs(step.logits[row + ahead][None], [token], request.params.logprobs)
+                request.logprobs.append(scores[row + ahead])
             request.append(token)
             if token != guess:
                 break

@@ -12,10 +12,10 @@ from litgen.engine.groups import States, Windows
 from litgen.engine.pages import Pages
 from litgen.engine.request import Request
 from litgen.ops.batch import PAGE_SIZE, pages_for
-from litgen.placement.needs import SCORED_PROMPT_TOKENS
 
 _SMALLEST_SHARE = 64  # prompts are not spread over micro-batches in smaller pieces than this
 _IDLE_STATES = 16
+_OVERTAKE_SCAN = 64  # waiting requests that are considered for going first
 _IDLE_TOKENS, _IDLE_SEQUENCES = 4096, 4  # what a cache that grows with use keeps for reuse: the larger of these
 
 
@@ -33,6 +33,7 @@ class Limits:
     window_pages: int = 0
     states: int = 0  # slots of recurrent blocks, if there are any
     rope_switch: int = 0  # as in `Config`
+    scored_tokens: int = 256  # the most prompt tokens that get logits in a step
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,17 @@ class Chunk:
         return self.request.done or self.request.preemptions != self.preemptions
 
 
+def _may_overtake(request: Request, num_tokens: int, ahead: Request, tokens_ahead: int) -> bool:
+    """Tell whether a prompt with `num_tokens` still to read should go before an older one."""
+    return 2 * num_tokens <= tokens_ahead or (ahead.is_bulk and not request.is_bulk)
+
+
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first; the oldest is never preempted, so every request gets its turn
         self._steps = 0
+        self._num_overtakes = 0  # since the head of the queue was last admitted
         self.restart(limits)
 
     def restart(self, limits: Limits) -> None:
@@ -84,12 +91,14 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         self.retire()
+        self._admit_short_requests()
         self._steps += 1
         return self._with_prompts(self._decodes())
 
     def schedule_after(self, unread: list[Chunk]) -> list[Chunk]:
         """The step that continues one whose tokens are still on the device, if none of its requests needs them."""
         self.retire()
+        self._admit_short_requests()
         drawing = [chunk for chunk in unread if chunk.draws]
         going = {
             chunk.request: -1 - index
@@ -112,14 +121,93 @@ class Scheduler:
         return self._with_prompts([self._chunk(request, 1, [token]) for request, token in going.items()])
 
     def _with_prompts(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Fill the rest of the step with prompts, oldest first, after giving up to half of it to much shorter ones."""
         budget = self._prompt_budget(self.limits.step_tokens - sum(len(chunk.tokens) for chunk in chunks))
-        reading = deque(r for r in self.running if r.pending > 0 and not self._is_ready(r))
-        scorable = SCORED_PROMPT_TOKENS
-        while min(budget, scorable) > 0 and (request := reading.popleft() if reading else self._admit()):
+        scorable = self.limits.scored_tokens
+        prefills = deque(self._prefills())
+
+        def add(request: Request, max_tokens: int, max_scored: int) -> None:
+            nonlocal budget, scorable
             unscored = max(0, request.first_scored - request.scheduled)
-            chunks.append(self._chunk(request, min(request.pending, budget, unscored + scorable), []))
-            budget, scorable = budget - len(chunks[-1].tokens), scorable - chunks[-1].scored
+            chunks.append(self._chunk(request, min(request.pending, max_tokens, unscored + max_scored), []))
+            budget -= len(chunks[-1].tokens)
+            scorable -= chunks[-1].scored
+
+        if len(prefills) > 1:
+            oldest = prefills[0]
+            reserved = min(oldest.pending, -(-budget // 2))
+            reserved_scored = -(-scorable // 2)
+            for request in sorted(list(prefills)[1:], key=lambda request: request.pending):
+                has_room = budget > reserved and scorable > reserved_scored
+                if has_room and _may_overtake(request, request.pending, oldest, oldest.pending):
+                    prefills.remove(request)
+                    add(request, budget - reserved, scorable - reserved_scored)
+        while budget > 0 and scorable > 0 and (later := prefills.popleft() if prefills else self._admit_next()):
+            add(later, budget, scorable)
         return chunks
+
+    def _prefills(self) -> list[Request]:
+        """List the running requests whose prompts are still being read, oldest first."""
+        return [request for request in self.running if request.pending > 0 and not self._is_ready(request)]
+
+    def _admit_short_requests(self) -> None:
+        """Admit requests ahead of their turn if they would otherwise wait for long prompts or a bulk call.
+
+        It may preempt, so it has to run before any of the step is scheduled.
+        """
+        while self.waiting and self._num_overtakes < self.limits.sequences:
+            request = self._next_short_request()
+            if request is None:
+                return
+            while not self._admit(request):
+                if (victim := self._bulk_victim()) is None:
+                    return
+                self._preempt(victim)
+            self._num_overtakes += 1
+
+    def _next_short_request(self) -> Request | None:
+        head = self.waiting[0]
+        free_slots = self.limits.sequences - len(self.running)
+        may_preempt = self._bulk_victim() is not None
+        if not free_slots and not may_preempt:
+            return None
+        prefills = self._prefills()
+        ahead = prefills[0] if prefills else head
+        tokens_ahead = ahead.pending if prefills else self._num_uncached(head)
+        candidates = islice((r for r in self.waiting if not r.is_bulk and not r.done), _OVERTAKE_SCAN)
+        sizes = {request: self._num_uncached(request) for request in candidates}
+        for request in sorted(sizes, key=sizes.__getitem__):
+            size = sizes[request]
+            if sum(other.pending for other in prefills if other.pending <= size) >= self.limits.step_tokens // 2:
+                return None  # shorter ones fill its half of the step already
+            takes_heads_slot = free_slots < 2 and request is not head and not head.is_bulk
+            if takes_heads_slot or self._awaits_prefix(request, size, prefills):
+                continue
+            if _may_overtake(request, size, ahead, tokens_ahead) or (may_preempt and not free_slots):
+                return request
+        return None
+
+    def _num_uncached(self, request: Request) -> int:
+        self._set_angles(request)
+        return len(request.tokens) - len(self._cached_prefix(request)) * PAGE_SIZE
+
+    def _awaits_prefix(self, request: Request, num_uncached: int, prefills: list[Request]) -> bool:
+        """Tell whether a running prompt is about to compute the next page that this request could reuse."""
+        index = (len(request.tokens) - num_uncached) // PAGE_SIZE
+        if not self.limits.prefix_cache or index >= request.first_scored // PAGE_SIZE:
+            return False
+        others = (other for other in prefills if index < len(other.tokens) // PAGE_SIZE)
+        return any(other.page_key(index) == request.page_key(index) for other in others)
+
+    def _bulk_victim(self) -> Request | None:
+        """Return the youngest request of a bulk call, if such calls hold most of the batch."""
+        bulk = [request for request in self.running if request.is_bulk]
+        return bulk[-1] if len(bulk) > max(1, len(self.running) // 2) else None
+
+    def _preempt(self, request: Request) -> None:
+        self.running.remove(request)
+        self._release(request)
+        self._requeue(request)
 
     def retire(self) -> None:
         """Take back what the last step is done with, and all that ended requests hold."""
@@ -174,8 +262,7 @@ class Scheduler:
             elif self.running[-1] is request:
                 return False
             else:
-                self._release(self.running[-1])
-                self._requeue(self.running.pop())
+                self._preempt(self.running[-1])
         return True
 
     def _draft(self, request: Request, most: int) -> list[int]:
@@ -195,12 +282,18 @@ class Scheduler:
         backlog = sum(max(request.pending, 0) for request in (*self.running, *admissible))
         return min(room, max(_SMALLEST_SHARE, -(-backlog // self.limits.micro_batches)))
 
-    def _admit(self) -> Request | None:
+    def _admit_next(self) -> Request | None:
         while self.waiting and self.waiting[0].done:
             self.waiting.popleft()
-        if not self.waiting or len(self.running) >= self.limits.sequences:
+        if not self.waiting or not self._admit(self.waiting[0]):
             return None
-        request = self.waiting[0]
+        self._num_overtakes = 0
+        return self.running[-1]
+
+    def _admit(self, request: Request) -> bool:
+        """Move a waiting request into the batch, if there is room for it."""
+        if len(self.running) >= self.limits.sequences:
+            return False
         self._set_angles(request)
         found = self._cached_prefix(request)
         reused = next((n for n in range(len(found), 0, -1) if all(g.has_prefix(request, n) for g in self.groups)), 0)
@@ -209,14 +302,15 @@ class Scheduler:
         if needed + len(self.running) > self.pages.available or not all(
             g.admits(request, len(found)) for g in self.groups
         ):
-            return None
+            return False
         request.pages = [self.pages.share(request.page_key(index)) for index in range(reused)]
         request.pages += [self.pages.take() for _ in range(pages_for(len(request.tokens)) - reused)]
         request.published, request.scheduled = reused, reused * PAGE_SIZE
         for group in self.groups:
             group.admit(request, reused, len(found))
-        self.running.append(self.waiting.popleft())
-        return request
+        self.waiting.remove(request)
+        self.running.append(request)
+        return True
 
     def _set_angles(self, request: Request) -> None:
         switch = self.limits.rope_switch

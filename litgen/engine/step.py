@@ -1,6 +1,7 @@
 """The scheduler's chunks as the flat arrays that stages take."""
 
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -9,12 +10,21 @@ from litgen.engine.scheduler import Chunk
 from litgen.ops.batch import READ, SPAN, WRITE, lay_out
 
 
+class RowScores(NamedTuple):
+    """Log-probabilities for some rows of a step's logits: of the likeliest tokens, then of the actual one."""
+
+    rows: list[int]
+    token_ids: Tensor  # (rows, top + 1)
+    logprobs: Tensor  # (rows, top + 1)
+
+
 class Step:
     picked: Tensor  # the drawn tokens, on the host; set by the last stage, and readable once that has finished
-    logits: Tensor  # a row for each scored token, if a request wants log-probabilities
+    scores: list[RowScores]  # likewise, for the rows whose log-probabilities are wanted
 
     def __init__(self, chunks: list[Chunk]) -> None:
         self.chunks = chunks
+        self.scores = []
         self.token_ids = np.fromiter(chain.from_iterable(chunk.tokens for chunk in chunks), np.int32)
         positions: list[int] = []
         angles: list[int] = []

@@ -100,6 +100,9 @@ class Foreign:
             raise LitgenError(f"{source.name} lacks {some(sorted(missing))}.")
         if extra := [name for name in report["unexpected_keys"] if not is_unused_part(name)]:
             raise LitgenError(f"{source.name} has tensors that it has no place for: {some(sorted(extra))}.")
+        for name, weight in loaded.named_parameters():  # PyTorch's attention can turn a NaN into ordinary numbers
+            if weight.numel() and weight.is_floating_point() and weight.detach().amax().isnan():
+                raise LitgenError(f"{name} in {source.name} has values that are not numbers.")
         return loaded
 
     def _common_dtype(self, homes: Homes, forms: Forms) -> torch.dtype:

@@ -12,6 +12,7 @@ from litgen.placement.forms import EMBEDDING, HEAD, Forms, block_of
 from litgen.placement.plan import Plan
 
 SCORED_PROMPT_TOKENS = 256  # the most in a step, since each takes a row of logits
+LOGPROB_ROWS_ON_CPU = 4  # that are normalised at a time
 _SAMPLING_BYTES = 32  # for each logit on a GPU, which sorts them
 
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -76,6 +77,12 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, end_ids: Collection[int]) -> None:
         self._tokenizer, self._end_ids = tokenizer, [token for token in end_ids if token < tokenizer.vocab_size]
         self._compiled: dict[str, Guide] = {}  # each at its start; the last used comes last
+        self._create_locks()
+        # A forked child would inherit them held, by threads that it does not have.
+        alive = weakref.ref(self)
+        os.register_at_fork(after_in_child=lambda: (grammars := alive()) and grammars._create_locks())
+
+    def _create_locks(self) -> None:
         self._cache_lock = threading.Lock()
         self._quick_slots = threading.Semaphore(_NUM_QUICK_AT_ONCE)
         self._slow_slot = threading.Lock()

@@ -3,6 +3,7 @@
 import random
 from collections import Counter, deque
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -104,7 +105,9 @@ def test_no_page_is_leaked_or_wrongly_shared_and_no_request_starves(limits, seed
     for _ in range(40):
         if draw.random() < 0.4:
             prompt = [*draw.choice(openings)[: draw.randrange(100)], draw.randrange(5)]
-            requests.append(Request(prompt, min(LONGEST, len(prompt) + draw.randint(1, 70))))
+            requests.append(
+                Request(prompt, min(LONGEST, len(prompt) + draw.randint(1, 70)), is_bulk=draw.random() < 0.6)
+            )
             simulation.scheduler.waiting.append(requests[-1])
         if requests and draw.random() < 0.05:
             draw.choice(requests).fail(LitgenError("cancelled"))
@@ -132,3 +135,48 @@ def test_micro_batches_share_out_streams_and_a_long_prompt():
     for _ in range(20):
         simulation.step()
     assert [len(step.chunks) for step in simulation.in_flight] == [8, 8, 8]
+
+
+def steps_until_first_token(limits, earlier, request, head_start=3):
+    simulation = Simulation(limits)
+    simulation.scheduler.waiting.extend(earlier)
+    for _ in range(head_start):
+        simulation.step()
+    simulation.scheduler.waiting.append(request)
+    steps = 0
+    while len(request.tokens) == request.prompt_length:
+        simulation.step()
+        steps += 1
+    return steps
+
+
+@pytest.mark.parametrize("run_ahead", [False, True])
+@pytest.mark.parametrize(
+    ("count", "length", "is_bulk", "pages"),
+    [(2, 1500, False, 400), (6, 600, False, 400), (40, 10, True, 400), (40, 100, True, 18), (40, 900, True, 400)],
+    ids=["long prompts", "a queue of them", "a full batch", "a full cache", "many long samples"],
+)
+def test_a_short_request_starts_within_two_steps(count, length, is_bulk, pages, run_ahead):
+    limits = Limits(pages=pages, sequences=8, step_tokens=64, run_ahead=run_ahead)
+    earlier = [Request([index] * length, length + 200, is_bulk=is_bulk) for index in range(count)]
+    head_start = 8 if pages < 100 else 3
+    assert steps_until_first_token(limits, earlier, Request([1, 2, 3], 10), head_start) <= 2 + run_ahead
+
+
+def test_a_stream_of_short_requests_does_not_starve_a_long_one():
+    simulation = Simulation(Limits(pages=400, sequences=8, step_tokens=64))
+    long = [Request([index] * 640, 641) for index in range(2)]
+    simulation.scheduler.waiting.extend(long)
+    for step in range(45):
+        simulation.scheduler.waiting.extend(Request([step % 5] * 30, 31) for _ in range(3))
+        simulation.step()
+    assert all(request.done for request in long)
+
+
+def test_a_shorter_prompt_waits_for_a_prefix_that_is_being_read():
+    scheduler = Scheduler(Limits(pages=400, sequences=8, step_tokens=64))
+    scheduler.waiting.append(Request([1] * 2000, 2001))
+    scheduler.schedule()
+    scheduler.waiting.append(second := Request([1] * 320 + [2], 400))
+    chunks = [chunk for _ in range(6) for chunk in scheduler.schedule()]
+    assert [chunk.tokens for chunk in chunks if chunk.request is second] == [[2]]
