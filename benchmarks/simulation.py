@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 
 from litgen.engine.engine import run_step
-from litgen.engine.pipeline import Pipeline
 from litgen.engine.request import Request
-from litgen.engine.sampler import Sampler
+from litgen.engine.scheduled import Step
 from litgen.engine.scheduler import Limits, Scheduler
-from litgen.engine.step import Step
+from litgen.executor.pipeline import Pipeline
+from litgen.executor.sampler import Sampler
 
 STAGE_SECONDS, HEAD_SECONDS = 0.010, 0.002
 
@@ -24,7 +24,7 @@ class SleepingStage:
 
     def run(self, step: Step, x: object) -> torch.Tensor:
         time.sleep(self.seconds)
-        logits = torch.zeros(len(step.layout.kept), 8)
+        logits = torch.zeros(len(step.layout.logits_indices), 8)
         return logits if self.sampler is None else self.sampler.pick(step, logits)
 
 

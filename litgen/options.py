@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
 from litgen.errors import LitgenError
-from litgen.values import check_names, check_number, check_schema, check_switches, parse_size
+from litgen.validation import check_names, check_number, check_schema, check_switches, parse_size
 
 PRECISIONS = {"32-true": "float32", "bf16-true": "bfloat16", "16-true": "float16"}
 QUANTISATIONS = ("int8", "int4")

@@ -18,8 +18,8 @@ if not torch.cuda.is_available():
 import transformers
 
 from litgen import LitgenError
-from litgen.distributed import crew, worker
-from litgen.distributed.meeting import Meeting
+from litgen.executor.distributed import worker, worker_group
+from litgen.executor.distributed.rendezvous import Rendezvous
 from tests.support import tiny
 from tests.support.simulated import Simulation
 
@@ -71,10 +71,12 @@ def ranks_as_threads(monkeypatch):
 
         def serve(self, path, rank):
             with suppress(LitgenError):  # rank 0 has gone, at which a process exits quietly too
-                worker.serve(Meeting.on_this_host(path), rank, rank, patient=True)
+                worker.serve(Rendezvous.on_this_host(path), rank, rank, patient=True)
 
         poll = kill = communicate = lambda self: None
 
-    monkeypatch.setattr(crew, "subprocess", SimpleNamespace(Popen=InThread, PIPE=None, DEVNULL=None))
-    close = crew.Crew.close
-    monkeypatch.setattr(crew.Crew, "close", lambda self: (crew._dismiss(self.lines, os.getpid()), close(self)))
+    monkeypatch.setattr(worker_group, "subprocess", SimpleNamespace(Popen=InThread, PIPE=None, DEVNULL=None))
+    close = worker_group.WorkerGroup.close
+    monkeypatch.setattr(
+        worker_group.WorkerGroup, "close", lambda self: (worker_group._dismiss(self.lines, os.getpid()), close(self))
+    )

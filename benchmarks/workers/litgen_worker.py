@@ -11,9 +11,9 @@ from protocol import mean_seconds, seconds, serve
 import litgen.ops.cpu  # noqa: F401  # so that it counts among the bare imports
 from litgen import LLM, SamplingParams, sequential
 from litgen.generate import bench
+from litgen.model.weights import base_weights
 from litgen.ops.memory import peak_memory
-from litgen.placement.forms import own_weights
-from litgen.placement.needs import process_bytes
+from litgen.planner.memory_estimate import process_bytes
 
 
 class Litgen:
@@ -25,15 +25,15 @@ class Litgen:
         self.llm, self.sampling = opener(model, **{"devices": "cpu", **bench.PLAIN, **options}), sampling or {}
 
         if pinned:
-            ranks = [os.getpid(), *(self.llm.parallel.crew.process_ids if self.llm.parallel else ())]
+            ranks = [os.getpid(), *(self.llm.parallel.workers.process_ids if self.llm.parallel else ())]
             for rank, core in zip(ranks, sorted(os.sched_getaffinity(0)), strict=False):
                 for thread in psutil.Process(rank).threads():
                     os.sched_setaffinity(thread.id, {core})
 
     def second_rank_memory(self, tokens: int) -> list[int]:
         """Its peak above the bare imports, and its weights with the cache of so many tokens."""
-        crew, stage = self.llm.parallel.crew, self.llm.plan.stages[1]
-        peak = crew.answers(crew.ask_all("memory"))[1]["cpu"]
+        workers, stage = self.llm.parallel.workers, self.llm.plan.stages[1]
+        peak = workers.answers(workers.ask_all("memory"))[1]["cpu"]
         return [peak - self.bare, stage.weight_bytes + stage.cache_bytes * tokens // self.llm.max_seq_length]
 
     def decode(self, prompts: list[list[int]], new_tokens: int) -> float:
@@ -75,7 +75,7 @@ class Litgen:
         config = self.llm.model.config
         return {
             "peak": peak_memory([])["cpu"] - self.bare,
-            "weights": sum(weight.nbytes for weight in own_weights(self.llm.model).values()),
+            "weights": sum(weight.nbytes for weight in base_weights(self.llm.model).values()),
             "planned": process_bytes(config) + sum(s.weight_bytes + s.working_bytes for s in self.llm.plan.stages),
             "cache": tokens * config.n_layer * 2 * config.n_query_groups * config.head_size * 4,
         }

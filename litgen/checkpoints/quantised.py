@@ -1,4 +1,4 @@
-"""Published quantised checkpoints. Each matrix's several tensors become one, whose rows are read as `Codes`."""
+"""Published quantised checkpoints. Each matrix's several tensors become one, whose rows are read as `QuantizedRows`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from litgen.checkpoints.files import StoredTensor
+from litgen.checkpoints.merge_shards import TensorShard, stitched
 from litgen.checkpoints.names import is_unused_part
-from litgen.checkpoints.schemes import Scheme
-from litgen.checkpoints.stitched import Patch, stitched
+from litgen.checkpoints.quant_config import Scheme
 from litgen.errors import LitgenError
-from litgen.ops.packed import GRAIN, Codes, Packed, Packing, unpack_words
+from litgen.ops.packed import GROUP_ALIGNMENT, Packed, QuantConfig, QuantizedRows, unpack_words
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight outputs lies
 # Activations keep their own precision, and the ranges that calibration saw are in the scales already.
@@ -24,14 +24,14 @@ _UNUSED_KINDS = (
 
 
 @dataclass(frozen=True)
-class StoredCodes:
+class StoredQuantized:
     name: str
     shape: tuple[int, ...]  # (outputs, inputs), however the checkpoint stores such matrices unquantised
     file: Any
-    packing: Packing
+    quant_config: QuantConfig
     order: Tensor | None
-    rows: Callable[[slice], Codes]  # with their columns in `order`
-    gains: Tensor | None = None
+    rows: Callable[[slice], QuantizedRows]  # with their columns in `order`
+    channel_scales: Tensor | None = None
 
 
 class _Matrix:
@@ -61,12 +61,12 @@ class _Matrix:
 
     def stored(
         self, first: StoredTensor, shape: tuple[int, int], kind: str, group: int, scales: StoredTensor,
-        read: Callable[[slice], Codes], groups_of: str = "",
-    ) -> StoredCodes:  # fmt: skip
+        read: Callable[[slice], QuantizedRows], groups_of: str = "",
+    ) -> StoredQuantized:  # fmt: skip
         """`groups_of` names the tensor that may give each input's group."""
-        group = min(group, -(-shape[1] // GRAIN) * GRAIN)
-        if group % GRAIN:
-            self.refuse(f"has groups of {group} inputs; they must be a multiple of {GRAIN}")
+        group = min(group, -(-shape[1] // GROUP_ALIGNMENT) * GROUP_ALIGNMENT)
+        if group % GROUP_ALIGNMENT:
+            self.refuse(f"has groups of {group} inputs; they must be a multiple of {GROUP_ALIGNMENT}")
         order = None
         if groups_of in self:
             groups, order = self.take(groups_of, shape=shape[1:]).read().long().sort(stable=True)
@@ -74,16 +74,16 @@ class _Matrix:
                 self.refuse(f"has a {groups_of} whose groups are not of {group} inputs each")
             order = None if bool((order.diff() == 1).all()) else order
         scale_dtype = torch.float16 if scales.dtype == torch.float16 else torch.float32
-        packing = Packing(kind, group, scale_dtype, ordered=order is not None)
+        quant_config = QuantConfig(kind, group, scale_dtype, desc_act=order is not None)
 
-        def in_order(which: slice) -> Codes:
+        def in_order(which: slice) -> QuantizedRows:
             rows = read(which)
             return rows if order is None else rows._replace(codes=rows.codes[:, order])
 
-        return StoredCodes(first.name, shape, first.file, packing, order, in_order)
+        return StoredQuantized(first.name, shape, first.file, quant_config, order, in_order)
 
 
-def _gptq_or_awq(matrix: _Matrix, scheme: Scheme) -> StoredCodes:
+def _gptq_or_awq(matrix: _Matrix, scheme: Scheme) -> StoredQuantized:
     bits, per_word, is_awq = scheme.bits, 32 // scheme.bits, scheme.method == "awq"
     words = matrix.take("qweight", torch.int32)
     inputs, outputs = (
@@ -100,15 +100,15 @@ def _gptq_or_awq(matrix: _Matrix, scheme: Scheme) -> StoredCodes:
         codes = codes.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1) if is_awq else codes
         return codes.T[rows.start % per_word :][: rows.stop - rows.start]
 
-    def read(rows: slice) -> Codes:
+    def read(rows: slice) -> QuantizedRows:
         codes = by_output(words, rows) if is_awq else unpack_words(words.read()[:, rows].T, bits)
         ones = sum(1 << shift for shift in range(0, 32, bits)) if scheme.zeros_less_one else 0
-        return Codes(codes, scales.read()[:, rows].T, by_output(zeros, rows, ones) << 8 - bits)
+        return QuantizedRows(codes, scales.read()[:, rows].T, by_output(zeros, rows, ones) << 8 - bits)
 
     return matrix.stored(words, (outputs, inputs), f"int{bits}", group, scales, read, "g_idx")
 
 
-def _scaled(matrix: _Matrix, scheme: Scheme) -> StoredCodes:
+def _scaled(matrix: _Matrix, scheme: Scheme) -> StoredQuantized:
     """compressed-tensors and FP8: rows of codes, with scales for the matrix, each row, each group or each block."""
     if "weight_packed" in matrix:
         words = matrix.take("weight_packed", torch.int32)
@@ -136,7 +136,7 @@ def _scaled(matrix: _Matrix, scheme: Scheme) -> StoredCodes:
     if (down, across) != (-(-outputs // tall), -(-inputs // group)):
         matrix.refuse(f"has scales of shape {scales.shape}, which do not suit its shape of {(outputs, inputs)}")
 
-    def read(rows: slice) -> Codes:
+    def read(rows: slice) -> QuantizedRows:
         codes, index = words.read()[rows], torch.arange(rows.start, rows.stop, device="cpu") // tall
         if words.dtype == torch.int32:
             codes = unpack_words(codes, bits)[:, :inputs]
@@ -149,40 +149,40 @@ def _scaled(matrix: _Matrix, scheme: Scheme) -> StoredCodes:
             zero = unpack_words(zeros.read().T, bits).T[index] << 8 - bits
         elif zeros is not None:
             zero = zeros.read().view(down, across).view(torch.uint8)[index] ^ 128
-        return Codes(codes, scales.read().view(down, across)[index], zero)
+        return QuantizedRows(codes, scales.read().view(down, across)[index], zero)
 
     return matrix.stored(words, (outputs, inputs), kind, group if across > 1 else 1 << 30, scales, read, "weight_g_idx")
 
 
-def with_expert_orders(experts: list[StoredCodes]) -> list[StoredCodes]:
+def with_expert_orders(experts: list[StoredQuantized]) -> list[StoredQuantized]:
     """Give the matrices of a stack of experts one table of all their column orders, where desc_act made them differ."""
     if all(expert.order is None for expert in experts):
         return experts
     unchanged = torch.arange(experts[0].shape[1], device="cpu")
     orders = torch.stack([unchanged if expert.order is None else expert.order for expert in experts])
     return [
-        replace(expert, order=orders, packing=expert.packing._replace(ordered=True, num_orders=len(experts)))
+        replace(expert, order=orders, quant_config=expert.quant_config._replace(desc_act=True, num_orders=len(experts)))
         for expert in experts
     ]
 
 
-def dequantised(matrix: StoredCodes, dtype: torch.dtype) -> StoredTensor:
+def dequantised(matrix: StoredQuantized, dtype: torch.dtype) -> StoredTensor:
     """Present a quantised matrix as a plain one, which is unpacked as its rows are read."""
 
     def read(rows: slice) -> Tensor:
-        packed = Packed((rows.stop - rows.start, matrix.shape[1]), matrix.packing, dtype, torch.device("cpu"))
+        packed = Packed((rows.stop - rows.start, matrix.shape[1]), matrix.quant_config, dtype, torch.device("cpu"))
         packed.write(0, matrix.rows(rows))
         packed.order = matrix.order
         return packed.dequantise().to(dtype)
 
     source = StoredTensor(matrix.name, matrix.shape, dtype, matrix.file)
-    return stitched([source], [Patch(read, np.arange(matrix.shape[0]))], matrix.shape)
+    return stitched([source], [TensorShard(read, np.arange(matrix.shape[0]))], matrix.shape)
 
 
 def join_quantised(
     tensors: dict[str, StoredTensor], scheme: Scheme, where: str
-) -> dict[str, StoredTensor | StoredCodes]:
-    joined: dict[str, StoredTensor | StoredCodes] = dict(tensors)
+) -> dict[str, StoredTensor | StoredQuantized]:
+    joined: dict[str, StoredTensor | StoredQuantized] = dict(tensors)
     for name, tensor in tensors.items():
         if is_unused_part(name):
             continue

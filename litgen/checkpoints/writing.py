@@ -10,11 +10,12 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from litgen.checkpoints.saved import checksum
+from litgen.checkpoints.format_names import stored_name, to_packing
+from litgen.checkpoints.native import checksum
 from litgen.checkpoints.tensorized import write_tensorized
 from litgen.errors import LitgenError
-from litgen.model.cuts import WHOLE, Cut
-from litgen.ops.packed import GRAIN, Packed, Weight
+from litgen.model.tensor_parallel import REPLICATED, ShardSpec
+from litgen.ops.packed import GROUP_ALIGNMENT, Packed, Weight
 from litgen.source import FORMAT, PART
 
 
@@ -24,7 +25,7 @@ class Entry(NamedTuple):
     name: str
     weight: Weight
     shape: tuple[int, ...]  # of the whole
-    cut: Cut = WHOLE
+    cut: ShardSpec = REPLICATED
     shares: str | None = None  # names its storage, if other weights are in it too
 
 
@@ -34,9 +35,11 @@ def _runs(indices: np.ndarray) -> list[list[int]]:
 
 def _unpanelled(weight: Packed) -> dict[str, Tensor]:
     """A row of the matrix in each row, whatever the kernels prefer."""
-    by_row = {"words": weight.words, "scales": weight.scales, "zeros": weight.zeros}
+    by_row = {"words": weight.qweight, "scales": weight.scales, "zeros": weight.zeros}
     tensors = {kind: panels.transpose(1, 2).flatten(0, 1)[: len(weight)] for kind, panels in by_row.items()}
-    return tensors | {kind: t for kind, t in (("order", weight.order), ("gains", weight.gains)) if t is not None}
+    return tensors | {
+        kind: t for kind, t in (("order", weight.order), ("gains", weight.channel_scales)) if t is not None
+    }
 
 
 class Writer:
@@ -51,7 +54,8 @@ class Writer:
 
     def _tensors(self, entries: Iterable[Entry], rank: int) -> Iterator[tuple[str, Tensor]]:
         written = set()
-        for name, weight, shape, cut, shares in entries:
+        for our_name, weight, shape, cut, shares in entries:
+            name = stored_name(our_name)
             piece: dict[str, Any] = {"rank": rank, "key": shares or name}
             piece |= {
                 side: _runs(index)
@@ -61,12 +65,8 @@ class Writer:
             described = self._weights.setdefault(name, {"shape": shape, "pieces": []})
             described["pieces"].append(piece)
             if isinstance(weight, Packed):
-                piece["group"], packing = weight.packing.group, weight.packing._asdict()
-                if packing["num_orders"] == 1:  # an optional key of the format
-                    del packing["num_orders"]
-                described.setdefault(
-                    "packing", packing | {"scale_dtype": str(packing["scale_dtype"]).removeprefix("torch.")}
-                )
+                piece["group"] = weight.quant_config.group
+                described.setdefault("packing", to_packing(weight.quant_config))
                 self._regroup(name, described)
                 tensors = {f"{piece['key']}.{kind}": tensor for kind, tensor in _unpanelled(weight).items()}
             elif shares:
@@ -84,9 +84,9 @@ class Writer:
         if len(pieces := described["pieces"]) > 1 and "columns" in pieces[0]:
             spans = [(piece["columns"][0], piece["group"]) for piece in pieces]
             group = math.gcd(*(math.gcd(start, size * (end - start > size)) for (start, end), size in spans))
-            if group % GRAIN:
+            if group % GROUP_ALIGNMENT:
                 raise LitgenError(
-                    f"{name} cannot be saved quantised for these ranks: a cut is not at a multiple of {GRAIN}."
+                    f"{name} cannot be saved quantised for these ranks: a cut is not at a multiple of {GROUP_ALIGNMENT}."
                 )
             described["packing"]["group"] = group
 
@@ -119,7 +119,7 @@ class Writer:
             finish(path)
 
     def has(self, name: str) -> bool:
-        return name in self._weights
+        return stored_name(name) in self._weights
 
     def manifest(self, config: dict[str, Any], **more: object) -> dict[str, object]:
         facts = {"format": FORMAT, **more, "tensor_parallel": self._ranks, "config": config}

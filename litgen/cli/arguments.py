@@ -16,7 +16,7 @@ from litgen.cli.run_file import read_run_file
 from litgen.errors import LitgenError
 from litgen.options import names_of, pick
 from litgen.source.remote import is_url, without_secrets
-from litgen.values import check_names
+from litgen.validation import check_names
 
 _CHECKPOINTS = ("checkpoint", "output", "model_config", "tokenizer", "merge_adapter", "adapters")
 _TEXT_TYPES = (str, str | None, str | os.PathLike[str] | None, str | Mapping[str, Any] | None)

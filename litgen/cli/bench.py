@@ -9,7 +9,7 @@ from typing import Any
 
 from litgen.cli.common import say
 from litgen.options import LoadOptions, ParallelOptions, llm_options
-from litgen.values import check_number
+from litgen.validation import check_number
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
     parallel = pick(ParallelOptions, values)
     if parallel.ranks == 1 or name in ("plan", "save") or cluster.detect() is None:
         return command.run(values) or 0
-    from litgen.distributed.parallel import launched_ranks
+    from litgen.executor.distributed.executor import launched_ranks
 
     with launched_ranks(parallel):  # only the first gets past this
         return command.run(values) or 0

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from litgen.options import AdapterOptions, ContextOptions, LoadOptions, ParallelOptions, llm_options
-from litgen.values import spell_size
+from litgen.validation import format_bytes
 
 _BAR = 40
 _PARTS = {"weight_bytes": "█", "cache_bytes": "▓", "working_bytes": "▒"}
@@ -38,18 +38,18 @@ def _draw(stage: dict[str, Any], is_root: bool) -> str:
     first, count, free = stage["first_block"], stage["blocks"], stage["usable_bytes"] - used
     holds = f"blocks {first}-{first + count - 1}" if count else "no blocks"
     sizes = ", ".join(
-        f"{part.removesuffix('_bytes').replace('weight', 'weights')} {spell_size(stage[part])}" for part in _PARTS
+        f"{part.removesuffix('_bytes').replace('weight', 'weights')} {format_bytes(stage[part])}" for part in _PARTS
     )
     if ranks := ", ".join(f"{rank['rank']} on {rank['device']}" for rank in stage["ranks"]):
         sizes = f"{'each of ranks' if stage['ranks'][1:] else 'rank'} {ranks}: {sizes}"
     return (
         f"{stage['device']:8}{bar.ljust(_BAR, '·')}  {holds}{', embedding and head' * is_root}\n"
-        f"{'':8}{sizes}, {'free' if free >= 0 else 'SHORT BY'} {spell_size(abs(free))}"
+        f"{'':8}{sizes}, {'free' if free >= 0 else 'SHORT BY'} {format_bytes(abs(free))}"
     )
 
 
 def run(values: dict[str, Any]) -> int:
-    from litgen.generate.planning import forecast
+    from litgen.generate.plan_report import forecast
 
     plan = forecast(values["checkpoint"], **llm_options(values))
     if values["json"]:
@@ -62,5 +62,5 @@ def run(values: dict[str, Any]) -> int:
     if plan["advice"]:
         print(plan["advice"])
     if plan["download_bytes"]:
-        print(f"The download is {spell_size(plan['download_bytes'])}.")
+        print(f"The download is {format_bytes(plan['download_bytes'])}.")
     return 0 if plan["fits"] else 1

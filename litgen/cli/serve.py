@@ -12,7 +12,7 @@ from litgen.cli.common import open_llm, open_text, say
 from litgen.errors import LitgenError, needs_extra
 from litgen.options import LLM_OPTIONS
 from litgen.source.remote import is_url
-from litgen.values import check_number
+from litgen.validation import check_number
 
 
 @dataclass(frozen=True)

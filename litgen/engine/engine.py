@@ -10,27 +10,27 @@ from typing import Any, Protocol
 
 import torch
 
-from litgen.engine.adapters import Adapters
-from litgen.engine.pipeline import Pipeline, micro_batches_for
+from litgen.engine.lora_registry import Adapters
 from litgen.engine.request import Request
-from litgen.engine.sampler import Sampler
+from litgen.engine.scheduled import Step
 from litgen.engine.scheduler import Limits, Scheduler
-from litgen.engine.stages import GeneralStage, ModuleStage, Stage, build_stages
-from litgen.engine.step import Step
-from litgen.engine.turns import Turns
+from litgen.engine.step_lock import StepLock
 from litgen.errors import LitgenError, RequestError
+from litgen.executor.pipeline import Pipeline, micro_batches_for
+from litgen.executor.sampler import Sampler
+from litgen.executor.stages import GeneralStage, ModuleStage, Stage, build_stages
+from litgen.loader.hooks import is_transfer_hook
+from litgen.lora.apply import prepare
+from litgen.lora.reader import Adapter
 from litgen.model import Config
+from litgen.model.change_tracking import Fingerprint, fingerprint, hooks_registered
 from litgen.model.decoder import Decoder
-from litgen.model.general import General
-from litgen.model.watch import ModelState, hooks_registered, state_of
-from litgen.ops.memory import STEP_CURE, memory_errors, plain_maths
-from litgen.ops.streams import RUNTIMES
+from litgen.model.transformers_model import TransformersModel
+from litgen.ops.memory import OOM_HINT, memory_errors, no_grad_no_autocast
+from litgen.ops.streams import DEVICE_MODULES
 from litgen.options import EngineOptions
-from litgen.placement.adapter_matching import Adapter
-from litgen.placement.adapters import prepare
-from litgen.placement.hooks import is_ours
-from litgen.placement.needs import step_bounds
-from litgen.placement.plan import Plan
+from litgen.planner.memory_estimate import step_bounds
+from litgen.planner.plan import Plan
 
 # Below this many tokens a step waits on memory rather than arithmetic, so that drafts are cheap.
 _CPU_DRAFTS, _GPU_DRAFTS = 12, 32
@@ -42,16 +42,16 @@ def limits_for(config: Config, plan: Plan, options: EngineOptions, sequences: in
     return Limits(
         pages=plan.pools["full"],
         sequences=sequences,
-        step_tokens=step_bounds(config, plan, sequences).rows,
+        step_tokens=step_bounds(config, plan, sequences).num_tokens,
         draft_tokens=(_CPU_DRAFTS if on_cpu else _GPU_DRAFTS) if options.speculate else 0,
         micro_batches=micro_batches_for(devices),
         prefix_cache=options.prefix_cache,
-        run_ahead=all(device.type in RUNTIMES for device in (plan.root, *devices)),
+        run_ahead=all(device.type in DEVICE_MODULES for device in (plan.root, *devices)),
         preallocated=not on_cpu,
         window=(config.sliding_window_size or 0) * ("sliding" in config.block_kinds),
         window_pages=plan.pools["sliding"],
         states=plan.pools["recurrent"] * ("recurrent" in config.block_kinds),
-        rope_switch=config.rope_switch,
+        longrope_threshold=config.longrope_threshold,
     )
 
 
@@ -93,12 +93,12 @@ class Engine:
         vocabulary: int,
         others: OtherProcesses | None = None,
     ) -> None:
-        model.check_not_lent()
+        model.check_cache_is_free()
         self._model, self._plan, self._own_length = model, plan, model.max_seq_length
         if plan.length > model.max_seq_length:
             model.max_seq_length = plan.length
-        with memory_errors(STEP_CURE):
-            model.lend_kv_cache(self, plan.pools)
+        with memory_errors(OOM_HINT):
+            model.acquire_kv_cache(self, plan.pools)
         self.limits = limits_for(model.config, plan, options, sequences)
         if others is not None:
             self.limits = replace(self.limits, micro_batches=others.micro_batches, run_ahead=False)
@@ -109,8 +109,8 @@ class Engine:
         )
         self._sampler = Sampler(vocabulary, " and ".join(dtypes))
         self._arrivals: deque[Request] = deque()
-        self._turns, self.adapters = Turns(), Adapters(prepare if others is None else others.prepare)
-        self._state: ModelState | None = None
+        self._turns, self.adapters = StepLock(), Adapters(prepare if others is None else others.prepare)
+        self._state: Fingerprint | None = None
         self._hooks_seen = -1
         self.closed = False
         self._is_changing_model = False
@@ -155,8 +155,8 @@ class Engine:
             change()
         finally:
             self._is_changing_model = False
-        self._state = state_of(self._model.module, is_ours)
-        self._build_pipeline(self._state.customised)
+        self._state = fingerprint(self._model.module, is_transfer_hook)
+        self._build_pipeline(self._state.needs_eager)
 
     def close(self) -> None:
         self._turns.take(self._close, wait=True)
@@ -172,7 +172,7 @@ class Engine:
                 self.adapters.unload(self._model, {*self.adapters.leaving, *self.adapters.slots.values()})
             else:
                 self._others.close()
-            self._model.take_back_kv_cache()
+            self._model.release_kv_cache()
             if self._model.max_seq_length != self._own_length:
                 self._model.max_seq_length = self._own_length
             del self._model
@@ -182,7 +182,7 @@ class Engine:
         if self._turns.is_taken_by_this_thread:  # a hook forked, and its step goes on
             return
         was_mid_step = self._turns.is_taken
-        self._turns = Turns()
+        self._turns = StepLock()
         self._fork_refusal = self._fork_refusal or self._why_fork_is_refused()
         if self._fork_refusal is not None:
             return
@@ -232,7 +232,7 @@ class Engine:
             raise LitgenError("This LLM is closed.")
         self._check_usable_after_fork()
         try:
-            with plain_maths(), memory_errors(STEP_CURE):
+            with no_grad_no_autocast(), memory_errors(OOM_HINT):
                 yield
         except BaseException:
             # The cache may be half written. The caller cancels its own requests; the others' start over.
@@ -244,10 +244,10 @@ class Engine:
         """Build the stages, and again whenever the model is no longer what they were built from."""
         if len(self._model.blocks) != len(self._plan.block_devices):
             raise LitgenError("Blocks were added or removed while this LLM was open. Close it and open another.")
-        self._model.mend_kv_cache(self._plan.pools)
-        self._hooks_seen, state = hooks_registered(), state_of(self._model.module, is_ours)
+        self._model.rebuild_kv_cache(self._plan.pools)
+        self._hooks_seen, state = hooks_registered(), fingerprint(self._model.module, is_transfer_hook)
         if state != self._state:
-            self.scheduler.restart(self._build_pipeline(state.customised))
+            self.scheduler.restart(self._build_pipeline(state.needs_eager))
             self._state = state
 
     @torch.no_grad()
@@ -264,12 +264,12 @@ class Engine:
             stages = build_stages(model, self._plan, limits, self._sampler)
             self.pipeline = Pipeline(stages, threads=limits.micro_batches > 1 and not limits.run_ahead)
             return limits
-        is_general = isinstance(model, General)
+        is_transformers_model = isinstance(model, TransformersModel)
         self.pipeline = Pipeline(
-            [(GeneralStage if is_general else ModuleStage)(model, self._sampler)], own_streams=False
+            [(GeneralStage if is_transformers_model else ModuleStage)(model, self._sampler)], own_streams=False
         )
         limits = replace(limits, sequences=1, draft_tokens=0, micro_batches=1, prefix_cache=False, run_ahead=False)
-        return replace(limits, step_tokens=self._plan.length) if is_general else limits
+        return replace(limits, step_tokens=self._plan.length) if is_transformers_model else limits
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 
 from litgen.engine.logits_processor import LogitsProcessor
-from litgen.engine.pages import page_key
-from litgen.engine.speculation import Drafter
+from litgen.engine.page_pool import page_key
+from litgen.engine.proposer import Drafter
 from litgen.errors import SchemaError
 from litgen.ops.batch import PAGE_SIZE
 from litgen.options import SamplingParams
 from litgen.text.detokenizer import IncrementalDetokenizer
-from litgen.text.grammar import Guide
+from litgen.text.grammar import GrammarMatcher
 
 Logprobs = dict[int, float]
 
@@ -23,7 +23,7 @@ class Request:
     end_ids: frozenset[int] = frozenset()
     detokenizer: IncrementalDetokenizer | None = None
     adapter: int = 0  # its slot
-    guide: Guide | None = None
+    guide: GrammarMatcher | None = None
     logits_processor: LogitsProcessor | None = None
     is_bulk: bool = False  # it is one of many from a single call, and gives way to the requests of smaller calls
 

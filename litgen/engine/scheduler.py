@@ -8,8 +8,8 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import islice
 
-from litgen.engine.groups import States, Windows
-from litgen.engine.pages import Pages
+from litgen.engine.cache_managers import States, Windows
+from litgen.engine.page_pool import Pages
 from litgen.engine.request import Request
 from litgen.ops.batch import PAGE_SIZE, pages_for
 
@@ -32,7 +32,7 @@ class Limits:
     window: int = 0  # of sliding blocks, if there are any
     window_pages: int = 0
     states: int = 0  # slots of recurrent blocks, if there are any
-    rope_switch: int = 0  # as in `Config`
+    longrope_threshold: int = 0  # as in `Config`
     scored_tokens: int = 256  # the most prompt tokens that get logits in a step
 
 
@@ -313,7 +313,7 @@ class Scheduler:
         return True
 
     def _set_angles(self, request: Request) -> None:
-        switch = self.limits.rope_switch
+        switch = self.limits.longrope_threshold
         offset = switch * (len(request.tokens) > switch)
         if offset != request.angle_offset:
             request.angle_offset, request.page_keys = offset, []

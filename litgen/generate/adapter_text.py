@@ -4,7 +4,7 @@ import json
 import warnings
 
 from litgen.errors import LitgenError
-from litgen.placement.adapter_matching import Adapter
+from litgen.lora.reader import Adapter
 from litgen.source import CONFIG_FILES, Source
 from litgen.text.defaults import end_ids
 from litgen.text.tokenizer import Tokenizer

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 import tokenizers
 import torch
 
-from litgen.checkpoints.schemes import scheme_of
+from litgen.checkpoints.quant_config import scheme_of
 from litgen.errors import LitgenError
 from litgen.generate.llm import LLM
+from litgen.loader.load import model_on_meta
+from litgen.loader.stored import stored_dtype
 from litgen.model import GPT
 from litgen.model.decoder import Decoder
 from litgen.model.presets import PRESETS
 from litgen.options import LoadOptions, SamplingParams, pick
-from litgen.placement.build import model_on_meta
-from litgen.placement.stored import stored_dtype
 from litgen.source import as_source
 from litgen.text.tokenizer import Tokenizer
 

@@ -14,11 +14,13 @@ from litgen.engine.request import Request
 from litgen.errors import LitgenError
 from litgen.generate.adapter_text import warn_if_text_differs
 from litgen.generate.completion import Completion, Generation
-from litgen.generate.prompts import Conversation, Prompt, RequestMaker, is_token_list, plain
+from litgen.generate.input_processor import Conversation, InputProcessor, Prompt, is_token_list, plain
 from litgen.generate.sequentially import unwrap
+from litgen.loader.load import is_on_meta, model_on_meta, place, plan_in_place
+from litgen.lora.reader import Adapter, read_adapter, read_adapters
 from litgen.model import GPT
 from litgen.model.decoder import Decoder
-from litgen.model.general import General
+from litgen.model.transformers_model import TransformersModel
 from litgen.options import (
     LLM_OPTIONS,
     AdapterOptions,
@@ -33,14 +35,12 @@ from litgen.options import (
     names_of,
     pick,
 )
-from litgen.placement.adapter_matching import Adapter, read_adapter, read_adapters
-from litgen.placement.build import is_on_meta, model_on_meta, place, plan_in_place
-from litgen.placement.plan import Plan
+from litgen.planner.plan import Plan
 from litgen.source import Source, as_source
 from litgen.text.grammar import Grammars
 from litgen.text.template import ChatTemplate, is_conversation
 from litgen.text.tokenizer import Tokenizer
-from litgen.values import check_names
+from litgen.validation import check_names
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -55,7 +55,7 @@ def open_tokenizer(given: Tokenizer | Source | str | os.PathLike[str], chat_temp
 
 
 def _check_path(model: Decoder, options: dict[str, Any]) -> None:
-    if not isinstance(model, General):
+    if not isinstance(model, TransformersModel):
         return
     kind = model.module.config.model_type
     for name in ("speculate", "prefix_cache"):
@@ -83,7 +83,7 @@ class LLM:
         check_names(list(options), names_of(*LLM_OPTIONS))
         loading, text, parallel = pick(LoadOptions, options), pick(TextOptions, options), pick(ParallelOptions, options)
         if parallel.ranks > 1:
-            from litgen.distributed.parallel import cluster_for
+            from litgen.executor.distributed.executor import cluster_for
 
             cluster_for(parallel)
         source = as_source(checkpoint, loading)
@@ -103,7 +103,7 @@ class LLM:
                 model, source, loading, context.max_seq_length, context.max_batch_size, None, adapters.values()
             )
         else:
-            from litgen.distributed.parallel import Parallel
+            from litgen.executor.distributed.executor import Parallel
 
             self.parallel = Parallel(model, source, list(adapters.values()), loading, parallel, context)
             model, plan = self.parallel.share.model, self.parallel.plan
@@ -144,11 +144,11 @@ class LLM:
         adapters: dict[str, Adapter],
     ) -> None:
         model.module.eval()
-        if isinstance(model, General):
-            model.check_stepping()
+        if isinstance(model, TransformersModel):
+            model.verify_decode()
         self.tokenizer, self.plan, self.max_seq_length, self.config = tokenizer, plan, plan.length, model.config
         self._model: Any = model.module
-        self._requests = RequestMaker(
+        self._requests = InputProcessor(
             tokenizer, source or tokenizer.source, model.config.padded_vocab_size, plan.length
         )
         sequences = pick(ContextOptions, options).max_batch_size

@@ -14,21 +14,21 @@ from litgen.checkpoints import tensorized
 from litgen.checkpoints.bucket_destination import Bucket
 from litgen.checkpoints.destination import Destination
 from litgen.checkpoints.local_destination import open_folder
+from litgen.checkpoints.native import MERGED
 from litgen.checkpoints.output_key import OutputKey
-from litgen.checkpoints.saved import MERGED
 from litgen.checkpoints.writing import Entry, Writer
 from litgen.errors import LitgenError
+from litgen.loader.load import adapter_to_merge, model_on_meta
+from litgen.loader.loaders import OpenFileCache, read_weight
+from litgen.loader.shard import ModelShard
+from litgen.lora.apply import merge
+from litgen.lora.reader import Adapter
 from litgen.model import GPT, Config
-from litgen.model.cuts import Cut, Shard
-from litgen.ops.memory import plain_maths
+from litgen.model.tensor_parallel import ShardSpec, TPGroup
+from litgen.model.weights import EMBEDDING, HEAD, base_weights, named_weights, set_weight
+from litgen.ops.memory import no_grad_no_autocast
 from litgen.ops.packed import Packed
 from litgen.options import LoadOptions, SaveOptions
-from litgen.placement.adapter_matching import Adapter
-from litgen.placement.adapters import merge
-from litgen.placement.build import adapter_to_merge, model_on_meta
-from litgen.placement.forms import EMBEDDING, HEAD, named_weights, own_weights
-from litgen.placement.shares import Share
-from litgen.placement.weights import OneOpenFile, assign, read_weight
 from litgen.source import Source
 from litgen.source.remote import is_url
 from litgen.text.defaults import end_ids, generation_settings
@@ -43,9 +43,9 @@ def _update_entries(path: str, update: Any) -> list[Entry]:
 
 
 def entries_in_memory(model: GPT) -> Iterator[Entry]:
-    weights, sharers = own_weights(model), defaultdict(list)
+    weights, sharers = base_weights(model), defaultdict(list)
     with torch.device("meta"):
-        expected = {name: tuple(weight.shape) for name, weight in own_weights(GPT(model.config)).items()}
+        expected = {name: tuple(weight.shape) for name, weight in base_weights(GPT(model.config)).items()}
     if odd := set(expected.items()) ^ {(name, tuple(weight.shape)) for name, weight in weights.items()}:
         raise LitgenError(f"The model cannot be saved, because {min(odd)[0]} is not what its config describes.")
     for name, weight in weights.items():
@@ -55,26 +55,26 @@ def entries_in_memory(model: GPT) -> Iterator[Entry]:
     for name, weight in weights.items():
         yield Entry(name, weight, tuple(weight.shape), shares=shared.get(name))
     for path, module in model.named_modules():
-        if getattr(module, "merged", None) is not None and ".stand_ins." not in path:
+        if getattr(module, "merged", None) is not None and ".modules_to_save." not in path:
             yield from _update_entries(path, module.merged.updates()[1])
 
 
 def _streamed(
-    config: Config, source: Source, options: LoadOptions, merged: Adapter | None, shard: Shard
+    config: Config, source: Source, options: LoadOptions, merged: Adapter | None, shard: TPGroup
 ) -> Iterator[Entry]:
     """One rank's entries. Only the first has the weights that are not cut."""
-    share = Share(config, range(config.n_layer), not shard.rank, shard)
+    share = ModelShard(config, range(config.n_layer), not shard.rank, shard)
     model, matches = share.model, share.matches(source)
     forms = share.final_forms({name: match.form for name, match in matches.items()}, options, _CPU)
     own = merged and share.adapter(merged)
     shapes = {name: tuple(weight.shape) for name, weight in named_weights(share.whole).items()}
-    layers, files = defaultdict(list), OneOpenFile()
+    layers, files = defaultdict(list), OpenFileCache()
     for name in filter(share.holds, matches):
         if not shard.rank or any(index is not None for index in share.cut_of(name)[:2]):
             layers[name.rpartition(".")[0]].append(name)
     for names in layers.values():
         for name in names:
-            assign(model, name, read_weight(name, files.turn_to(matches[name]), forms[name], _CPU))
+            set_weight(model, name, read_weight(name, files.turn_to(matches[name]), forms[name], _CPU))
         if EMBEDDING in names and HEAD not in matches:
             model.tie_head()
             names.append(HEAD)
@@ -86,14 +86,16 @@ def _streamed(
         for name in names:
             if name != HEAD or not model.is_tied:
                 owner, _, kind = name.rpartition(".")
-                yield Entry(name, getattr(model.get_submodule(owner), kind), shapes[name], Cut(*share.cut_of(name)[:2]))
+                yield Entry(
+                    name, getattr(model.get_submodule(owner), kind), shapes[name], ShardSpec(*share.cut_of(name)[:2])
+                )
         for owner in paths:
             module: Any = model.get_submodule(owner)
             if getattr(module, "merged", None) is not None and merged is not None and not shard.rank:
                 yield from _update_entries(owner, merged.updates[owner])
             module.merged = None
         for name in names:
-            assign(model, name, torch.empty(shapes[name], device="meta"))
+            set_weight(model, name, torch.empty(shapes[name], device="meta"))
 
 
 def _open_destination(output: str | os.PathLike[str], overwrite: bool, inputs: Iterable[object]) -> Destination:
@@ -125,7 +127,7 @@ def write(
     name, _, companion, key_file = source.address
     inputs = [name, companion, key_file, tokenizer.source.address[0], adapter, options.output_key_file]
     try:
-        with closing(_open_destination(output, options.overwrite, inputs)) as destination, plain_maths():
+        with closing(_open_destination(output, options.overwrite, inputs)) as destination, no_grad_no_autocast():
             key = None if options.output_key_file is None else OutputKey(options.output_key_file)
             writer = Writer(destination.draft, destination.finished, options.part_bytes, key.secret if key else None)
             for entries in ranks:
@@ -154,5 +156,5 @@ def save_checkpoint(
     if not isinstance(model, GPT):
         raise LitgenError("Saving is not supported on the general path.")
     merged = adapter_to_merge(model, source, loading)
-    each = (_streamed(model.config, source, loading, merged, Shard(rank, ranks)) for rank in range(ranks))
+    each = (_streamed(model.config, source, loading, merged, TPGroup(rank, ranks)) for rank in range(ranks))
     write(each, model.config, tokenizer, source, output, options, loading.merge_adapter)

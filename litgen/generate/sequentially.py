@@ -9,16 +9,16 @@ import torch
 from torch import nn
 
 from litgen.errors import LitgenError
+from litgen.loader.hooks import move_block_input, move_block_output
+from litgen.loader.load import place
 from litgen.model import GPT
 from litgen.model.decoder import Decoder
-from litgen.model.general import General, is_general
+from litgen.model.transformers_model import TransformersModel, is_transformers_model
 from litgen.ops.memory import memory_errors
 from litgen.ops.transfer import transfer
 from litgen.options import LoadOptions, build
-from litgen.placement.build import place
-from litgen.placement.devices import resolve_device
-from litgen.placement.hooks import move_block_input, move_block_output
-from litgen.placement.partition import chunk_sizes
+from litgen.planner.devices import resolve_device
+from litgen.planner.partition import chunk_sizes
 from litgen.source import as_source
 
 __all__ = ["chunk_sizes", "layer_to_device", "move_block_input", "move_block_output", "replace_device", "sequential"]
@@ -31,8 +31,8 @@ def unwrap(model: Any) -> Decoder:
     if isinstance(model, GPT):
         model.update_config()
         return model
-    if is_general(model):
-        return General(model)
+    if is_transformers_model(model):
+        return TransformersModel(model)
     from lightning.fabric import is_wrapped
 
     if not is_wrapped(model):

@@ -2,8 +2,8 @@
 
 from litgen.model.config import Config
 from litgen.model.gpt import GPT
+from litgen.model.kv_cache import KVCache
 from litgen.model.layers import Block
-from litgen.model.modules import KVCache
-from litgen.ops.batch import Batch
+from litgen.ops.batch import ForwardBatch
 
-__all__ = ["GPT", "Batch", "Block", "Config", "KVCache"]
+__all__ = ["GPT", "Block", "Config", "ForwardBatch", "KVCache"]

@@ -6,12 +6,12 @@ from typing import Any
 
 from litgen.errors import LitgenError
 from litgen.model.families import family_of
-from litgen.model.families.family import TRAINED
+from litgen.model.families.family import ORIGINAL_MAX_POSITIONS
 from litgen.model.families.limits import MAX_CONTEXT, check_limit, check_sizes
 from litgen.model.families.litgpt import without_unknown_keys
 from litgen.model.presets import PRESETS
 from litgen.model.rotary import check_scaling
-from litgen.ops.batch import MOST_KEY_SIZE, MOST_TAPS, Recurrence
+from litgen.ops.batch import MOST_KEY_SIZE, MOST_TAPS, GatedDeltaSpec
 from litgen.ops.reference import ACTIVATIONS
 from litgen.options import LoadOptions
 from litgen.source import Source, as_source
@@ -168,10 +168,10 @@ class Config:
     def check_dynamic_rope(self, length: int) -> None:
         """Refuse a context in which dynamic rotary scaling would take effect."""
         scaling = self.rope_scaling or {}
-        if scaling.get("rope_type") == "dynamic" and length > scaling[TRAINED]:
+        if scaling.get("rope_type") == "dynamic" and length > scaling[ORIGINAL_MAX_POSITIONS]:
             raise LitgenError(
                 f"A context of {length} tokens is too long: dynamic rotary scaling is supported up to the trained "
-                f"{scaling[TRAINED]}. Past that, its result depends on which tokens were cached. For a longer context, "
+                f"{scaling[ORIGINAL_MAX_POSITIONS]}. Past that, its result depends on which tokens were cached. For a longer context, "
                 "set the type of scaling in the config to yarn."
             )
 
@@ -196,9 +196,9 @@ class Config:
             )
 
     @property
-    def recurrence(self) -> Recurrence:
+    def recurrence(self) -> GatedDeltaSpec:
         heads = self.recurrent_key_heads, self.recurrent_value_heads
-        return Recurrence(*heads, self.recurrent_key_size, self.recurrent_value_size, self.conv_size)
+        return GatedDeltaSpec(*heads, self.recurrent_key_size, self.recurrent_value_size, self.conv_size)
 
     @property
     def qkv_rows(self) -> list[int]:
@@ -210,10 +210,10 @@ class Config:
         return 1 + ("sliding" in self.block_kinds)
 
     @property
-    def rope_switch(self) -> int:
+    def longrope_threshold(self) -> int:
         """With LongRoPE, a sequence that is longer than this turns all its tokens by other angles. Else 0."""
         scaling = self.rope_scaling or {}
-        return scaling[TRAINED] if scaling.get("rope_type") == "longrope" else 0
+        return scaling[ORIGINAL_MAX_POSITIONS] if scaling.get("rope_type") == "longrope" else 0
 
     @property
     def rotary_size(self) -> int:

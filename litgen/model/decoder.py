@@ -2,13 +2,17 @@
 
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from litgen.errors import LitgenError
 from litgen.model.config import Config
+from litgen.model.kv_cache import KVCacheSpec
+
+if TYPE_CHECKING:
+    from litgen.model.gpt import GPT
 
 # By module, the engine that is using its cache. Kept outside the models, so that a copy of one is free.
 _BORROWERS: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
@@ -16,6 +20,7 @@ _BORROWERS: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]]" = weakref.W
 
 class Decoder:
     config: Config
+    supports_batching = True  # if not, it runs one sequence at a time
 
     @property
     def module(self) -> nn.Module:
@@ -43,23 +48,31 @@ class Decoder:
         vars(self.module)["_max_seq_length"] = length
         self._build_rotary_tables()
 
-    def clear_kv_cache(self) -> None:
-        self.check_not_lent()
+    def kv_cache_specs(self) -> list[KVCacheSpec]:
+        """Describe each block's cache."""
+        raise NotImplementedError
 
-    def lend_kv_cache(self, borrower: object, pools: Mapping[str, int]) -> None:
-        """Hand fresh pools to an engine, until `take_back_kv_cache` or until the engine is garbage."""
+    def require_native(self, feature: str) -> "GPT":
+        """Return this model as a `GPT`, or refuse a feature that only native families have."""
+        raise NotImplementedError
+
+    def clear_kv_cache(self) -> None:
+        self.check_cache_is_free()
+
+    def acquire_kv_cache(self, borrower: object, pools: Mapping[str, int]) -> None:
+        """Hand fresh pools to an engine, until `release_kv_cache` or until the engine is garbage."""
         self.clear_kv_cache()
         self._build_pools(pools)
         _BORROWERS[self.module] = weakref.ref(borrower)
 
-    def mend_kv_cache(self, pools: Mapping[str, int]) -> None:
+    def rebuild_kv_cache(self, pools: Mapping[str, int]) -> None:
         """For the borrower: build the pools anew if a change to the blocks has disturbed them."""
 
-    def take_back_kv_cache(self) -> None:
+    def release_kv_cache(self) -> None:
         _BORROWERS.pop(self.module, None)
         self.clear_kv_cache()
 
-    def check_not_lent(self) -> None:
+    def check_cache_is_free(self) -> None:
         if self.module in _BORROWERS and _BORROWERS[self.module]() is not None:
             raise LitgenError("An open LLM is using this model's cache. Call its close() first.")
 

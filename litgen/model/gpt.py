@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +12,15 @@ from litgen import ops
 from litgen.errors import LitgenError
 from litgen.model.config import Config
 from litgen.model.decoder import Decoder
-from litgen.model.layers import Block, Mixture
+from litgen.model.kv_cache import KVCacheSpec
+from litgen.model.layers import Block, MoE
 from litgen.model.mixers import Mixer
 from litgen.model.modules import Embedding, Linear, Norm, through
-from litgen.model.recorded import RecordedCalls
+from litgen.model.replay_cache import RecordedCalls
 from litgen.model.rotary import rotary_tables
-from litgen.model.rows import Rows
-from litgen.ops.batch import Batch, Layout
+from litgen.model.static_cache import Rows
+from litgen.model.weights import Role
+from litgen.ops.batch import AttentionMetadata, ForwardBatch
 from litgen.ops.memory import memory_errors
 from litgen.ops.transfer import transfer
 
@@ -33,6 +35,12 @@ def _mixers_in(block: nn.Module) -> list[Mixer]:
 
 
 class GPT(Decoder, nn.Module):
+    weight_roles: ClassVar = {
+        "transformer.wte": Role.EMBEDDING,
+        "transformer.wpe": Role.POSITION_EMBEDDING,
+        "lm_head": Role.HEAD,
+    }
+
     cos: Tensor  # (max_seq_length, rotary pairs)
     sin: Tensor
     transformer: Any  # its parts are attributes, which a type checker cannot see
@@ -84,7 +92,7 @@ class GPT(Decoder, nn.Module):
         input_pos: Tensor | None = None,
         *,
         attention_mask: Tensor | None = None,
-        batch: Batch | None = None,
+        batch: ForwardBatch | None = None,
     ) -> Tensor:
         """Logits `(B, T, vocab)` for token ids `(B, T)`.
 
@@ -99,35 +107,47 @@ class GPT(Decoder, nn.Module):
                 return self._logits(token_ids, batch)
             layout, rows = self._lay_out(token_ids, input_pos, attention_mask)
             if input_pos is None:
-                return self._step(token_ids, Batch.on(self.root, layout, cached=False))
+                return self._step(token_ids, ForwardBatch.on(self.root, layout, use_cache=False))
             if (logits := self._recorded.run(self, self._step, token_ids, layout)) is None:
-                logits = self._step(token_ids, Batch.on(self.root, layout))
+                logits = self._step(token_ids, ForwardBatch.on(self.root, layout))
             self._rows = rows
             return logits
 
-    def _step(self, token_ids: Tensor, batch: Batch) -> Tensor:
+    def _step(self, token_ids: Tensor, batch: ForwardBatch) -> Tensor:
         return self._logits(token_ids, ops.with_rotary(batch, self.rotary_tables))
 
-    def _logits(self, token_ids: Tensor, batch: Batch) -> Tensor:
+    def _logits(self, token_ids: Tensor, batch: ForwardBatch) -> Tensor:
         x = self.embed(token_ids, batch)
         for block in self.transformer.h:
             x = block(x, batch)
         return self.head(x, batch)
 
-    def embed(self, token_ids: Tensor, batch: Batch) -> Tensor:
+    def embed(self, token_ids: Tensor, batch: ForwardBatch) -> Tensor:
         x = self._through("project_in", self._through("wte", token_ids, batch), batch)
         if self.config.scale_embeddings:
             x = ops.scale(x, self.config.n_embd**0.5)
         if self.config.learned_positions:
-            x = ops.add(x, self._through("wpe", batch.indices.positions.view(token_ids.shape), batch))
+            x = ops.add(x, self._through("wpe", batch.device_metadata.positions.view(token_ids.shape), batch))
         return self._through("ln_e", x, batch)
 
-    def head(self, x: Tensor, batch: Batch) -> Tensor:
-        x = self._through("project_out", self._through("ln_f", x, batch), batch)
-        return through(self.lm_head, x, batch.slots())
+    def forward_blocks(self, x: Tensor, batch: ForwardBatch, blocks: range) -> Tensor:
+        """Run some blocks on flat tokens, past their hooks. The model's last returns only the rows that need logits."""
+        for index in blocks:
+            x = self.transformer.h[index].forward(x, batch, last=index == len(self.transformer.h) - 1)
+        return x
 
-    def _through(self, name: str, x: Tensor, batch: Batch) -> Tensor:
-        return through(getattr(self.transformer, name, None), x, batch.slots())
+    def kv_cache_specs(self) -> list[KVCacheSpec]:
+        return [mixer.kv_cache_spec for mixer in self._mixers()]
+
+    def require_native(self, feature: str) -> "GPT":
+        return self
+
+    def head(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        x = self._through("project_out", self._through("ln_f", x, batch), batch)
+        return through(self.lm_head, x, batch.lora_ids())
+
+    def _through(self, name: str, x: Tensor, batch: ForwardBatch) -> Tensor:
+        return through(getattr(self.transformer, name, None), x, batch.lora_ids())
 
     @property
     def is_tied(self) -> bool:
@@ -143,7 +163,7 @@ class GPT(Decoder, nn.Module):
                     "To leave a block out, delete it."
                 )
             kinds.append(mixers[0].kind)
-            if self.config.n_expert and not any(isinstance(module, Mixture) for module in block.modules()):
+            if self.config.n_expert and not any(isinstance(module, MoE) for module in block.modules()):
                 dense.append(index)
         self.config = replace(
             self.config, n_layer=len(kinds), block_kinds=kinds, dense_blocks=dense, tie_embeddings=self.is_tied
@@ -162,7 +182,7 @@ class GPT(Decoder, nn.Module):
         self._rows = rows
 
     def clear_kv_cache(self) -> None:
-        self.check_not_lent()
+        self.check_cache_is_free()
         self._rows, self._recorded = None, RecordedCalls()
         self._built: list[Tensor] = []
         for mixer in self._mixers():
@@ -187,7 +207,7 @@ class GPT(Decoder, nn.Module):
             mixer.kv_cache = mixer.build_kv_cache(pools[mixer.kind])
         self._built = self._pools()
 
-    def mend_kv_cache(self, pools: Mapping[str, int]) -> None:
+    def rebuild_kv_cache(self, pools: Mapping[str, int]) -> None:
         if not self._has_its_pools():
             self._build_pools(pools)
 
@@ -238,7 +258,9 @@ class GPT(Decoder, nn.Module):
                 raise LitgenError(f"Token id {extreme} is outside the model's vocabulary of {vocabulary}.")
         return transfer(token_ids, self.root)
 
-    def _lay_out(self, token_ids: Tensor, input_pos: Tensor | None, mask: Tensor | None) -> tuple[Layout, Rows]:
+    def _lay_out(
+        self, token_ids: Tensor, input_pos: Tensor | None, mask: Tensor | None
+    ) -> tuple[AttentionMetadata, Rows]:
         count, length = token_ids.shape
         if self.cos.device != self.root:  # the weights were assigned, as `load_state_dict(assign=True)` does
             self._build_rotary_tables()
@@ -246,7 +268,7 @@ class GPT(Decoder, nn.Module):
         return rows.place((count, length), input_pos, mask)
 
     def _cache_for(self, count: int) -> Rows:
-        self.check_not_lent()
+        self.check_cache_is_free()
         rows, old = self._rows, self._built
         if rows is None or not self._has_its_pools():
             self.set_kv_cache(count)

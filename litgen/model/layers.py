@@ -1,16 +1,17 @@
 """A block. Each layer is a few calls to `ops`, and nothing else, so that a step can be recorded."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor, nn
 
 from litgen import ops
 from litgen.model.config import Config
-from litgen.model.cuts import Cut, Cuts, Shard, within
 from litgen.model.mixers import Attention, DeltaNet, Mixer
 from litgen.model.modules import Linear, Norm, Weights, through
-from litgen.ops.batch import Batch
+from litgen.model.tensor_parallel import ShardSpec, ShardSpecs, TPGroup, with_prefix
+from litgen.model.weights import Role
+from litgen.ops.batch import ForwardBatch
 
 
 class MLP(nn.Module):
@@ -23,12 +24,14 @@ class MLP(nn.Module):
     def forward(self, x: Tensor, slots: Tensor | None = None) -> Tensor:
         return through(self.proj, ops.activate(through(self.fc, x, slots), self.activation), slots)
 
-    def cut(self, shard: Shard) -> Cuts:
+    def cut(self, shard: TPGroup) -> ShardSpecs:
         own = shard.features(self.proj.in_features)
-        return shard.by_outputs("fc", own) | shard.by_inputs("proj", own)
+        return shard.colwise("fc", own) | shard.rowwise("proj", own)
 
 
 class GatedMLP(nn.Module):
+    weight_roles: ClassVar = {"fc_1": Role.GATE_PROJECTION}
+
     def __init__(self, config: Config, size: int) -> None:
         super().__init__()
         self.activation = config.activation
@@ -40,17 +43,25 @@ class GatedMLP(nn.Module):
         gate, up = through(self.fc_1, x, slots), through(self.fc_2, x, slots)
         return through(self.proj, ops.activate(gate, self.activation, up), slots)
 
-    def cut(self, shard: Shard) -> Cuts:
+    def cut(self, shard: TPGroup) -> ShardSpecs:
         own = shard.features(self.proj.in_features)
-        return shard.by_outputs("fc_1", own) | shard.by_outputs("fc_2", own) | shard.by_inputs("proj", own)
+        return shard.colwise("fc_1", own) | shard.colwise("fc_2", own) | shard.rowwise("proj", own)
 
 
-class Mixture(nn.Module):
+class MoE(nn.Module):
     """Gated MLPs, of which each token takes a few. Each of their three matrices has the experts' rows stacked."""
+
+    weight_roles: ClassVar = {
+        "gate": Role.ROUTER,
+        "shared_gate": Role.ROUTER,
+        "experts.fc_1": Role.EXPERT | Role.GATE_PROJECTION,
+        "experts.fc_2": Role.EXPERT,
+        "experts.proj": Role.EXPERT,
+    }
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.choice = ops.Choice(config.n_expert_per_token, config.norm_topk_prob, config.activation)
+        self.choice = ops.RouterConfig(config.n_expert_per_token, config.norm_topk_prob, config.activation)
         count, size, width = config.n_expert, config.moe_intermediate_size, config.n_embd
         self.gate, self._size = Linear(width, count, bias=False), size
         shapes = {"fc_1": (count * size, width), "fc_2": (count * size, width), "proj": (count * width, size)}
@@ -60,22 +71,22 @@ class Mixture(nn.Module):
 
     def forward(self, x: Tensor, slots: Tensor | None = None) -> Tensor:
         matrices = [matrix.weight for matrix in self.experts.values()]
-        out = ops.experts(x, through(self.gate, x, slots), matrices, self.choice)
+        out = ops.fused_moe(x, through(self.gate, x, slots), matrices, self.choice)
         if self.shared is None:
             return out
         share = ops.activate(through(self.shared_gate, x, slots), "sigmoid")
         return ops.add(out, ops.scale(through(self.shared, x, slots), share))
 
-    def cut(self, shard: Shard) -> Cuts:
+    def cut(self, shard: TPGroup) -> ShardSpecs:
         """Every rank has a part of every expert, so they are equally busy whatever is chosen."""
         own = shard.features(self._size)
         rows = (np.arange(self.gate.out_features)[:, None] * self._size + own).ravel()
         cuts = {
-            "experts.fc_1.weight": Cut(rows),
-            "experts.fc_2.weight": Cut(rows),
-            "experts.proj.weight": Cut(None, own),
+            "experts.fc_1.weight": ShardSpec(rows),
+            "experts.fc_2.weight": ShardSpec(rows),
+            "experts.proj.weight": ShardSpec(None, own),
         }
-        return cuts | ({} if self.shared is None else within("shared", self.shared.cut(shard)))
+        return cuts | ({} if self.shared is None else with_prefix("shared", self.shared.cut(shard)))
 
 
 class Block(nn.Module):
@@ -89,28 +100,28 @@ class Block(nn.Module):
         self.norm_2 = None if config.shared_attention_norm else Norm(config)
         dense = GatedMLP if config.mlp_class_name == "LLaMAMLP" else MLP
         has_experts = config.n_expert and block_index not in config.dense_blocks
-        self.mlp: Any = Mixture(config) if has_experts else dense(config, config.intermediate_size)
+        self.mlp: Any = MoE(config) if has_experts else dense(config, config.intermediate_size)
         self.post_mlp_norm = Norm(config) if config.post_mlp_norm else None
         self.ranks: Any = None  # the process group that the block is cut over
 
-    def cut(self, shard: Shard) -> Cuts:
+    def cut(self, shard: TPGroup) -> ShardSpecs:
         self.ranks = shard.group
-        return within("attn", self.attn.cut(shard)) | within("mlp", self.mlp.cut(shard))
+        return with_prefix("attn", self.attn.cut(shard)) | with_prefix("mlp", self.mlp.cut(shard))
 
     def _summed(self, x: Tensor) -> Tensor:
         return x if self.ranks is None else ops.all_reduce(x, self.ranks)
 
-    def forward(self, x: Tensor, batch: Batch, *, last: bool = False) -> Tensor:
+    def forward(self, x: Tensor, batch: ForwardBatch, *, last: bool = False) -> Tensor:
         """`(B, T, n_embd)` in and out. An engine's `last` block finishes only the rows that need logits."""
-        slots, later = batch.slots(), batch.slots(kept=last)
+        slots, later = batch.lora_ids(), batch.lora_ids(logits_only=last)
         if self.norm_after:
             x = through(self.norm_1, ops.add(x, self._summed(self.attn(x, batch))), slots)
-            x = ops.keep(x, batch) if last else x
+            x = ops.gather_rows(x, batch) if last else x
             return through(self.norm_2, ops.add(x, self._summed(through(self.mlp, x, later))), later)
         normed = through(self.norm_1, x, slots)
         attended = ops.add(x, through(self.post_attention_norm, self._summed(self.attn(normed, batch)), slots))
         fed = normed if self.norm_2 is None else x if self.parallel_residual else attended
         if last:
-            attended, fed = ops.keep(attended, batch), ops.keep(fed, batch)
+            attended, fed = ops.gather_rows(attended, batch), ops.gather_rows(fed, batch)
         fed = self._summed(through(self.mlp, through(self.norm_2, fed, later), later))
         return ops.add(attended, through(self.post_mlp_norm, fed, later))

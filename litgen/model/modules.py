@@ -7,27 +7,27 @@ from torch import Tensor, nn
 
 from litgen import ops
 from litgen.model.config import Config
-from litgen.ops.low_rank import LowRank
+from litgen.ops.lora import StackedLoRA
 
 
-class Adaptable(nn.Module):
+class LoRALayer(nn.Module):
     """A layer that adapters may change. `slots` gives each row's adapter."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.merged: LowRank | None = None  # for every row
-        self.adapters: LowRank | None = None
-        self.stand_ins: nn.ModuleDict | None = None  # by slot, copies of the layer with an adapter's own weights
+        self.merged: StackedLoRA | None = None  # for every row
+        self.adapters: StackedLoRA | None = None
+        self.modules_to_save: nn.ModuleDict | None = None  # by slot, copies of the layer with an adapter's own weights
 
     def forward(self, x: Tensor, slots: Tensor | None = None) -> Tensor:
         out = self._apply_weights(x)
         if self.merged is not None:
-            out = ops.adapt(out, x, self.merged, None)
+            out = ops.add_lora(out, x, self.merged, None)
         if slots is not None:
-            for slot, twin in (self.stand_ins or {}).items():
-                out = ops.select(out, twin.forward(x), slots, int(slot))
+            for slot, twin in (self.modules_to_save or {}).items():
+                out = ops.where_lora(out, twin.forward(x), slots, int(slot))
             if self.adapters is not None:
-                out = ops.adapt(out, x, self.adapters, slots)
+                out = ops.add_lora(out, x, self.adapters, slots)
         return out
 
     def _apply_weights(self, x: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def through(module: nn.Module | None, x: Tensor, slots: Tensor | None) -> Tensor
     return x if module is None else module(x) if slots is None else module(x, slots)
 
 
-class Linear(Adaptable, nn.Linear):
+class Linear(LoRALayer, nn.Linear):
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:  # drawing on the meta device imports a second's worth of PyTorch
             super().reset_parameters()
@@ -48,13 +48,13 @@ class Linear(Adaptable, nn.Linear):
         return ops.linear(x, self.weight, self.bias)
 
 
-class Embedding(Adaptable, nn.Embedding):
+class Embedding(LoRALayer, nn.Embedding):
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:
             nn.init.normal_(self.weight, std=0.02)
 
     def _apply_weights(self, x: Tensor) -> Tensor:
-        return ops.lookup(self.weight, x)
+        return ops.embedding(self.weight, x)
 
 
 class Weights(nn.Module):
@@ -67,7 +67,7 @@ class Weights(nn.Module):
             nn.init.normal_(self.weight, std=0.02) if fill is None else nn.init.constant_(self.weight, fill)
 
 
-class Norm(Adaptable, Weights):
+class Norm(LoRALayer, Weights):
     """Layer norm or RMS norm, as the config says."""
 
     def __init__(self, config: Config) -> None:
@@ -77,15 +77,3 @@ class Norm(Adaptable, Weights):
 
     def _apply_weights(self, x: Tensor) -> Tensor:
         return ops.norm(x, self.weight, self.bias, self.eps, self.centre, self.offset)
-
-
-class KVCache(nn.Module):
-    """One block's pool: pages of keys and values, or slots of a convolution's inputs and a recurrent state."""
-
-    k: Tensor
-    v: Tensor
-
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("k", keys, persistent=False)
-        self.register_buffer("v", values, persistent=False)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from litgen.errors import LitgenError
-from litgen.model.families.family import TRAINED
+from litgen.model.families.family import ORIGINAL_MAX_POSITIONS
 from litgen.model.families.rope import SCALING_KEYS
 
 
@@ -27,7 +27,7 @@ def check_scaling(scaling: dict[str, Any], size: int) -> None:
 
 def _longrope_tables(length: int, speeds: Tensor, scaling: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """The rows for a short sequence, then, if one can be longer, the rows for a long one."""
-    trained, growth = scaling[TRAINED], math.log(max(scaling["factor"], 1))
+    trained, growth = scaling[ORIGINAL_MAX_POSITIONS], math.log(max(scaling["factor"], 1))
     gain = scaling.get("attention_factor") or math.sqrt(1 + growth / math.log(trained))
     counts = {"short_factor": min(length, trained), "long_factor": length * (length > trained)}
     angles = torch.cat([_angles(count, speeds / speeds.new_tensor(scaling[name])) for name, count in counts.items()])
@@ -41,7 +41,7 @@ def _angles(length: int, speeds: Tensor) -> Tensor:
 def _yarn_share(scaling: dict[str, Any], size: int, base: float) -> Tensor:
     """How much of the stretch each pair takes: none if it turns often within the trained context, all if seldom."""
     fast, slow = (
-        size / 2 * math.log(scaling[TRAINED] / (2 * math.pi * turns), base)
+        size / 2 * math.log(scaling[ORIGINAL_MAX_POSITIONS] / (2 * math.pi * turns), base)
         for turns in (scaling.get("beta_fast") or 32, scaling.get("beta_slow") or 1)
     )
     if scaling.get("truncate", True):
@@ -70,7 +70,7 @@ def rotary_tables(length: int, size: int, base: float, scaling: dict[str, Any] |
         share: Tensor | float = 1.0
         if scaling["rope_type"] == "llama3":
             low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-            turns = speeds * scaling[TRAINED] / (2 * math.pi)
+            turns = speeds * scaling[ORIGINAL_MAX_POSITIONS] / (2 * math.pi)
             share = ((high - turns) / (high - low)).clamp(0, 1)
         elif scaling["rope_type"] == "yarn":
             share, gain = _yarn_share(scaling, size, base), _yarn_gain(scaling)

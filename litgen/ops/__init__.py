@@ -4,17 +4,18 @@ import importlib
 import warnings
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from litgen.ops import reference, widening
-from litgen.ops.batch import Batch, Heads, Recurrence
+from litgen.ops import reference, upcast_linear
+from litgen.ops.batch import AttentionMetadata, AttentionSpec, Forward, ForwardBatch, GatedDeltaSpec, MaxBatchShape
 from litgen.ops.forking import kernel_setup_lock
-from litgen.ops.low_rank import LowRank
+from litgen.ops.lora import StackedLoRA
 from litgen.ops.packed import Weight, like
-from litgen.ops.reference import Choice, Draw
+from litgen.ops.reference import RouterConfig, SamplingMetadata
 
 TUNED = {"cpu": "litgen.ops.cpu", "cuda": "litgen.ops.cuda"}  # by kind of device
 PLAIN_TENSORS = {Tensor, nn.Parameter}  # a subclass may do anything
@@ -44,7 +45,23 @@ def backend(activations: Sequence[Tensor | None], weights: Sequence[Tensor | Non
     if device.type not in TUNED or not all(type(t) in PLAIN_TENSORS and t.device == device for t in tensors):
         return reference
     tuned = _tuned(device.type)
-    return tuned if tuned is reference or tuned.takes(activations, weights) else reference
+    return tuned if tuned is reference or tuned.supports(activations, weights) else reference
+
+
+class Runner(Protocol):
+    """Runs one stage's steps, from a recording where the backend has one."""
+
+    def __call__(self, x: Tensor, metadata: AttentionMetadata[np.ndarray], /) -> Tensor:
+        """Run a step. The result may have spare rows at its end, and the next call may overwrite it."""
+
+
+class NotRecordableError(Exception):
+    """A step does something that its recording would skip. The message is a sentence that says what."""
+
+
+def make_runner(forward: Forward, weights: Sequence[Tensor], example: Tensor, max_shape: MaxBatchShape) -> Runner:
+    """Prepare to run `forward` again and again. `example` is one row of its input, on the weights' device."""
+    return backend((), weights).Replay(forward, example, max_shape)
 
 
 def replays_in_place(weights: Sequence[Tensor]) -> bool:
@@ -52,23 +69,23 @@ def replays_in_place(weights: Sequence[Tensor]) -> bool:
     return weights[0].is_cpu and backend((), weights) is not reference
 
 
-def lookup(table: Weight, ids: Tensor) -> Tensor:
-    return backend((), (like(table),)).lookup(table, ids)
+def embedding(table: Weight, ids: Tensor) -> Tensor:
+    return backend((), (like(table),)).embedding(table, ids)
 
 
-def keep(x: Tensor, batch: Batch) -> Tensor:
-    return backend((x,)).keep(x, batch)
+def gather_rows(x: Tensor, batch: ForwardBatch) -> Tensor:
+    return backend((x,)).gather_rows(x, batch)
 
 
 def _widens(x: Tensor, weight: Weight) -> bool:
     is_plain = type(weight) in PLAIN_TENSORS and not _is_traced() and not torch.is_autocast_enabled("cpu")
     is_narrow = is_plain and x.is_cpu and (x.dtype.itemsize, weight.dtype.itemsize) == (4, 2)
-    return is_narrow and weight.shape.numel() >= widening.FEWEST_WEIGHTS
+    return is_narrow and weight.shape.numel() >= upcast_linear.FEWEST_WEIGHTS
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     if torch.is_grad_enabled() and _widens(x, weight):
-        out = widening.WideningLinear.apply(x, weight, linear)
+        out = upcast_linear.UpcastLinear.apply(x, weight, linear)
         return out if bias is None else out + bias
     return backend((x,), (like(weight), bias)).linear(x, weight, bias)
 
@@ -85,51 +102,57 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: boo
     return backend((x,), (weight, bias)).norm(x, weight, bias, eps, centre, offset)
 
 
-def norm_heads(
-    x: Tensor, first: Tensor, second: Tensor, firsts: int, seconds: int, eps: float, offset: float
-) -> Tensor:
-    return backend((x,), (first, second)).norm_heads(x, first, second, firsts, seconds, eps, offset)
+def add_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float
+) -> tuple[Tensor, Tensor]:
+    """Return the norm of `x + residual`, and that sum."""
+    total = add(residual, x)
+    return norm(total, weight, bias, eps, centre, offset), total
+
+
+def qk_norm(x: Tensor, first: Tensor, second: Tensor, firsts: int, seconds: int, eps: float, offset: float) -> Tensor:
+    return backend((x,), (first, second)).qk_norm(x, first, second, firsts, seconds, eps, offset)
 
 
 def activate(x: Tensor, kind: str, times: Tensor | None = None) -> Tensor:
     return backend((x, times)).activate(x, kind, times)
 
 
-def attention(qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, heads: Heads) -> Tensor:
+def attention(qkv: Tensor, batch: ForwardBatch, pool: tuple[Tensor, Tensor] | None, heads: AttentionSpec) -> Tensor:
     return backend((qkv, *(pool or ()))).attention(qkv, batch, pool, heads)
 
 
-def recur(
+def gated_delta_rule(
     inputs: Sequence[Tensor],
     weights: Sequence[Tensor],
-    batch: Batch,
+    batch: ForwardBatch,
     pool: tuple[Tensor, Tensor] | None,
-    shape: Recurrence,
+    shape: GatedDeltaSpec,
 ) -> Tensor:
-    return backend(inputs, weights).recur(inputs, weights, batch, pool, shape)
+    return backend(inputs, weights).gated_delta_rule(inputs, weights, batch, pool, shape)
 
 
-def experts(x: Tensor, logits: Tensor, matrices: Sequence[Any], choice: Choice) -> Tensor:
-    return backend((x, logits), [like(matrix) for matrix in matrices]).experts(x, logits, *matrices, choice)
+def fused_moe(x: Tensor, logits: Tensor, matrices: Sequence[Any], choice: RouterConfig) -> Tensor:
+    return backend((x, logits), [like(matrix) for matrix in matrices]).fused_moe(x, logits, *matrices, choice)
 
 
-def adapt(out: Tensor, x: Tensor, updates: LowRank, slots: Tensor | None) -> Tensor:
-    return backend((out, None if updates.looks_up else x)).adapt(out, x, updates, slots)
+def add_lora(out: Tensor, x: Tensor, updates: StackedLoRA, slots: Tensor | None) -> Tensor:
+    return backend((out, None if updates.looks_up else x)).add_lora(out, x, updates, slots)
 
 
-def select(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
-    return backend((out, other)).select(out, other, slots, slot)
+def where_lora(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
+    return backend((out, other)).where_lora(out, other, slots, slot)
 
 
 def all_reduce(x: Tensor, group: Any) -> Tensor:
     return backend((x,)).all_reduce(x, group)
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def sample(logits: Tensor, draws: Sequence[SamplingMetadata]) -> Tensor:
     return backend((logits,)).sample(logits, draws)
 
 
-def with_rotary(batch: Batch, tables: Sequence[Tensor]) -> Batch:
+def with_rotary(batch: ForwardBatch, tables: Sequence[Tensor]) -> ForwardBatch:
     """Give a batch its tokens' rows of the rotary tables."""
-    batch.set_rotary([lookup(table, batch.indices.angles) for table in tables])
+    batch.set_rotary([embedding(table, batch.device_metadata.rope_indices) for table in tables])
     return batch

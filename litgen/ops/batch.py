@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from litgen.ops.memory import zeros
@@ -19,23 +20,28 @@ MOST_KEY_SIZE, MOST_TAPS = 256, 8  # of a recurrence
 SPAN, READ, WRITE = range(3)  # the columns of `Layout.states`
 
 Array = TypeVar("Array", np.ndarray, Tensor)
+Shape = tuple[int, ...]
+Integers = Sequence[int] | np.ndarray
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
+def page_shapes(num_kv_heads: int, head_size: int) -> tuple[Shape, Shape]:
+    """Return the shapes of a page of keys and one of values. Keys are transposed, which is how attention reads them."""
+    return (num_kv_heads, head_size, PAGE_SIZE), (num_kv_heads, PAGE_SIZE, head_size)
+
+
 def page_pool(
     pages: int, heads: int, head_size: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Keys and values. A page of keys is stored transposed, which is how attention multiplies by it."""
-    return (
-        zeros((pages, heads, head_size, PAGE_SIZE), dtype, device),
-        zeros((pages, heads, PAGE_SIZE, head_size), dtype, device),
-    )
+    """Allocate keys and values for a call that has no cache."""
+    keys, values = page_shapes(heads, head_size)
+    return zeros((pages, *keys), dtype, device), zeros((pages, *values), dtype, device)
 
 
-class Heads(NamedTuple):
+class AttentionSpec(NamedTuple):
     """How a block attends."""
 
     queries: int
@@ -46,7 +52,7 @@ class Heads(NamedTuple):
     group: int = 0  # the block's column of the page tables
 
 
-class Recurrence(NamedTuple):
+class GatedDeltaSpec(NamedTuple):
     """The shape of a recurrent block."""
 
     key_heads: int
@@ -60,50 +66,62 @@ class Recurrence(NamedTuple):
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
 
-def state_pool(slots: int, shape: Recurrence, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The convolution's last inputs, each at its position modulo the taps, and each head's state."""
-    return (
-        zeros((slots, 1, shape.taps, shape.channels), torch.float32, device),
-        zeros((slots, shape.value_heads, shape.key_size, shape.value_size), torch.float32, device),
-    )
+def state_shapes(spec: GatedDeltaSpec) -> tuple[Shape, Shape]:
+    """Return the shapes of the convolution's last inputs, each at its position modulo the taps, and of the state."""
+    return (1, spec.taps, spec.channels), (spec.value_heads, spec.key_size, spec.value_size)
 
 
-class Layout(NamedTuple, Generic[Array]):
-    """Flat tokens, as int32 arrays. The tokens of a sequence lie together and have consecutive positions."""
+def state_pool(slots: int, shape: GatedDeltaSpec, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Allocate recurrent states for a call that has no cache."""
+    window, state = state_shapes(shape)
+    return zeros((slots, *window), torch.float32, device), zeros((slots, *state), torch.float32, device)
+
+
+class AttentionMetadata(NamedTuple, Generic[Array]):
+    """Describes N flat tokens, as int32 arrays. A sequence's tokens lie together and have consecutive positions."""
 
     positions: Array  # (N,) -1 marks padding
-    tables: Array  # (N,) the entry of `pages` at which the token's sequence begins
-    angles: Array  # (N,) rows of the rotary tables
+    page_table_offsets: Array  # (N,) the entry of `page_tables` at which the token's sequence begins
+    rope_indices: Array  # (N,) rows of the rotary tables
     # (N, 3) For recurrent blocks: in a sequence's first row, how many rows it spans (else 0) and the slot of its state
     # (-1 for none yet); and in any row, a slot to write the state to, or -1.
     states: Array
-    adapters: Array  # (N,) the slot of each token's adapter; 0 for none
-    kept: Array  # (K,) the rows that need logits
-    kept_adapters: Array  # (K,)
-    pages: Array  # (entries, cache groups) all the sequences' page tables, end to end
+    lora_ids: Array  # (N,) each token's adapter; 0 for none
+    logits_indices: Array  # (K,) the rows that need logits
+    logits_lora_ids: Array  # (K,)
+    page_tables: Array  # (entries, cache groups) all the sequences' page tables, end to end
 
 
-def lay_out(
-    positions: Any,
-    tables: Any,
-    pages: Any,
-    kept: Any = None,
-    angles: Any = None,
-    states: Any = None,
-    adapters: Any = None,
-) -> Layout[np.ndarray]:
-    """From lists or arrays. By default a row is kept, turns by its position, and has no state or adapter."""
-    rows = len(positions)
+def build_metadata(
+    positions: Integers,
+    page_table_offsets: Integers,
+    page_tables: ArrayLike,
+    logits_indices: ArrayLike | None = None,
+    rope_indices: ArrayLike | None = None,
+    states: ArrayLike | None = None,
+    lora_ids: ArrayLike | None = None,
+) -> AttentionMetadata[np.ndarray]:
+    """Build it from lists or arrays. By default a row gets logits, turns by its position, and has no state or LoRA."""
+    num_tokens = len(positions)
 
-    def array(values: Any, otherwise: Any = None) -> np.ndarray:
-        return np.array(otherwise if values is None else values, np.int32, order="C")
+    def array(values: ArrayLike | None, default: ArrayLike = ()) -> np.ndarray:
+        return np.array(default if values is None else values, np.int32, order="C")
 
-    kept, adapters = array(kept, range(rows)), array(adapters, [0] * rows)
-    by_row = array(positions), array(tables), array(angles, positions), array(states, np.zeros((rows, 3)))
-    return Layout(*by_row, adapters, kept, adapters[kept], array(pages))
+    rows = array(logits_indices, range(num_tokens))
+    loras = array(lora_ids, [0] * num_tokens)
+    return AttentionMetadata(
+        positions=array(positions),
+        page_table_offsets=array(page_table_offsets),
+        rope_indices=array(rope_indices, positions),
+        states=array(states, np.zeros((num_tokens, 3))),
+        lora_ids=loras,
+        logits_indices=rows,
+        logits_lora_ids=loras[rows],
+        page_tables=array(page_tables),
+    )
 
 
-def pack(layout: Layout[np.ndarray]) -> np.ndarray:
+def pack(layout: AttentionMetadata[np.ndarray]) -> np.ndarray:
     """One array, so that one copy takes it to a device. Each part starts on 16 bytes, as Triton would have it."""
     starts = _starts(shapes_of(layout))
     packed = np.zeros(starts[-1], np.int32)
@@ -112,13 +130,13 @@ def pack(layout: Layout[np.ndarray]) -> np.ndarray:
     return packed
 
 
-def shapes_of(layout: Layout[np.ndarray]) -> list[tuple[int, ...]]:
+def shapes_of(layout: AttentionMetadata[np.ndarray]) -> list[tuple[int, ...]]:
     return [array.shape for array in layout]
 
 
-def unpack(packed: Tensor, shapes: Sequence[Sequence[int]]) -> Layout[Tensor]:
+def unpack(packed: Tensor, shapes: Sequence[Sequence[int]]) -> AttentionMetadata[Tensor]:
     places = zip(shapes, _starts(shapes), strict=False)
-    return Layout(*(packed[start : start + math.prod(shape)].view(*shape) for shape, start in places))
+    return AttentionMetadata(*(packed[start : start + math.prod(shape)].view(*shape) for shape, start in places))
 
 
 def _starts(shapes: Sequence[Sequence[int]]) -> list[int]:
@@ -133,35 +151,37 @@ class Span(NamedTuple):
     start: int  # the position of the first
 
 
-def spans_of(layout: Layout[np.ndarray]) -> list[Span]:
+def spans_of(layout: AttentionMetadata[np.ndarray]) -> list[Span]:
     live = np.flatnonzero(layout.positions >= 0)
-    runs = np.split(live, np.flatnonzero(np.diff(layout.tables[live])) + 1) if len(live) else []
-    return [Span(int(layout.tables[rows[0]]), rows, int(layout.positions[rows[0]])) for rows in runs]
+    runs = np.split(live, np.flatnonzero(np.diff(layout.page_table_offsets[live])) + 1) if len(live) else []
+    return [Span(int(layout.page_table_offsets[rows[0]]), rows, int(layout.positions[rows[0]])) for rows in runs]
 
 
 @dataclass
-class Batch:
+class ForwardBatch:
     """A layout as one device needs it."""
 
-    layout: Layout[np.ndarray]
-    indices: Layout[Tensor]  # the same, on the device
+    metadata: AttentionMetadata[np.ndarray]
+    device_metadata: AttentionMetadata[Tensor]  # the same, on the device
     cos: Tensor = None  # type: ignore[assignment]  # (N, rotary pairs), set by `ops.with_rotary`
     sin: Tensor = None  # type: ignore[assignment]
-    local: "Batch | None" = None  # the same with the rotary rows of sliding blocks, if they have their own
-    cached: bool = True  # if not, every sequence starts at 0 and the blocks' caches stay untouched
-    adapted: bool = False  # whether the layout's adapters are applied
+    local: "ForwardBatch | None" = None  # the same with the rotary rows of sliding blocks, if they have their own
+    use_cache: bool = True  # if not, every sequence starts at 0 and the blocks' caches stay untouched
+    has_lora: bool = False  # whether the layout's adapters are applied
     derived: dict[object, object] = field(default_factory=dict, repr=False)  # what one block works out for all
 
     @classmethod
-    def on(cls, device: torch.device, layout: Layout[np.ndarray], *, cached: bool = True) -> "Batch":
-        return cls(layout, unpack(upload(pack(layout), device), shapes_of(layout)), cached=cached)
+    def on(
+        cls, device: torch.device, layout: AttentionMetadata[np.ndarray], *, use_cache: bool = True
+    ) -> "ForwardBatch":
+        return cls(layout, unpack(upload(pack(layout), device), shapes_of(layout)), use_cache=use_cache)
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> "ForwardBatch":
         if device == self.cos.device:
             return self
-        if not isinstance(copy := self.derived.get(device), Batch):
-            copy = self.derived[device] = Batch.on(device, self.layout, cached=self.cached)
-            copy.adapted = self.adapted
+        if not isinstance(copy := self.derived.get(device), ForwardBatch):
+            copy = self.derived[device] = ForwardBatch.on(device, self.metadata, use_cache=self.use_cache)
+            copy.has_lora = self.has_lora
             rows = [self.cos, self.sin, *([self.local.cos, self.local.sin] if self.local else [])]
             copy.set_rotary([transfer(tensor, device) for tensor in rows])
         return copy
@@ -169,27 +189,33 @@ class Batch:
     def set_rotary(self, rows: Sequence[Tensor]) -> None:
         self.cos, self.sin, *local = rows
         if local:
-            self.local = Batch(self.layout, self.indices, local[0], local[1], cached=self.cached)
+            self.local = ForwardBatch(self.metadata, self.device_metadata, local[0], local[1], use_cache=self.use_cache)
 
-    def slots(self, *, kept: bool = False) -> Tensor | None:
+    def lora_ids(self, *, logits_only: bool = False) -> Tensor | None:
         """The adapter of each row, or of each that is kept."""
-        return None if not self.adapted else self.indices.kept_adapters if kept else self.indices.adapters
+        return (
+            None
+            if not self.has_lora
+            else self.device_metadata.logits_lora_ids
+            if logits_only
+            else self.device_metadata.lora_ids
+        )
 
     @cached_property
     def spans(self) -> list[Span]:
-        return spans_of(self.layout)
+        return spans_of(self.metadata)
 
 
-Forward = Callable[[Tensor, Batch], Tensor]  # a stage's step, made of nothing but `ops` calls
+Forward = Callable[[Tensor, ForwardBatch], Tensor]  # a stage's step, made of nothing but `ops` calls
 
 
-class Bounds(NamedTuple):
+class MaxBatchShape(NamedTuple):
     """The largest step that a stage will be given."""
 
-    rows: int
-    entries: int  # of page tables
-    groups: int = 1
+    num_tokens: int
+    num_page_entries: int
+    num_cache_groups: int = 1
 
-    def blank(self) -> Layout[np.ndarray]:
-        rows = np.zeros(self.rows)
-        return lay_out(rows, rows, np.zeros((self.entries, self.groups)))
+    def blank(self) -> AttentionMetadata[np.ndarray]:
+        rows = np.zeros(self.num_tokens)
+        return build_metadata(rows, rows, np.zeros((self.num_page_entries, self.num_cache_groups)))

@@ -16,7 +16,7 @@ from torch import Tensor
 from litgen import cgroups
 from litgen.errors import LitgenError
 
-STEP_CURE = "Lower max_batch_size, max_seq_length or that device's max_memory."
+OOM_HINT = "Lower max_batch_size, max_seq_length or that device's max_memory."
 _SMALLEST_MAPPING = 64 * 1024
 _LIBRARY_ADDRESS_SPACE = 512 << 20  # Numba, LLVM and the tokenizer are mapped after planning
 _THREAD_ADDRESS_SPACE = 72 << 20  # a stack and a malloc arena
@@ -102,7 +102,7 @@ def memory_errors(cure: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def plain_maths() -> Iterator[None]:
+def no_grad_no_autocast() -> Iterator[None]:
     """Shut out the caller's gradients and autocast."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         yield
@@ -111,5 +111,5 @@ def plain_maths() -> Iterator[None]:
 @contextlib.contextmanager
 def writing_weights(cure: str = "Lower max_memory for that device, or quantize.") -> Iterator[None]:
     """Weights made in a caller's inference mode could never be differentiated or updated."""
-    with torch.inference_mode(False), plain_maths(), memory_errors(cure):
+    with torch.inference_mode(False), no_grad_no_autocast(), memory_errors(cure):
         yield

@@ -10,10 +10,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from litgen.ops.batch import PAGE_SIZE, READ, WRITE, Batch, Bounds, Forward, Heads, Layout, Recurrence, Span, pages_for
-from litgen.ops.low_rank import LowRank
+from litgen.ops.batch import (
+    PAGE_SIZE,
+    READ,
+    WRITE,
+    AttentionMetadata,
+    AttentionSpec,
+    Forward,
+    ForwardBatch,
+    GatedDeltaSpec,
+    MaxBatchShape,
+    Span,
+    pages_for,
+)
+from litgen.ops.lora import StackedLoRA
 from litgen.ops.memory import compute_dtype
-from litgen.ops.packed import SLAB, Packed, Weight
+from litgen.ops.packed import DEQUANT_CHUNK, Packed, Weight
 from litgen.ops.transfer import constant, upload
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -28,7 +40,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class Draw(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """How to pick a token from one row of logits."""
 
     temperature: float  # 0 takes the likeliest
@@ -38,7 +50,7 @@ class Draw(NamedTuple):
     uniform: float  # in [0, 1)
 
 
-class Choice(NamedTuple):
+class RouterConfig(NamedTuple):
     """How tokens go through a mixture of experts."""
 
     chosen: int  # experts for each token
@@ -46,16 +58,16 @@ class Choice(NamedTuple):
     activation: str
 
 
-def lookup(table: Weight, ids: Tensor) -> Tensor:
+def embedding(table: Weight, ids: Tensor) -> Tensor:
     """Rows of the table. A negative id is padding, and takes the first."""
     ids = ids.clamp(min=0)
     rows = table.rows(ids.long()) if isinstance(table, Packed) else F.embedding(ids, table)
     return rows.to(compute_dtype(table.device, table.dtype))
 
 
-def keep(x: Tensor, batch: Batch) -> Tensor:
+def gather_rows(x: Tensor, batch: ForwardBatch) -> Tensor:
     """The rows that need logits. The rest of the step works on these alone."""
-    return F.embedding(batch.indices.kept, x)
+    return F.embedding(batch.device_metadata.logits_indices, x)
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
@@ -64,7 +76,7 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     if not isinstance(weight, Packed):
         return F.linear(x, weight.to(dtype), bias)
     x = x if weight.order is None else x.index_select(-1, weight.order)
-    slabs = torch.arange(len(weight), device=x.device).split(max(SLAB // 16 // weight.shape[-1], 1))
+    slabs = torch.arange(len(weight), device=x.device).split(max(DEQUANT_CHUNK // 16 // weight.shape[-1], 1))
     out = torch.cat([F.linear(x, weight.rows(rows).to(dtype)) for rows in slabs], -1)
     return out if bias is None else out + bias
 
@@ -86,9 +98,7 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: boo
     return (wide if bias is None else wide + bias).to(x.dtype)
 
 
-def norm_heads(
-    x: Tensor, first: Tensor, second: Tensor, firsts: int, seconds: int, eps: float, offset: float
-) -> Tensor:
+def qk_norm(x: Tensor, first: Tensor, second: Tensor, firsts: int, seconds: int, eps: float, offset: float) -> Tensor:
     """An RMS norm of each of a row's first heads by one weight, and of the next by another. The rest are left."""
     heads = x.unflatten(-1, (-1, len(first)))
     *normed, rest = heads.split([firsts, seconds, heads.shape[-2] - firsts - seconds], -2)
@@ -103,7 +113,7 @@ def activate(x: Tensor, kind: str, times: Tensor | None) -> Tensor:
     return activated if times is None else activated * times
 
 
-def _rotate(x: Tensor, batch: Batch) -> Tensor:
+def _rotate(x: Tensor, batch: ForwardBatch) -> Tensor:
     cos, sin, pairs = batch.cos[:, None], batch.sin[:, None], batch.cos.shape[-1]
     first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
     return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype), rest], -1)
@@ -117,7 +127,7 @@ def _cached(pool: tuple[Tensor, Tensor], pages: np.ndarray, first: int, end: int
     return keys.flatten(1, 2)[:, wanted], values.flatten(1, 2)[:, wanted]
 
 
-def _bias(q: Tensor, keys: int, heads: Heads) -> Tensor:
+def _bias(q: Tensor, keys: int, heads: AttentionSpec) -> Tensor:
     """What is added to the scores of the last queries of a sequence."""
     places = torch.arange(keys, device=q.device)
     distance = places[-q.shape[1] :, None] - places
@@ -125,7 +135,7 @@ def _bias(q: Tensor, keys: int, heads: Heads) -> Tensor:
     return bias.masked_fill((distance < 0) | (distance >= (heads.window or keys)), -torch.inf).to(q.dtype)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, heads: AttentionSpec) -> Tensor:
     is_plain = not heads.slopes and k.shape[1] <= (heads.window or k.shape[1])
     is_whole = q.shape[1] == k.shape[1]  # `is_causal` aligns the queries with the first key
     mask = None if is_plain and (is_whole or q.shape[1] == 1) else _bias(q, k.shape[1], heads)[None]
@@ -147,13 +157,13 @@ def _write(pool: tuple[Tensor, Tensor], pages: np.ndarray, span: Span, keys: Ten
     pool[1][page, :, place] = values.detach().to(pool[1].dtype)
 
 
-def attention(qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, heads: Heads) -> Tensor:
+def attention(qkv: Tensor, batch: ForwardBatch, pool: tuple[Tensor, Tensor] | None, heads: AttentionSpec) -> Tensor:
     """Rotate queries and keys, write keys and values to the pool, and attend causally. Padding gives zeros."""
     flat = qkv.reshape(len(batch.cos), heads.queries + 2 * heads.keys, -1)  # (N, all heads, head size)
     queries, keys = _rotate(flat[:, : -heads.keys], batch).split([heads.queries, heads.keys], 1)
     values, out = flat[:, -heads.keys :], torch.zeros_like(queries)
     for span in batch.spans:
-        rows, pages = upload(span.rows, qkv.device), batch.layout.pages[span.table :, heads.group]
+        rows, pages = upload(span.rows, qkv.device), batch.metadata.page_tables[span.table :, heads.group]
         q, k, v = (tensor[rows].transpose(0, 1) for tensor in (queries, keys, values))  # (heads, T, head size)
         # SDPA gives zeros for a query whose scores are all NaN, and lets a masked NaN spoil earlier tokens, whose pages
         # other requests may share. So it gets finite keys and values, and the NaN is put back where it belongs.
@@ -172,12 +182,12 @@ def attention(qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, hea
     return out.reshape(*qkv.shape[:-1], -1)
 
 
-def recur(
+def gated_delta_rule(
     inputs: Sequence[Tensor],
     weights: Sequence[Tensor],
-    batch: Batch,
+    batch: ForwardBatch,
     pool: tuple[Tensor, Tensor] | None,
-    shape: Recurrence,
+    shape: GatedDeltaSpec,
 ) -> Tensor:
     """A causal convolution with SiLU, then the gated delta rule. Padding gives zeros."""
     x, forget, learn = (tensor.flatten(0, -2).float() for tensor in inputs)
@@ -187,7 +197,7 @@ def recur(
     out = [x.new_zeros(shape.value_heads, shape.value_size)] * len(x)
     for span in batch.spans:
         window, state = torch.zeros_like(conv), x.new_zeros(shape.value_heads, shape.key_size, shape.value_size)
-        if pool is not None and (slot := int(batch.layout.states[span.rows[0], READ])) >= 0:
+        if pool is not None and (slot := int(batch.metadata.states[span.rows[0], READ])) >= 0:
             window, state = pool[0][slot, 0].roll(-span.start, 0), pool[1][slot].clone()
         for position, row in enumerate(span.rows.tolist(), span.start):
             window = torch.cat([window[1:], x[row : row + 1]])  # the oldest first
@@ -198,25 +208,25 @@ def recur(
             error = mixed[2 * keys :].view(shape.value_heads, -1) - (state * key).sum(1)
             state = state + key * (error * rates[row, :, None])[:, None]
             out[row] = (state * query).sum(1) / shape.key_size**0.5
-            if pool is not None and (slot := int(batch.layout.states[row, WRITE])) >= 0:
+            if pool is not None and (slot := int(batch.metadata.states[row, WRITE])) >= 0:
                 pool[0][slot, 0], pool[1][slot] = window.detach().roll(position + 1, 0), state.detach()
     return torch.stack(out).view(*inputs[0].shape[:-1], -1).to(inputs[0].dtype)
 
 
-def route(logits: Tensor, choice: Choice) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, choice: RouterConfig) -> tuple[Tensor, Tensor]:
     """Each token's experts and their weights, both `(N, chosen)`."""
     weights, chosen = logits.flatten(0, -2).float().softmax(-1).topk(choice.chosen)
     return chosen, weights / weights.sum(-1, keepdim=True) if choice.normalise else weights
 
 
-def experts(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, choice: Choice) -> Tensor:
+def fused_moe(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, choice: RouterConfig) -> Tensor:
     """The weighted sum of the gated MLPs that each token's logits choose."""
 
     def product(rows: Tensor, matrix: Weight, expert: int) -> Tensor:
         size = len(matrix) // logits.shape[-1]
         if isinstance(matrix, Packed) and (order := matrix.order_of(expert)) is not None:
             rows = rows.index_select(-1, order)
-        return F.linear(rows, lookup(matrix, torch.arange(expert * size, (expert + 1) * size, device=x.device)))
+        return F.linear(rows, embedding(matrix, torch.arange(expert * size, (expert + 1) * size, device=x.device)))
 
     (chosen, weights), flat = route(logits, choice), x.flatten(0, -2).to(compute_dtype(x.device, proj.dtype))
     out, on_host = torch.zeros_like(flat, dtype=weights.dtype), chosen.cpu().numpy()
@@ -227,17 +237,17 @@ def experts(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight,
     return out.view(x.shape).to(x.dtype)
 
 
-def adapt(out: Tensor, x: Tensor, updates: LowRank, slots: Tensor | None) -> Tensor:
+def add_lora(out: Tensor, x: Tensor, updates: StackedLoRA, slots: Tensor | None) -> Tensor:
     """Add to each row of a layer's output the update of that row's adapter, or of the first. `out` may be changed."""
     down, up = updates.down.to(out.dtype), updates.up.to(out.dtype)
-    hidden = lookup(down, x) if updates.looks_up else F.linear(x.to(out.dtype), down)
+    hidden = embedding(down, x) if updates.looks_up else F.linear(x.to(out.dtype), down)
     if slots is not None:
         ranks, slots = torch.arange(len(up), device=out.device), slots.view(*out.shape[:-1], 1).long()
         hidden = torch.where((updates.starts[slots] <= ranks) & (ranks < updates.starts[slots + 1]), hidden, 0)
     return out + hidden.to(out.dtype) @ up
 
 
-def select(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
+def where_lora(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
     """`other` in the rows of this slot, and `out`, which may be changed, in the rest."""
     return torch.where(slots.view(*out.shape[:-1], 1) == slot, other, out)
 
@@ -249,7 +259,7 @@ def all_reduce(x: Tensor, group: Any) -> Tensor:
     return x
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def sample(logits: Tensor, draws: Sequence[SamplingMetadata]) -> Tensor:
     """A token for each row, or -1 where the logits are not numbers.
 
     After the temperature, top-k, top-p and min-p each cut the candidates in turn, keeping ties. The token is where
@@ -278,10 +288,10 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 class Replay:
     """Runs a stage's steps. The tuned versions record a step once and replay it; this one just calls it."""
 
-    def __init__(self, forward: Forward, example: Tensor, bounds: Bounds) -> None:
+    def __init__(self, forward: Forward, example: Tensor, bounds: MaxBatchShape) -> None:
         """`example` is one row of input, on the stage's device."""
         self._forward = forward
 
-    def __call__(self, x: Tensor, layout: Layout[np.ndarray]) -> Tensor:
+    def __call__(self, x: Tensor, layout: AttentionMetadata[np.ndarray]) -> Tensor:
         """The result may have spare rows at its end, and the next call may overwrite it."""
-        return self._forward(x, Batch.on(x.device, layout))
+        return self._forward(x, ForwardBatch.on(x.device, layout))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from litgen.errors import LitgenError
 from litgen.ops.memory import compute_dtype
-from litgen.ops.streams import RUNTIMES
+from litgen.ops.streams import DEVICE_MODULES
 
 _PROBE_SIZES = (1 << 8, 1 << 20)  # small and large copies take different roads
 
@@ -17,7 +17,7 @@ _PROBE_SIZES = (1 << 8, 1 << 20)  # small and large copies take different roads
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """An array on a device, without waiting for that device."""
     host = torch.from_numpy(array)
-    return host.pin_memory().to(device, non_blocking=True) if device.type in RUNTIMES else host.to(device)
+    return host.pin_memory().to(device, non_blocking=True) if device.type in DEVICE_MODULES else host.to(device)
 
 
 @cache
@@ -27,7 +27,7 @@ def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
 
 
 def _through_host(x: Tensor, device: torch.device) -> Tensor:
-    runtime = RUNTIMES[device.type]
+    runtime = DEVICE_MODULES[device.type]
     pinned = x.to("cpu", non_blocking=True)
     runtime.current_stream(device).wait_stream(runtime.current_stream(x.device))
     return pinned.to(device, non_blocking=True)
@@ -36,7 +36,7 @@ def _through_host(x: Tensor, device: torch.device) -> Tensor:
 @cache
 def copies_directly(source: torch.device, target: torch.device) -> bool:
     """Whether known data arrives whole. Some boards report peer access between two cards and then deliver zeros."""
-    if source == target or source.type not in RUNTIMES or target.type != source.type:
+    if source == target or source.type not in DEVICE_MODULES or target.type != source.type:
         return True
     known = [torch.arange(1, size + 1, dtype=torch.float32, device="cpu") for size in _PROBE_SIZES]
     if all(torch.equal(data.to(source).to(target).cpu(), data) for data in known):

@@ -71,7 +71,7 @@ class Driver:
         """Why it cannot serve, if it cannot."""
         try:
             if self._llm is not None and self._llm.parallel is not None:
-                self._llm.parallel.crew.check()
+                self._llm.parallel.workers.check()
         except LitgenError as error:
             return str(error)
         return self._problem

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from litgen.errors import LitgenError
+from litgen.generate.input_processor import is_token_list
 from litgen.generate.llm import LLM
-from litgen.generate.prompts import is_token_list
 from litgen.options import SamplingParams
 from litgen.serve.errors import ApiError
 from litgen.serve.tools import Tools, start_rules
 from litgen.serve.wire import without_nulls
 from litgen.text.schema import json_rule
-from litgen.values import check_schema
+from litgen.validation import check_schema
 
 MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS = 128, 20, 16
 _SAMPLING = {

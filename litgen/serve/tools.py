@@ -11,7 +11,7 @@ from litgen.serve.errors import ApiError
 from litgen.text.grammar import Grammars
 from litgen.text.schema import json_rule
 from litgen.text.tokenizer import Tokenizer
-from litgen.values import check_schema
+from litgen.validation import check_schema
 
 MOST_TOOLS = 128
 _CALL, _END_CALL, _THINK, _END_THINK = "<tool_call>", "</tool_call>", "<think>", "</think>"

@@ -14,7 +14,7 @@ from typing import Any
 
 from litgen.errors import LitgenError
 from litgen.source.retries import TRANSIENT_STATUSES, with_retries
-from litgen.values import spell_size
+from litgen.validation import format_bytes
 
 _HUB_SECONDS = 30
 _HUB_SECONDS_IF_CACHED = 5
@@ -203,8 +203,8 @@ class Hub(Folder):
         free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
         if needed > free:
             raise LitgenError(
-                f"The download of {spell_size(needed)} does not fit on the disk at {folder}: it is "
-                f"{spell_size(needed - free)} short. Free some space, or set HF_HOME to a folder on a larger disk."
+                f"The download of {format_bytes(needed)} does not fit on the disk at {folder}: it is "
+                f"{format_bytes(needed - free)} short. Free some space, or set HF_HOME to a folder on a larger disk."
             )
         with self._hub_errors():
             if into is not None and all(map(self.is_at_hand, files)):  # the library would ask the Hub all the same

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import threading
-import weakref
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from litgen.errors import LitgenError, SchemaError, needs_extra
+from litgen.fork import call_after_fork
 from litgen.text.tokenizer import Tokenizer
 
 _NUM_CACHED = 16  # compiled grammars
@@ -42,7 +42,7 @@ def _compiles_within(grammar: str, cpu_seconds: float) -> bool:
     return True
 
 
-class Guide:
+class GrammarMatcher:
     """One answer's place in a grammar."""
 
     def __init__(self, matcher: Any, end_ids: Sequence[int]) -> None:
@@ -59,7 +59,7 @@ class Guide:
             if not self.allowed.any():
                 raise SchemaError("The schema cannot be followed: no token that the model has can come next.")
 
-    def copy(self) -> "Guide":
+    def copy(self) -> "GrammarMatcher":
         guide = copy.copy(self)  # `allowed` can be shared, since each step replaces it
         guide._matcher = self._matcher.deep_copy()
         return guide
@@ -76,11 +76,10 @@ class Guide:
 class Grammars:
     def __init__(self, tokenizer: Tokenizer, end_ids: Collection[int]) -> None:
         self._tokenizer, self._end_ids = tokenizer, [token for token in end_ids if token < tokenizer.vocab_size]
-        self._compiled: dict[str, Guide] = {}  # each at its start; the last used comes last
+        self._compiled: dict[str, GrammarMatcher] = {}  # each at its start; the last used comes last
         self._create_locks()
         # A forked child would inherit them held, by threads that it does not have.
-        alive = weakref.ref(self)
-        os.register_at_fork(after_in_child=lambda: (grammars := alive()) and grammars._create_locks())
+        call_after_fork(self._create_locks)
 
     def _create_locks(self) -> None:
         self._cache_lock = threading.Lock()
@@ -109,20 +108,20 @@ class Grammars:
         token = self._tokenizer.token_to_id(text)
         return f"<[{token}]>" if token is not None and self._vocabulary.is_special_token(token) else json.dumps(text)
 
-    def guide(self, grammar: str) -> Guide:
+    def guide(self, grammar: str) -> GrammarMatcher:
         """Start an answer. A new grammar is compiled on the caller's thread, without holding the GIL."""
         guide = self._compiled.get(grammar) or self._try_and_compile(grammar)
         self._remember(grammar, guide)
         return guide.copy()
 
-    def _remember(self, grammar: str, guide: Guide) -> None:
+    def _remember(self, grammar: str, guide: GrammarMatcher) -> None:
         with self._cache_lock:
             self._compiled.pop(grammar, None)
             self._compiled[grammar] = guide
             if len(self._compiled) > _NUM_CACHED:
                 del self._compiled[next(iter(self._compiled))]
 
-    def _try_and_compile(self, grammar: str) -> Guide:
+    def _try_and_compile(self, grammar: str) -> GrammarMatcher:
         self._library  # noqa: B018  # for its error, which says what to install
         for slot, cpu_seconds in ((self._quick_slots, _QUICK_SECONDS), (self._slow_slot, _MAX_SECONDS)):
             with slot:
@@ -134,8 +133,8 @@ class Grammars:
                     return guide
         raise LitgenError(f"The json_schema is not supported: it takes more than {_MAX_SECONDS:g} seconds to compile.")
 
-    def _compile(self, grammar: str) -> Guide:
+    def _compile(self, grammar: str) -> GrammarMatcher:
         matcher = self._library.LLMatcher(self._vocabulary, grammar, log_level=0)
         if matcher.is_error():
             raise LitgenError(f"The json_schema is not supported: {matcher.get_error().splitlines()[0]:.500}")
-        return Guide(matcher, self._end_ids)
+        return GrammarMatcher(matcher, self._end_ids)

@@ -12,9 +12,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from litgen import GPT, Config, LitgenError
 from litgen.checkpoints.names import is_unused_part, strip_wrapper_prefixes
-from litgen.generate.planning import forecast
+from litgen.generate.plan_report import forecast
+from litgen.loader.loaders import Checkpoint
 from litgen.ops.packed import Packed
-from litgen.placement.weights import Checkpoint
 from litgen.source import Source
 from tests.support.tiny import VOCABULARY, assert_close, edit_json, load, random_ids, their_logits, write_checkpoint
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from litgen import LLM, LitgenError
-from litgen.placement import rooms
-from litgen.placement.forms import own_weights
+from litgen.model.weights import base_weights
+from litgen.planner import budgets
 from tests.support.tiny import SMALL
 
 LLAMA_70B = dict(
@@ -72,7 +72,7 @@ def test_the_planned_bytes_are_the_real_ones(checkpoint, simulated, quantize):
         for stage in llm.plan.stages:
             caches = [buffer for name, buffer in llm.model.named_buffers() if "kv_cache" in name]
             for tensors, planned in (
-                (own_weights(llm.model).values(), stage.weight_bytes),
+                (base_weights(llm.model).values(), stage.weight_bytes),
                 (caches, stage.cache_bytes),
             ):
                 assert sum(tensor.nbytes for tensor in tensors if tensor.device == stage.device) == planned
@@ -82,7 +82,7 @@ def test_the_predicted_memory_is_within_a_tenth_of_the_peak():
     script = f"""
 import psutil, litgen.ops.cpu
 from litgen import LLM, SamplingParams
-from litgen.placement.needs import process_bytes
+from litgen.planner.memory_estimate import process_bytes
 bare = psutil.Process().memory_info().rss
 llm = LLM({SMALL!r}, devices="cpu", max_seq_length=1024, max_batch_size=1)
 llm.generate([1] * 1000, SamplingParams(ignore_eos=True))
@@ -118,9 +118,9 @@ def test_too_little_disk_is_refused_before_fetching(unfetched, monkeypatch):
 
 @pytest.mark.filterwarnings("error")
 def test_auto_says_before_fetching_that_blocks_go_to_the_cpu(unfetched, monkeypatch):
-    monkeypatch.setattr("litgen.placement.devices.gpu_count", lambda: 1)
-    monkeypatch.setattr("litgen.placement.devices.resolve_device", lambda *_, **__: rooms.torch.device("mps"))
-    monkeypatch.setattr(rooms, "free_memory", lambda device: (1 << 34) if device.type == "cpu" else 500_000_000)
+    monkeypatch.setattr("litgen.planner.devices.gpu_count", lambda: 1)
+    monkeypatch.setattr("litgen.planner.devices.resolve_device", lambda *_, **__: budgets.torch.device("mps"))
+    monkeypatch.setattr(budgets, "free_memory", lambda device: (1 << 34) if device.type == "cpu" else 500_000_000)
     with pytest.raises(UserWarning, match=r"fit on no GPU.*download is \d+\.\d MiB.*--quantize int8"):
         LLM(SMALL, max_batch_size=1)
 

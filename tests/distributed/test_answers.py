@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from litgen import LLM, LitgenError, SamplingParams
 from litgen.cli.main import main
-from litgen.model.cuts import Shard
+from litgen.model.tensor_parallel import TPGroup
 from tests.support.adapters import assert_follows, write_adapter
 from tests.support.tiny import MODELS, SMALL, assert_close, random_ids, theirs, write_tokenizer
 
@@ -57,7 +57,7 @@ def test_heads_that_do_not_divide_in_real_processes():
 @pytest.mark.parametrize(("queries", "keys"), [(9, 3), (8, 1), (12, 12), (28, 4)])
 def test_every_query_head_has_one_rank_which_has_its_keys(queries, keys):
     for ranks in range(1, queries + 1):
-        shares = [Shard(rank, ranks).heads(queries, keys) for rank in range(ranks)]
+        shares = [TPGroup(rank, ranks).heads(queries, keys) for rank in range(ranks)]
         assert [head for own, _ in shares for head in own] == list(range(queries))
         assert all({head * keys // queries for head in own} == set(own_keys) != set() for own, own_keys in shares)
 

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from litgen import LLM, LitgenError, cluster
-from litgen.distributed import seats
-from litgen.distributed.worker import Worker
+from litgen.executor.distributed import device_info
+from litgen.executor.distributed.worker import Worker
 from litgen.options import LoadOptions
 
 STEP = dict(NTASKS="2", PROCID="1", LOCALID="1", NNODES="1", STEP_ID="0", JOB_ID="4242", JOB_NAME="job")
@@ -43,21 +43,21 @@ def test_slurm_steps(monkeypatch, variables, expected):
 
 @pytest.mark.parametrize(("uuids", "num_cards"), [("ab", 2), ("aa", 1)])
 def test_ranks_that_each_see_one_gpu(monkeypatch, uuids, num_cards):
-    monkeypatch.setattr(seats, "gpu_count", lambda: 1)
-    monkeypatch.setattr(seats, "resolve_device", lambda name, must_exist: torch.device(name))
-    monkeypatch.setattr(seats, "free_memory", lambda device: 1000)
+    monkeypatch.setattr(device_info, "gpu_count", lambda: 1)
+    monkeypatch.setattr(device_info, "resolve_device", lambda name, must_exist: torch.device(name))
+    monkeypatch.setattr(device_info, "free_memory", lambda device: 1000)
     taken = []
     for rank, uuid in enumerate(uuids):
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device, uuid=uuid: SimpleNamespace(uuid=uuid))
-        taken.append(seats.take_seat(None, rank, in_cluster=True))
+        taken.append(device_info.query_device(None, rank, in_cluster=True))
     assert [seat.device for seat in taken] == ["cuda:0", "cuda:0"]
-    assert seats.on_distinct_gpus(taken) == (num_cards == 2)
-    assert len({room.pool for room in seats._rooms(taken, LoadOptions(), 1)}) == num_cards
+    assert device_info.on_distinct_gpus(taken) == (num_cards == 2)
+    assert len({room.pool for room in device_info._rooms(taken, LoadOptions(), 1)}) == num_cards
 
 
 def test_each_rank_has_its_own_address_space():
-    seat = seats.Seat("host", "cpu", "cpu", free=10_000, address_space=1000)
-    first, second = seats._rooms([seat, seat], LoadOptions(), 1)
+    seat = device_info.DeviceInfo("host", "cpu", "cpu", free=10_000, address_space=1000)
+    first, second = device_info._rooms([seat, seat], LoadOptions(), 1)
     assert first.size == second.size == 900
     assert first.pool != second.pool
 
@@ -65,7 +65,7 @@ def test_each_rank_has_its_own_address_space():
 PAUSING = """
 import os, signal, sys
 from litgen import LLM, SamplingParams
-from litgen.distributed.watchdog import WatchedGroup
+from litgen.executor.distributed.watchdog import WatchedGroup
 
 params = SamplingParams(temperature=0, max_new_tokens=4, ignore_eos=True)
 allreduce = WatchedGroup.allreduce

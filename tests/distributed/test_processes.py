@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from litgen import LLM, LitgenError, SamplingParams
-from litgen.distributed.crew import Crew
+from litgen.executor.distributed.worker_group import WorkerGroup
 from tests.support.tiny import their_greedy
 
 GREEDY = SamplingParams(temperature=0, max_new_tokens=6, ignore_eos=True)
@@ -62,7 +62,7 @@ def test_a_script_with_no_guard_reopens_and_leaves_nothing_when_killed(checkpoin
 @pytest.mark.parametrize("options", [dict(processes=3), dict(tensor_parallel=3)], ids=str)
 def test_a_rank_that_dies_is_named(checkpoint, options):
     with LLM(checkpoint(), devices="cpu", **options) as llm:
-        pids, stream = llm.parallel.crew.process_ids, llm.stream([1], SamplingParams(ignore_eos=True))
+        pids, stream = llm.parallel.workers.process_ids, llm.stream([1], SamplingParams(ignore_eos=True))
         next(stream)
         os.kill(pids[1], signal.SIGKILL)
         for use in (lambda: list(stream), lambda: llm.generate([1], GREEDY)):
@@ -77,18 +77,18 @@ def test_silence_times_out_and_idleness_does_not(checkpoint, monkeypatch, option
     with LLM(checkpoint(), devices="cpu", **options) as llm:
         time.sleep(5)
         assert llm.generate([1], GREEDY)[0].token_ids == their_greedy(checkpoint(), [1], 6)
-        os.kill(llm.parallel.crew.process_ids[0], signal.SIGSTOP)
+        os.kill(llm.parallel.workers.process_ids[0], signal.SIGSTOP)
         with pytest.raises(LitgenError, match="Rank 1 said nothing for 4 s"):
             llm.generate([1], GREEDY)
 
 
 def test_a_rank_that_fails_to_load_is_named(checkpoint, monkeypatch):
-    ask = Crew.ask
+    ask = WorkerGroup.ask
 
     def misdirected(self, rank, command, **arguments):
         return ask(self, rank, command, **arguments | ({"checkpoint": ["/no/such", None]} if command == "load" else {}))
 
-    monkeypatch.setattr(Crew, "ask", misdirected)
+    monkeypatch.setattr(WorkerGroup, "ask", misdirected)
     with pytest.raises(LitgenError, match="Rank 1 failed: There is no checkpoint at /no/such"):
         LLM(checkpoint(), devices="cpu", processes=2)
     assert not psutil.Process().children()

@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from litgen import LLM, SamplingParams
 from litgen.engine import engine
-from litgen.engine.pipeline import Pipeline
 from litgen.engine.scheduler import Scheduler
+from litgen.executor.pipeline import Pipeline
 from litgen.ops.cpu.replay import Recording
 from tests.support.tiny import MODELS, load, random_ids
 

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from litgen.engine.request import Request
-from litgen.engine.sampler import Sampler
+from litgen.engine.scheduled import Step
 from litgen.engine.scheduler import Limits, Scheduler
-from litgen.engine.step import Step
 from litgen.errors import LitgenError
+from litgen.executor.sampler import Sampler
 from litgen.ops.batch import PAGE_SIZE
 
 LONGEST = 5 * PAGE_SIZE
@@ -27,7 +27,7 @@ limits = st.builds(
     window=st.sampled_from([0, 1, 40]),
     window_pages=st.integers(13, 30),
     states=st.sampled_from([0, 5, 12]),
-    rope_switch=st.sampled_from([0, 64, 70]),
+    longrope_threshold=st.sampled_from([0, 64, 70]),
     run_ahead=st.booleans(),
     preallocated=st.booleans(),
 )
@@ -61,8 +61,8 @@ class Simulation:
             for chunk in chunks
         ]
         for chunk, text in zip(chunks, texts, strict=True):
-            assert chunk.angle_offset == limits.rope_switch * (
-                max(len(text), len(chunk.request.tokens)) > limits.rope_switch
+            assert chunk.angle_offset == limits.longrope_threshold * (
+                max(len(text), len(chunk.request.tokens)) > limits.longrope_threshold
             )
             for group, table in enumerate(chunk.tables):
                 for position in range(chunk.start, len(text)):

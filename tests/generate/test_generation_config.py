@@ -10,7 +10,7 @@ import transformers
 
 from litgen import LLM, LitgenError, SamplingParams
 from litgen.engine import engine
-from litgen.engine.speculation import Drafter
+from litgen.engine.proposer import Drafter
 from tests.support.tiny import edit_json, their_greedy, write_checkpoint
 
 PROMPT = [5, 6, 7, 8] * 3

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import save_file
 
 from litgen import LLM, Config, LitgenError, SamplingParams
-from litgen.placement.forms import own_weights
+from litgen.model.weights import base_weights
 from tests.support.tiny import (
     MODELS,
     assert_close,
@@ -126,7 +126,7 @@ def test_experts_are_quantised_too(checkpoint):
     sizes = [
         sum(
             weight.nbytes
-            for name, weight in own_weights(load(checkpoint("mixtral"), quantize=q)).items()
+            for name, weight in base_weights(load(checkpoint("mixtral"), quantize=q)).items()
             if "experts" in name
         )
         for q in ("int4", None)

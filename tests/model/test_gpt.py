@@ -5,7 +5,7 @@ import torch
 
 from litgen import GPT, LLM, Config, LitgenError, SamplingParams
 from litgen.model.presets import PRESETS
-from litgen.ops import widening
+from litgen.ops import upcast_linear
 from tests.support.tiny import assert_close, load, random_ids, their_logits, theirs
 
 
@@ -39,8 +39,8 @@ def test_gradients_cross_the_cuts(checkpoint):
 
 
 def test_16_bit_weights_differentiate_as_float32_ones(checkpoint, monkeypatch):
-    monkeypatch.setattr(widening, "_SLAB", 1000)
-    monkeypatch.setattr(widening, "FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(upcast_linear, "_SLAB", 1000)
+    monkeypatch.setattr(upcast_linear, "FEWEST_WEIGHTS", 0)
     narrow, ids = load(checkpoint(), precision="bf16-true"), random_ids(2, 9)
     wide = copy.deepcopy(narrow).float()
     with torch.enable_grad():
@@ -49,7 +49,7 @@ def test_16_bit_weights_differentiate_as_float32_ones(checkpoint, monkeypatch):
         x, weight = torch.randn(3, 400).double().requires_grad_(), torch.randn(5, 400).double().requires_grad_()
         options = dict(fast_mode=True, check_forward_ad=True, check_batched_grad=True)
         assert torch.autograd.gradcheck(
-            widening.WideningLinear.apply, (x, weight, torch.nn.functional.linear), **options
+            upcast_linear.UpcastLinear.apply, (x, weight, torch.nn.functional.linear), **options
         )
     for found, expected in zip(narrow.parameters(), wide.parameters(), strict=True):
         torch.testing.assert_close(found.grad, expected.grad.bfloat16())

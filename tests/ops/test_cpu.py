@@ -6,10 +6,10 @@ import sys
 
 import pytest
 import torch
+from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, experts_case
 
 from litgen.ops import cpu, reference
-from litgen.ops.reference import ACTIVATIONS, Draw
-from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, experts_case
+from litgen.ops.reference import ACTIVATIONS, SamplingMetadata
 from tests.support.paging import attention_case, recurrence_case
 from tests.support.tiny import assert_close
 
@@ -30,7 +30,7 @@ def test_linear(dtype, shape):
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_every_16_bit_value_widens_exactly(dtype):
     table = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(-1, 64)
-    widened = cpu.lookup(table, torch.arange(len(table)))
+    widened = cpu.embedding(table, torch.arange(len(table)))
     torch.testing.assert_close(widened, table.float(), atol=0, rtol=0, equal_nan=True)
 
 
@@ -61,15 +61,17 @@ def test_attention_ignores_unused_slots(heads, spans, reach):
 
 
 def test_recurrence():
-    torch.testing.assert_close(recurrence_case(cpu.recur), recurrence_case(reference.recur), equal_nan=True)
+    torch.testing.assert_close(
+        recurrence_case(cpu.gated_delta_rule), recurrence_case(reference.gated_delta_rule), equal_nan=True
+    )
 
 
-@pytest.mark.parametrize("packing", [None, PACKINGS[0], PACKINGS[1], PACKINGS[4], ORDER_PER_EXPERT], ids=str)
+@pytest.mark.parametrize("quant_config", [None, PACKINGS[0], PACKINGS[1], PACKINGS[4], ORDER_PER_EXPERT], ids=str)
 @pytest.mark.parametrize("rows", [1, 23])
-def test_experts(packing, rows):
-    arguments = experts_case(packing, rows)
-    expected = reference.experts(*arguments)
-    assert_close(cpu.experts(*arguments), expected, 1e-4 * expected.abs().max())
+def test_experts(quant_config, rows):
+    arguments = experts_case(quant_config, rows)
+    expected = reference.fused_moe(*arguments)
+    assert_close(cpu.fused_moe(*arguments), expected, 1e-4 * expected.abs().max())
 
 
 def test_bits_do_not_depend_on_threads():
@@ -98,7 +100,9 @@ def test_sampling_follows_the_distribution_that_transformers_defines(backend, cu
     logits, count = torch.randn(1, 1500) * 3, 1000
     scores = TopKLogitsWarper(top_k or 1500)(None, logits / 0.7)
     wanted = MinPLogitsWarper(min_p)(None, TopPLogitsWarper(top_p)(None, scores)).softmax(-1)[0]
-    tokens = backend.sample(logits.expand(count, -1), [Draw(0.7, *cuts, (i + 0.5) / count) for i in range(count)])
+    tokens = backend.sample(
+        logits.expand(count, -1), [SamplingMetadata(0.7, *cuts, (i + 0.5) / count) for i in range(count)]
+    )
     shares = torch.bincount(tokens, minlength=1500) / count
     assert_close(shares, wanted, 1.01 / count)
     assert not shares[wanted == 0].any()
@@ -107,7 +111,7 @@ def test_sampling_follows_the_distribution_that_transformers_defines(backend, cu
 @pytest.mark.parametrize("backend", [cpu, reference])
 def test_logits_that_are_not_numbers_give_no_token(backend):
     logits = torch.tensor([[0, torch.nan, 1], [0, torch.inf, 1], [0, 2, 1]])
-    assert backend.sample(logits, [Draw(0, 0, 1, 0, 0)] * 3).tolist() == [-1, -1, 1]
+    assert backend.sample(logits, [SamplingMetadata(0, 0, 1, 0, 0)] * 3).tolist() == [-1, -1, 1]
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x86 CPUs")

@@ -2,15 +2,15 @@
 
 import pytest
 import torch
+from tests.support.packing import experts_case
 
 from litgen import LLM, SamplingParams
 from litgen.engine.logits_processor import LogitsProcessor
 from litgen.errors import RequestError
 from litgen.ops import cpu, reference
-from litgen.ops.packed import Codes, Packed, Packing
+from litgen.ops.packed import Packed, QuantConfig, QuantizedRows
 from litgen.text.defaults import TokenBans
 from tests.support import tiny
-from tests.support.packing import experts_case
 from tests.support.paging import assert_nan_is_causal, attention_case
 
 BACKENDS = pytest.mark.parametrize("backend", [cpu, reference], ids=["cpu", "reference"])
@@ -50,11 +50,11 @@ def test_a_router_logit_of_any_expert(backend):
 
 @BACKENDS
 def test_the_nan_code_of_fp8(backend):
-    weight = Packed((3, 256), Packing("fp8", 128, torch.float32), torch.float32, torch.device("cpu"))
+    weight = Packed((3, 256), QuantConfig("fp8", 128, torch.float32), torch.float32, torch.device("cpu"))
     codes = torch.full((3, 256), 0xFE, dtype=torch.uint8)  # -448
     codes[0, 3] = 0x7F
     codes[2, 200] = 0xFF
-    weight.write(0, Codes(codes, torch.ones(3, 2), torch.zeros(3, 2, dtype=torch.uint8)))
+    weight.write(0, QuantizedRows(codes, torch.ones(3, 2), torch.zeros(3, 2, dtype=torch.uint8)))
     x = torch.ones(1, 256)
     expected = x @ codes.view(torch.float8_e4m3fn).float().T
     torch.testing.assert_close(backend.linear(x, weight, None), expected, equal_nan=True)

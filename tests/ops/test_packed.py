@@ -1,28 +1,32 @@
 import pytest
 import torch
-
-from litgen.ops import cpu, reference
 from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, packed_case
 
+from litgen.ops import cpu, reference
 
-@pytest.mark.parametrize("packing", PACKINGS, ids=str)
+
+@pytest.mark.parametrize("quant_config", PACKINGS, ids=str)
 @pytest.mark.parametrize("shape", [(1, 5, 7), (1, 200, 300), (11, 50, 512)])
-def test_products_and_lookups(packing, shape):
+def test_products_and_lookups(quant_config, shape):
     rows, outputs, inputs = shape
-    (packed, values), x, bias = packed_case(packing, outputs, inputs), torch.randn(rows, inputs), torch.randn(outputs)
+    (packed, values), x, bias = (
+        packed_case(quant_config, outputs, inputs),
+        torch.randn(rows, inputs),
+        torch.randn(outputs),
+    )
     expected = (x.double() @ values.T + bias).float()
     for backend, tolerance in ((reference, 1e-6), (cpu, 5e-5)):
         found = backend.linear(x, packed, bias)
         torch.testing.assert_close(found, expected, atol=tolerance * expected.abs().max(), rtol=0)
     assert torch.equal(cpu.linear(x[-1:], packed, bias), found[-1:]), "a row's bits depend on its batch"
-    if not packing.ordered and not packing.balanced:
+    if not quant_config.desc_act and not quant_config.smoothed:
         for backend in (reference, cpu):
-            torch.testing.assert_close(backend.lookup(packed, torch.tensor([4, 0])), values[[4, 0]].float())
+            torch.testing.assert_close(backend.embedding(packed, torch.tensor([4, 0])), values[[4, 0]].float())
 
 
-@pytest.mark.parametrize("packing", [*PACKINGS, ORDER_PER_EXPERT], ids=str)
-def test_dequantising_restores_the_order_of_the_inputs(packing):
-    packed, values = packed_case(packing, 35, 40)
+@pytest.mark.parametrize("quant_config", [*PACKINGS, ORDER_PER_EXPERT], ids=str)
+def test_dequantising_restores_the_order_of_the_inputs(quant_config):
+    packed, values = packed_case(quant_config, 35, 40)
     torch.testing.assert_close(packed.dequantise(), values.float())
 
 

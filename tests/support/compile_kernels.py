@@ -6,15 +6,15 @@ import sys
 
 import torch
 import triton
+from tests.support.packing import PACKINGS
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from litgen.ops import cuda, reference
 from litgen.ops.cuda import adapters, launch, matmul, packed, paged, recurrent, rowwise
-from litgen.ops.low_rank import LowRank, Update
+from litgen.ops.lora import LoRAWeights, StackedLoRA
 from litgen.ops.packed import Packed
-from tests.support.packing import PACKINGS
 from tests.support.paging import attention_case, recurrence_case
 
 SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 90: 227 << 10}  # for one block
@@ -28,23 +28,23 @@ def launch_all(dtype):
     matmul.product(x, blank(8192, 4096), None)
     if dtype != torch.float32:
         matmul.product(blank(2, 300), blank(50, 300), blank(50))
-        rowwise.lookup(x, torch.zeros(2, dtype=torch.int32))
+        rowwise.embedding(x, torch.zeros(2, dtype=torch.int32))
         rowwise.add_and_norm(x, x, x, gain, gain, 1e-5, True, 0.0)
         rowwise.add_and_norm(x, None, None, gain, None, 1e-5, False, 1.0)
-        rowwise.norm_heads(x, gain[:128], gain[:128], 16, 8, 1e-5, 0.0)
+        rowwise.qk_norm(x, gain[:128], gain[:128], 16, 8, 1e-5, 0.0)
         for kind in reference.ACTIVATIONS:
             rowwise.activate(x, kind, x)
     height, starts = matmul.height_for(x, 64), torch.zeros(129, dtype=torch.int32)
-    for packing in (PACKINGS[2], PACKINGS[4]) if dtype == torch.float16 else PACKINGS[:1]:
-        matmul.product(x, Packed((64, 4096), packing, dtype, x.device), None)
+    for quant_config in (PACKINGS[2], PACKINGS[4]) if dtype == torch.float16 else PACKINGS[:1]:
+        matmul.product(x, Packed((64, 4096), quant_config, dtype, x.device), None)
     if dtype == torch.float16:
         matmul.product(x, Packed((128 * 64, 4096), PACKINGS[0], dtype, x.device), None, height, starts)
         matmul.product(x, blank(128 * 64, 4096), None, height, starts)
-        updates = LowRank({1: Update(x, x)}, 2, x, looks_up=False)
+        updates = StackedLoRA({1: LoRAWeights(x, x)}, 2, x, looks_up=False)
         for slots in (None, torch.zeros(2, dtype=torch.int32)):
-            adapters.adapt(x, x, updates, slots)
-        recurrence_case(recurrent.recur, dtype)
-    packed.lookup(Packed((64, 4096), PACKINGS[2], dtype, x.device), torch.zeros(2, dtype=torch.int32))
+            adapters.add_lora(x, x, updates, slots)
+        recurrence_case(recurrent.gated_delta_rule, dtype)
+    packed.embedding(Packed((64, 4096), PACKINGS[2], dtype, x.device), torch.zeros(2, dtype=torch.int32))
     shapes = {torch.bfloat16: [(32, 8, 128, 64, 0)], torch.float16: [(7, 1, 80, 10, 8), (8, 4, 256, 128, 0)]}
     for *heads, window in shapes.get(dtype, [(12, 12, 64, 0, 0)]):
         for splits in (0, 2):

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 import yaml
+from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, experts_case, packed_case
 
 from litgen import GPT, LLM, Config, SamplingParams
 from litgen.generate.bench import write_number_tokenizer
 from litgen.generate.sequentially import chunk_sizes
 from litgen.ops import reference
 from litgen.ops.cuda import adapters, matmul, mixture, packed, paged, recurrent, rowwise
-from litgen.ops.low_rank import LowRank, Update
-from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, experts_case, packed_case
+from litgen.ops.lora import LoRAWeights, StackedLoRA
 from tests.support.paging import assert_nan_is_causal, attention_case, recurrence_case
 
 # Of the largest value: four roundings of the dtype, and float32's error in sums.
@@ -42,7 +42,7 @@ def _noise(device, dtype):
 def check_rowwise(device, dtype):
     noise = _noise(device, dtype)
     table, ids = noise(9, 1100), torch.tensor([[8, -1, 3]], device=device)
-    assert torch.equal(rowwise.lookup(table, ids), table[ids.clamp(min=0)])
+    assert torch.equal(rowwise.embedding(table, ids), table[ids.clamp(min=0)])
     for width, centre in ((33, True), (1100, False)):
         x, y, total = (noise(2, 3, width) + 1 for _ in range(3))
         norming = (noise(width), noise(width) if centre else None, 1e-2, centre, float(centre))
@@ -50,7 +50,7 @@ def check_rowwise(device, dtype):
         assert torch.equal(total, x + y) and torch.equal(fused, rowwise.add_and_norm(total, None, None, *norming))
         close(fused, reference.norm(total.float(), *norming), dtype)
     x, norming = noise(2, 11 * 24), (noise(24), noise(24), 7, 2, 1e-2, 1.0)
-    close(rowwise.norm_heads(x, *norming), reference.norm_heads(x.float(), *norming), dtype)
+    close(rowwise.qk_norm(x, *norming), reference.qk_norm(x.float(), *norming), dtype)
     for kind in reference.ACTIVATIONS:
         x = noise(2, 1100) * 4
         for times in (None, noise(2, 1100)):
@@ -66,36 +66,38 @@ def check_product(device, dtype):
 
 def check_packed(device, dtype):
     noise = _noise(device, dtype)
-    for packing in PACKINGS:
-        (weight, values), x, bias = packed_case(packing, 21, 300, dtype, device), noise(3, 300), noise(21)
+    for quant_config in PACKINGS:
+        (weight, values), x, bias = packed_case(quant_config, 21, 300, dtype, device), noise(3, 300), noise(21)
         for found in (packed.by_slabs(x, weight, bias), *(matmul.product(x, weight, bias, m) for m in (16, 64))):
             close(found, x.cpu().double() @ values.T + bias.cpu(), dtype)
-        if not packing.ordered:
-            close(packed.lookup(weight, torch.tensor([[20, -1]], device=device)), values[[20, 0]][None], dtype)
+        if not quant_config.desc_act:
+            close(packed.embedding(weight, torch.tensor([[20, -1]], device=device)), values[[20, 0]][None], dtype)
 
 
 def check_experts(device, dtype):
-    for packing, rows, height in ((None, 1, 16), (None, 50, 16), (PACKINGS[0], 50, 64), (ORDER_PER_EXPERT, 3, 16)):
-        arguments = experts_case(packing, rows, dtype, device)
-        close(mixture.experts(*arguments, height), reference.experts(*arguments), dtype)
+    for quant_config, rows, height in ((None, 1, 16), (None, 50, 16), (PACKINGS[0], 50, 64), (ORDER_PER_EXPERT, 3, 16)):
+        arguments = experts_case(quant_config, rows, dtype, device)
+        close(mixture.fused_moe(*arguments, height), reference.fused_moe(*arguments), dtype)
 
 
 def check_adapters(device, dtype):
     noise, ids = _noise(device, dtype), torch.tensor([3, 0, 1099, 7], device=device)
-    updates = {1: Update(noise(3, 1100), noise(3, 300)), 3: Update(noise(21, 1100), noise(21, 300))}
+    updates = {1: LoRAWeights(noise(3, 1100), noise(3, 300)), 3: LoRAWeights(noise(21, 1100), noise(21, 300))}
     for x in (noise(4, 1100) / 30, ids):
-        stacked, out = LowRank(updates, 4, noise(0), looks_up=x is ids), noise(4, 300)
+        stacked, out = StackedLoRA(updates, 4, noise(0), looks_up=x is ids), noise(4, 300)
         expected = out.double()
         for row, slot in ((0, 3), (2, 1)):
             down, up = (factor.double() for factor in updates[slot])
             expected[row] += (down[:, ids[row]] if x is ids else down @ x[row].double()) @ up
-        close(adapters.adapt(out, x, stacked, torch.tensor([3, 0, 1, 2], device=device).int()), expected, dtype)
-        close(adapters.adapt(out, x, stacked, None)[2], expected[2], dtype)
+        close(adapters.add_lora(out, x, stacked, torch.tensor([3, 0, 1, 2], device=device).int()), expected, dtype)
+        close(adapters.add_lora(out, x, stacked, None)[2], expected[2], dtype)
 
 
 def check_recurrence(device, dtype):
     for found, expected in zip(
-        recurrence_case(recurrent.recur, dtype, device), recurrence_case(reference.recur), strict=True
+        recurrence_case(recurrent.gated_delta_rule, dtype, device),
+        recurrence_case(reference.gated_delta_rule),
+        strict=True,
     ):
         close(found, expected, dtype)
 

@@ -4,21 +4,31 @@ from dataclasses import dataclass
 
 import torch
 
-from litgen.ops.batch import PAGE_SIZE, Batch, Heads, Layout, Recurrence, lay_out, page_pool, pages_for, state_pool
+from litgen.ops.batch import (
+    PAGE_SIZE,
+    AttentionMetadata,
+    AttentionSpec,
+    ForwardBatch,
+    GatedDeltaSpec,
+    build_metadata,
+    page_pool,
+    pages_for,
+    state_pool,
+)
 
 
 @dataclass
 class AttentionCase:
     qkv: torch.Tensor
-    layout: Layout
+    layout: AttentionMetadata
     angles: torch.Tensor
     pool: tuple
-    heads: Heads
+    heads: AttentionSpec
 
     def run(self, attention, dtype=torch.float32, device="cpu"):
         """The output, and the pool afterwards."""
         pool = tuple(tensor.to(device, dtype, copy=True) for tensor in self.pool)
-        batch = Batch.on(torch.device(device), self.layout)
+        batch = ForwardBatch.on(torch.device(device), self.layout)
         batch.cos, batch.sin = self.angles.cos().to(device), self.angles.sin().to(device)
         out = attention(self.qkv.to(device, dtype), batch, pool, self.heads)
         return out.float().cpu(), [tensor.float().cpu() for tensor in pool]
@@ -41,8 +51,10 @@ def attention_case(heads, kv_heads, size, pairs, spans, window=0, sloped=False):
         positions += range(cached, cached + new)
         sequences += [sequence * columns] * new
     pages = torch.stack([table.flatten() * 0, table.flatten()], 1).int().numpy()
-    layout = lay_out([*positions, -1], [*sequences, 0], pages)
-    spec = Heads(heads, kv_heads, 0.17, window, tuple(0.5**head for head in range(heads)) if sloped else (), group=1)
+    layout = build_metadata([*positions, -1], [*sequences, 0], pages)
+    spec = AttentionSpec(
+        heads, kv_heads, 0.17, window, tuple(0.5**head for head in range(heads)) if sloped else (), group=1
+    )
     qkv = torch.randn(len(positions) + 1, (heads + 2 * kv_heads) * size).bfloat16().float()
     return AttentionCase(qkv, layout, torch.rand(len(qkv), pairs) * 6, (keys, values), spec)
 
@@ -60,18 +72,20 @@ def assert_nan_is_causal(attend):
         assert out[row:36].isnan().any(-1).all()
 
 
-def recurrence_case(recur, dtype=torch.float32, device="cpu"):
+def recurrence_case(gated_delta_rule, dtype=torch.float32, device="cpu"):
     """The output and the pool, for a fresh sequence, one that goes on and one with a hole that writes a snapshot."""
-    shape, generator = Recurrence(2, 4, 12, 40, 3), torch.Generator().manual_seed(0)
+    shape, generator = GatedDeltaSpec(2, 4, 12, 40, 3), torch.Generator().manual_seed(0)
 
     def noise(*size):
         return torch.randn(size, generator=generator).bfloat16().to(device, dtype)
 
     positions = [0, 1, 7, 30, 31, -1, 32, 33, -1]
     states = [(2, -1, -1), (0, -1, 0), (1, 1, 1), (5, 2, -1), (0, -1, 4), *[(0, -1, -1)] * 2, (0, -1, 3), (0, -1, -1)]
-    batch = Batch.on(torch.device(device), lay_out(positions, [0, 0, 1, 2, 2, 2, 2, 2, 0], [[0]], states=states))
+    batch = ForwardBatch.on(
+        torch.device(device), build_metadata(positions, [0, 0, 1, 2, 2, 2, 2, 2, 0], [[0]], states=states)
+    )
     pool = tuple(tensor.fill_(torch.nan) for tensor in state_pool(6, shape, torch.device(device)))
     for tensor in pool:
         tensor[1:3] = noise(2, *tensor.shape[1:])
     inputs = [noise(9, size) for size in (shape.channels, 4, 4)]
-    return recur(inputs, [noise(3, shape.channels), noise(4) - 2, noise(4)], batch, pool, shape), *pool
+    return gated_delta_rule(inputs, [noise(3, shape.channels), noise(4) - 2, noise(4)], batch, pool, shape), *pool

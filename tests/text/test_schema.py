@@ -10,7 +10,7 @@ from litgen import LitgenError, Tokenizer
 from litgen.text import grammar
 from litgen.text.grammar import Grammars
 from litgen.text.schema import json_rule
-from litgen.values import check_schema
+from litgen.validation import check_schema
 from tests.support.schemas import random_answer, random_schema
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from litgen.generate.batch.output import Line
+from litgen.generate.batch.output import RpcChannel
 from litgen.generate.batch.record import JobRecord
 from litgen.generate.batch.rows import Row
 from litgen.source import Source
@@ -73,7 +73,7 @@ def uses_yarn(source: Source) -> bool:
     return "yarn" in (rope.get("rope_type"), rope.get("type"))
 
 
-def is_tokenized_differently(done: Iterable[tuple[Row, list[Line]]], tokenizer: "Tokenizer") -> bool:
+def is_tokenized_differently(done: Iterable[tuple[Row, list[RpcChannel]]], tokenizer: "Tokenizer") -> bool:
     """Tell whether the text prompt of a finished row would have other token ids today."""
     for row, lines in done:
         if not isinstance(row.prompt, str) or "error" in lines[0]:
@@ -83,7 +83,7 @@ def is_tokenized_differently(done: Iterable[tuple[Row, list[Line]]], tokenizer: 
     return False
 
 
-def infer_max_seq_length(done: Iterable[tuple[Row, list[Line]]], source: Source) -> int | None:
+def infer_max_seq_length(done: Iterable[tuple[Row, list[RpcChannel]]], source: Source) -> int | None:
     """Find the job's context from a finished row that ran into its end, if there is one."""
     default_limit = source.settings("generation_config.json").get("max_new_tokens")
     for row, lines in done:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from litgen.errors import LitgenError, RequestError
-from litgen.generate.batch.output import Line
+from litgen.generate.batch.output import RpcChannel
 from litgen.generate.batch.rows import Row
 from litgen.generate.completion import Generation
 from litgen.generate.llm import LLM
@@ -27,7 +27,7 @@ def _start(llm: LLM, row: Row, styled: bool, system: str | None) -> Started:
         return row, [], str(error)
 
 
-def _finish(row: Row, generations: list[Generation], error: str | None) -> list[Line]:
+def _finish(row: Row, generations: list[Generation], error: str | None) -> list[RpcChannel]:
     try:
         completions = [vars(generation.result()) for generation in generations]
     except RequestError as failure:  # any other error is the engine's, and the row must be tried again on resuming
@@ -38,7 +38,7 @@ def _finish(row: Row, generations: list[Generation], error: str | None) -> list[
     return [{"id": row.id, **({"sample": i} if numbered else {}), **fields} for i, fields in enumerate(completions)]
 
 
-def needs_longer_context(lines: list[Line], max_seq_length: int) -> bool:
+def needs_longer_context(lines: list[RpcChannel], max_seq_length: int) -> bool:
     """Tell whether a row's result might have been different in a longer context."""
     for line in lines:
         if "error" in line:
@@ -49,7 +49,7 @@ def needs_longer_context(lines: list[Line], max_seq_length: int) -> bool:
     return False
 
 
-def results(llm: LLM, rows: Iterator[Row], styled: bool, system: str | None) -> Iterator[list[Line]]:
+def results(llm: LLM, rows: Iterator[Row], styled: bool, system: str | None) -> Iterator[list[RpcChannel]]:
     """The output lines of each row. If `styled`, text prompts go through the chat template, after `system`."""
     window: deque[Started] = deque()
     weight = 0

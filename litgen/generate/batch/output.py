@@ -13,7 +13,7 @@ from typing import Any
 from litgen.errors import LitgenError
 from litgen.generate.batch.rows import InputFile, Row
 
-Line = dict[str, Any]  # a completion or an error, as JSON
+RpcChannel = dict[str, Any]  # a completion or an error, as JSON
 
 
 class OutputFile:
@@ -48,7 +48,7 @@ class OutputFile:
     def is_empty(self) -> bool:
         return not os.fstat(self._file.fileno()).st_size
 
-    def done_rows(self, rows: InputFile) -> Iterator[tuple[Row, list[Line]]]:
+    def done_rows(self, rows: InputFile) -> Iterator[tuple[Row, list[RpcChannel]]]:
         """Read the rows that are complete, each with its lines."""
         return ((row, lines) for row, lines, _ in self._read(rows))
 
@@ -59,7 +59,7 @@ class OutputFile:
         self._file.truncate(self._size)
         return islice(rows, self.num_rows, None)
 
-    def write(self, lines: list[Line]) -> None:
+    def write(self, lines: list[RpcChannel]) -> None:
         """Append all the lines of one row."""
         text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
         data = text.encode(errors="backslashreplace")  # which spells a lone surrogate as JSON does
@@ -84,14 +84,14 @@ class OutputFile:
             if hashlib.file_digest(file, "sha256").digest() != self._digest.digest():
                 raise self._overwritten()
 
-    def _count(self, lines: list[Line], data: bytes) -> None:
+    def _count(self, lines: list[RpcChannel], data: bytes) -> None:
         self.num_rows += 1
         if "error" in lines[-1]:
             self.num_errors += 1
         self._size += len(data)
         self._digest.update(data)
 
-    def _read(self, rows: InputFile) -> Iterator[tuple[Row, list[Line], bytes]]:
+    def _read(self, rows: InputFile) -> Iterator[tuple[Row, list[RpcChannel], bytes]]:
         # Through the locked descriptor: on NFS, closing another one may drop the lock.
         with open(self._file.fileno(), "rb", closefd=False) as file:
             file.seek(0)
@@ -112,7 +112,7 @@ class OutputFile:
             if file.read(1):
                 raise self._edited(num_read)
 
-    def _parse(self, raw: bytes, row: Row, num_read: int) -> Line:
+    def _parse(self, raw: bytes, row: Row, num_read: int) -> RpcChannel:
         try:
             values = json.loads(raw)
         except (ValueError, RecursionError):

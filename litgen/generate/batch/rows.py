@@ -15,7 +15,7 @@ from typing import Any
 from litgen.errors import LitgenError
 from litgen.options import SamplingParams, names_of
 from litgen.text.template import is_conversation
-from litgen.values import check_names
+from litgen.validation import check_names
 
 MAX_LINE_CHARACTERS = 1 << 24
 _KEYS = ["id", "prompt", "messages", *names_of(SamplingParams)]

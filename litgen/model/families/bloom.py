@@ -1,7 +1,7 @@
 """BLOOM."""
 
 from litgen.model.families import gpt2
-from litgen.model.families.family import Family, Part, Settings, by_kv_head, in_blocks, refuse, stored
+from litgen.model.families.family import Family, Settings, SourceTensor, by_kv_head, in_blocks, refuse, stored
 
 
 def read_config(settings: Settings) -> Settings:
@@ -34,7 +34,7 @@ FAMILY = Family(
             "h.{}.",
             {
                 "norm_1": "input_layernorm",
-                "attn.qkv": Part("self_attention.query_key_value", by_kv_head),
+                "attn.qkv": SourceTensor("self_attention.query_key_value", by_kv_head),
                 "attn.proj": "self_attention.dense",
                 "norm_2": "post_attention_layernorm",
                 "mlp.fc": "mlp.dense_h_to_4h",

@@ -14,10 +14,10 @@ Rows = Callable[[Any], tuple[int, np.ndarray]]  # from a `Config`: the rows that
 
 _ACTIVATIONS = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 _LAYER_TYPES = {"full_attention": "full", "sliding_attention": "sliding", "linear_attention": "recurrent"}
-TRAINED = "original_max_position_embeddings"
+ORIGINAL_MAX_POSITIONS = "original_max_position_embeddings"
 
 
-class Part(NamedTuple):
+class SourceTensor(NamedTuple):
     """A stored module. `{}` stands for a block's number, and `{expert}` for each expert's in turn."""
 
     name: str
@@ -26,31 +26,33 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stored:
+class WeightMapping:
     """How a checkpoint stores one of our modules."""
 
-    parts: tuple[Part, ...]  # whose rows are stacked, in order
+    parts: tuple[SourceTensor, ...]  # whose rows are stacked, in order
     transposed: bool = False  # the matrix is `(inputs, outputs)`
 
 
-def stored(*parts: str | Part, transposed: bool = False) -> Stored:
-    return Stored(tuple(Part(part) if isinstance(part, str) else part for part in parts), transposed)
+def stored(*parts: str | SourceTensor, transposed: bool = False) -> WeightMapping:
+    return WeightMapping(tuple(SourceTensor(part) if isinstance(part, str) else part for part in parts), transposed)
 
 
 @dataclass(frozen=True)
 class Family:
     read_config: Callable[[Settings], Settings]  # the checkpoint's settings to fields of `Config`
-    modules: Mapping[str, Stored]  # by our module's name; one that is not listed has our own name
-    other_spellings: Mapping[str, Stored] = field(default_factory=dict)  # tried where a checkpoint lacks the usual name
+    modules: Mapping[str, WeightMapping]  # by our module's name; one that is not listed has our own name
+    aliases: Mapping[str, WeightMapping] = field(default_factory=dict)  # tried where a checkpoint lacks the usual name
     prefixes: tuple[str, ...] = ()  # dropped from stored names, wherever one starts a component
-    not_weights: tuple[str, ...] = ()  # endings of stored names to pass over
+    ignore_suffixes: tuple[str, ...] = ()  # endings of stored names to pass over
 
 
-def in_blocks(prefix: str, modules: Mapping[str, str | Part | Stored]) -> dict[str, Stored]:
+def in_blocks(prefix: str, modules: Mapping[str, str | SourceTensor | WeightMapping]) -> dict[str, WeightMapping]:
     """Entries for the modules of a block, whose stored names all start with `prefix`."""
-    each = {name: how if isinstance(how, Stored) else stored(how) for name, how in modules.items()}
+    each = {name: how if isinstance(how, WeightMapping) else stored(how) for name, how in modules.items()}
     return {
-        f"transformer.h.{{}}.{name}": Stored(tuple(p._replace(name=prefix + p.name) for p in how.parts), how.transposed)
+        f"transformer.h.{{}}.{name}": WeightMapping(
+            tuple(p._replace(name=prefix + p.name) for p in how.parts), how.transposed
+        )
         for name, how in each.items()
     }
 

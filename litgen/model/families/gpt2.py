@@ -43,5 +43,5 @@ FAMILY = Family(
         "transformer.ln_f": stored("ln_f"),
     },
     prefixes=("transformer.",),
-    not_weights=(".attn.bias", ".masked_bias"),
+    ignore_suffixes=(".attn.bias", ".masked_bias"),
 )

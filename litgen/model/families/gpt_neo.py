@@ -48,5 +48,5 @@ FAMILY = Family(
         ),
     },
     prefixes=("transformer.",),
-    not_weights=(".attention.bias", ".masked_bias"),
+    ignore_suffixes=(".attention.bias", ".masked_bias"),
 )

@@ -1,6 +1,6 @@
 """GPT-NeoX and Pythia."""
 
-from litgen.model.families.family import Family, Part, Settings, activation, by_kv_head, stored
+from litgen.model.families.family import Family, Settings, SourceTensor, activation, by_kv_head, stored
 from litgen.model.families.rope import rotary
 
 
@@ -26,7 +26,7 @@ FAMILY = Family(
     {
         "transformer.wte": stored("embed_in"),
         "transformer.h.{}.norm_1": stored("layers.{}.input_layernorm"),
-        "transformer.h.{}.attn.qkv": stored(Part("layers.{}.attention.query_key_value", by_kv_head)),
+        "transformer.h.{}.attn.qkv": stored(SourceTensor("layers.{}.attention.query_key_value", by_kv_head)),
         "transformer.h.{}.attn.proj": stored("layers.{}.attention.dense"),
         "transformer.h.{}.norm_2": stored("layers.{}.post_attention_layernorm"),
         "transformer.h.{}.mlp.fc": stored("layers.{}.mlp.dense_h_to_4h"),
@@ -34,7 +34,7 @@ FAMILY = Family(
         "transformer.ln_f": stored("final_layer_norm"),
         "lm_head": stored("embed_out"),
     },
-    other_spellings={"lm_head": stored("lm_head")},
+    aliases={"lm_head": stored("lm_head")},
     prefixes=("gpt_neox.",),
-    not_weights=(".attention.bias", ".masked_bias", ".inv_freq"),
+    ignore_suffixes=(".attention.bias", ".masked_bias", ".inv_freq"),
 )

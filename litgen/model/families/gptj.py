@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from litgen.model.families.family import Family, Part, Settings, activation, in_blocks, stored
+from litgen.model.families.family import Family, Settings, SourceTensor, activation, in_blocks, stored
 
 
 def read_config(settings: Settings) -> Settings:
@@ -43,7 +43,9 @@ FAMILY = Family(
             "h.{}.",
             {
                 "norm_1": "ln_1",
-                "attn.qkv": stored(Part("attn.q_proj", _pairs_apart), Part("attn.k_proj", _pairs_apart), "attn.v_proj"),
+                "attn.qkv": stored(
+                    SourceTensor("attn.q_proj", _pairs_apart), SourceTensor("attn.k_proj", _pairs_apart), "attn.v_proj"
+                ),
                 "attn.proj": "attn.out_proj",
                 "mlp.fc": "mlp.fc_in",
                 "mlp.proj": "mlp.fc_out",
@@ -51,5 +53,5 @@ FAMILY = Family(
         ),
     },
     prefixes=("transformer.",),
-    not_weights=(".attn.bias", ".masked_bias"),
+    ignore_suffixes=(".attn.bias", ".masked_bias"),
 )

@@ -4,7 +4,16 @@ import re
 from collections.abc import Collection
 
 from litgen.errors import LitgenError
-from litgen.model.families.family import TRAINED, Family, Part, Settings, by_kv_head, in_blocks, notice_ignored, refuse
+from litgen.model.families.family import (
+    ORIGINAL_MAX_POSITIONS,
+    Family,
+    Settings,
+    SourceTensor,
+    by_kv_head,
+    in_blocks,
+    notice_ignored,
+    refuse,
+)
 from litgen.model.families.rope import without_unused_keys
 
 _UNSUPPORTED = (
@@ -35,6 +44,18 @@ def without_unknown_keys(values: Settings, fields: Collection[str]) -> Settings:
     return {key: value for key, value in values.items() if key in fields}
 
 
+# What a recurrent layer's modules are called in format 1, and in state dicts that the first release saved.
+STORED_RECURRENT_NAMES = {
+    "in_proj_qkv": "mix",
+    "in_proj_a": "forget",
+    "in_proj_b": "learn",
+    "A_log": "log_rate",
+    "dt_bias": "forget_bias",
+    "in_proj_z": "out_gate",
+    "out_proj": "out",
+}
+
+
 def _rope_scaling(adjustments: Settings, condense_ratio: float) -> Settings | None:
     if adjustments.keys() & {"beta_fast", "beta_slow"}:
         raise LitgenError(
@@ -43,7 +64,7 @@ def _rope_scaling(adjustments: Settings, condense_ratio: float) -> Settings | No
         )
     if adjustments.keys() & {"low_freq_factor", "high_freq_factor"}:
         refuse({"rope_condense_ratio": condense_ratio != 1 and condense_ratio}, "rope_condense_ratio")
-        renamed = {"original_max_seq_len": TRAINED}
+        renamed = {"original_max_seq_len": ORIGINAL_MAX_POSITIONS}
         scaling = {renamed.get(name, name): value for name, value in adjustments.items()}
         return without_unused_keys(scaling | {"rope_type": "llama3"})
     factor = adjustments.get("factor", 1) * condense_ratio
@@ -90,10 +111,11 @@ def read_config(settings: Settings) -> Settings:
 FAMILY = Family(
     read_config,
     {},
-    other_spellings=in_blocks(
+    aliases=in_blocks(
         "transformer.h.{}.",
         {
-            "attn.qkv": Part("attn.attn", by_kv_head),
+            "attn.qkv": SourceTensor("attn.attn", by_kv_head),
+            **{f"attn.{ours}": f"attn.{stored}" for ours, stored in STORED_RECURRENT_NAMES.items()},
             **{f"mlp.experts.{name}": f"mlp.experts.{{expert}}.{name}" for name in ("fc_1", "fc_2", "proj")},
         },
     ),

@@ -2,7 +2,16 @@
 
 from collections.abc import Callable, Mapping
 
-from litgen.model.families.family import Family, Part, Settings, Stored, activation, in_blocks, refuse, stored
+from litgen.model.families.family import (
+    Family,
+    Settings,
+    SourceTensor,
+    WeightMapping,
+    activation,
+    in_blocks,
+    refuse,
+    stored,
+)
 from litgen.model.families.rope import rotary
 
 ARCHITECTURE: Settings = dict(
@@ -17,7 +26,7 @@ DEFAULTS: Settings = dict(
     max_position_embeddings=2048, vocab_size=32000, num_hidden_layers=32, hidden_size=4096, num_attention_heads=32,
     intermediate_size=11008, hidden_act="silu", rms_norm_eps=1e-6, rope_theta=10000,
 )  # fmt: skip
-BLOCK: dict[str, str | Part | Stored] = {
+BLOCK: dict[str, str | SourceTensor | WeightMapping] = {
     "norm_1": "input_layernorm",
     "attn.qkv": stored("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     "attn.norm_q": "self_attn.q_norm",
@@ -53,13 +62,13 @@ def read_config(settings: Settings, *, partly_rotary: bool = False) -> Settings:
 
 def family(
     read: Callable[[Settings], Settings],
-    block: Mapping[str, str | Part | Stored] | None = None,
-    other_spellings: Mapping[str, str | Part | Stored] | None = None,
+    block: Mapping[str, str | SourceTensor | WeightMapping] | None = None,
+    aliases: Mapping[str, str | SourceTensor | WeightMapping] | None = None,
 ) -> Family:
     """A family whose tensors have Llama's names, but for those in `block`."""
     ends = {"transformer.wte": stored("embed_tokens"), "transformer.ln_f": stored("norm")}
-    modules, others = (in_blocks("layers.{}.", table) for table in ({**BLOCK, **(block or {})}, other_spellings or {}))
-    return Family(read, ends | modules, others, prefixes=("model.", "language_model."), not_weights=(".inv_freq",))
+    modules, others = (in_blocks("layers.{}.", table) for table in ({**BLOCK, **(block or {})}, aliases or {}))
+    return Family(read, ends | modules, others, prefixes=("model.", "language_model."), ignore_suffixes=(".inv_freq",))
 
 
 FAMILY = family(read_config)

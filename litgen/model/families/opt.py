@@ -3,7 +3,7 @@
 import numpy as np
 
 from litgen.model.families import gpt2
-from litgen.model.families.family import Family, Part, Settings, activation, in_blocks, refuse, stored
+from litgen.model.families.family import Family, Settings, SourceTensor, activation, in_blocks, refuse, stored
 
 
 def read_config(settings: Settings) -> Settings:
@@ -30,7 +30,9 @@ FAMILY = Family(
     read_config,
     {
         "transformer.wte": stored("embed_tokens"),
-        "transformer.wpe": stored(Part("embed_positions", lambda c: (c.block_size + 2, np.arange(c.block_size) + 2))),
+        "transformer.wpe": stored(
+            SourceTensor("embed_positions", lambda c: (c.block_size + 2, np.arange(c.block_size) + 2))
+        ),
         "transformer.project_in": stored("project_in"),
         "transformer.project_out": stored("project_out"),
         "transformer.ln_f": stored("final_layer_norm"),
@@ -47,5 +49,5 @@ FAMILY = Family(
         ),
     },
     prefixes=("model.", "decoder."),
-    not_weights=("decoder.version",),
+    ignore_suffixes=("decoder.version",),
 )

@@ -1,9 +1,9 @@
 """Phi-3 and Phi-4."""
 
 from litgen.model.families import llama
-from litgen.model.families.family import TRAINED, Part, Settings, half
+from litgen.model.families.family import ORIGINAL_MAX_POSITIONS, Settings, SourceTensor, half
 
-DEFAULTS: Settings = llama.DEFAULTS | {TRAINED: 4096} | dict(
+DEFAULTS: Settings = llama.DEFAULTS | {ORIGINAL_MAX_POSITIONS: 4096} | dict(
     max_position_embeddings=4096, vocab_size=32064, hidden_size=3072, intermediate_size=8192, rms_norm_eps=1e-5
 )  # fmt: skip
 
@@ -23,7 +23,7 @@ FAMILY = llama.family(
     read_config,
     {
         "attn.qkv": "self_attn.qkv_proj",
-        "mlp.fc_1": Part("mlp.gate_up_proj", half(0, lambda config: (1, config.intermediate_size))),
-        "mlp.fc_2": Part("mlp.gate_up_proj", half(1, lambda config: (1, config.intermediate_size))),
+        "mlp.fc_1": SourceTensor("mlp.gate_up_proj", half(0, lambda config: (1, config.intermediate_size))),
+        "mlp.fc_2": SourceTensor("mlp.gate_up_proj", half(1, lambda config: (1, config.intermediate_size))),
     },
 )

@@ -1,7 +1,7 @@
 """Qwen 3.5, dense or with experts: most blocks keep a recurrent state in place of keys and values."""
 
 from litgen.model.families import llama, qwen3_moe
-from litgen.model.families.family import Part, Settings, Stored, block_kinds, half, refuse, stored
+from litgen.model.families.family import Settings, SourceTensor, WeightMapping, block_kinds, half, refuse, stored
 
 DEFAULTS: Settings = llama.DEFAULTS | dict(
     max_position_embeddings=32768, vocab_size=248320, intermediate_size=12288, num_attention_heads=16,
@@ -11,19 +11,19 @@ _MOE_DEFAULTS: Settings = dict(
     hidden_size=2048, num_hidden_layers=40, num_key_value_heads=2, moe_intermediate_size=512, num_experts=256,
     num_experts_per_tok=8, shared_expert_intermediate_size=512,
 )  # fmt: skip
-_QUERY, _GATE = (Part("self_attn.q_proj", half(which, lambda c: (c.n_head, c.head_size))) for which in (0, 1))
-_BLOCK: dict[str, str | Part | Stored] = {
+_QUERY, _GATE = (SourceTensor("self_attn.q_proj", half(which, lambda c: (c.n_head, c.head_size))) for which in (0, 1))
+_BLOCK: dict[str, str | SourceTensor | WeightMapping] = {
     "attn.qkv": stored(_QUERY, "self_attn.k_proj", "self_attn.v_proj"),
     "attn.gate": _GATE,
-    "attn.mix": "linear_attn.in_proj_qkv",
+    "attn.in_proj_qkv": "linear_attn.in_proj_qkv",
     "attn.conv": stored("linear_attn.conv1d", transposed=True),
-    "attn.forget": "linear_attn.in_proj_a",
-    "attn.learn": "linear_attn.in_proj_b",
-    "attn.log_rate": Part("linear_attn.A_log", is_bare=True),
-    "attn.forget_bias": Part("linear_attn.dt_bias", is_bare=True),
+    "attn.in_proj_a": "linear_attn.in_proj_a",
+    "attn.in_proj_b": "linear_attn.in_proj_b",
+    "attn.A_log": SourceTensor("linear_attn.A_log", is_bare=True),
+    "attn.dt_bias": SourceTensor("linear_attn.dt_bias", is_bare=True),
     "attn.norm": "linear_attn.norm",
-    "attn.out_gate": "linear_attn.in_proj_z",
-    "attn.out": "linear_attn.out_proj",
+    "attn.in_proj_z": "linear_attn.in_proj_z",
+    "attn.out_proj": "linear_attn.out_proj",
     **qwen3_moe.EXPERTS,
     "mlp.shared.fc_1": "mlp.shared_expert.gate_proj",
     "mlp.shared.fc_2": "mlp.shared_expert.up_proj",

@@ -1,7 +1,7 @@
 """Qwen 3's mixtures of experts."""
 
 from litgen.model.families import llama, qwen
-from litgen.model.families.family import Part, Settings, half
+from litgen.model.families.family import Settings, SourceTensor, half
 
 DEFAULTS: Settings = dict(
     hidden_size=2048, intermediate_size=6144, num_hidden_layers=24, num_key_value_heads=4, head_dim=None,
@@ -15,12 +15,12 @@ EXPERTS = {
 }
 FUSED_EXPERTS = {
     **{
-        f"mlp.experts.fc_{which + 1}": Part(
+        f"mlp.experts.fc_{which + 1}": SourceTensor(
             "mlp.experts.gate_up_proj", half(which, lambda c: (c.n_expert, c.moe_intermediate_size)), is_bare=True
         )
         for which in (0, 1)
     },
-    "mlp.experts.proj": Part("mlp.experts.down_proj", is_bare=True),
+    "mlp.experts.proj": SourceTensor("mlp.experts.down_proj", is_bare=True),
 }
 
 

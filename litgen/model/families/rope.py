@@ -1,16 +1,16 @@
 """Read a Hugging Face config's rotary settings into fields of `Config`."""
 
 from litgen.errors import LitgenError
-from litgen.model.families.family import TRAINED, Settings, notice_ignored, refuse
+from litgen.model.families.family import ORIGINAL_MAX_POSITIONS, Settings, notice_ignored, refuse
 
 # For each type of scaling, the keys that it requires and those that it may have.
 SCALING_KEYS: dict[str, tuple[set[str], set[str]]] = {
-    "dynamic": ({"factor", TRAINED}, set()),
-    "linear": ({"factor"}, {TRAINED}),
-    "llama3": ({"factor", "low_freq_factor", "high_freq_factor", TRAINED}, set()),
-    "longrope": ({"factor", TRAINED}, {"attention_factor", "short_factor", "long_factor"}),
+    "dynamic": ({"factor", ORIGINAL_MAX_POSITIONS}, set()),
+    "linear": ({"factor"}, {ORIGINAL_MAX_POSITIONS}),
+    "llama3": ({"factor", "low_freq_factor", "high_freq_factor", ORIGINAL_MAX_POSITIONS}, set()),
+    "longrope": ({"factor", ORIGINAL_MAX_POSITIONS}, {"attention_factor", "short_factor", "long_factor"}),
     "yarn": (
-        {"factor", TRAINED},
+        {"factor", ORIGINAL_MAX_POSITIONS},
         {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"},
     ),
 }
@@ -50,7 +50,7 @@ def context_length(max_positions: int, scaling: Settings | None) -> int:
     if not scaling or scaling.get("rope_type") != "yarn":
         return max_positions
     factor = scaling.get("factor")
-    trained = scaling.get(TRAINED)
+    trained = scaling.get(ORIGINAL_MAX_POSITIONS)
     if not isinstance(factor, int | float) or not isinstance(trained, int | float):
         return max_positions
     return max(max_positions, round(trained * factor))
@@ -72,11 +72,15 @@ def rotary(settings: Settings, base: float, fraction: float) -> Settings:
     kind = scaling.setdefault("rope_type", scaling.pop("type", implied_kind))
     max_positions = settings.get("max_position_embeddings", 2048)
     if kind in ("llama3", "yarn", "longrope"):
-        scaling[TRAINED] = settings.get(TRAINED) or scaling.get(TRAINED, max_positions)
+        scaling[ORIGINAL_MAX_POSITIONS] = settings.get(ORIGINAL_MAX_POSITIONS) or scaling.get(
+            ORIGINAL_MAX_POSITIONS, max_positions
+        )
     if kind in ("yarn", "longrope"):
-        scaling.setdefault("factor", max_positions / scaling[TRAINED])
+        scaling.setdefault("factor", max_positions / scaling[ORIGINAL_MAX_POSITIONS])
     if kind == "dynamic":
-        scaling[TRAINED] = max_positions  # transformers starts to scale here, whatever else the config says
+        scaling[ORIGINAL_MAX_POSITIONS] = (
+            max_positions  # transformers starts to scale here, whatever else the config says
+        )
     scaling = without_unused_keys(scaling)
     return {
         "block_size": context_length(max_positions, scaling),

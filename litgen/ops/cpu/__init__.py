@@ -9,15 +9,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from litgen.ops.batch import PAGE_SIZE, Batch, Heads, Recurrence, page_pool, state_pool
+from litgen.ops.batch import PAGE_SIZE, AttentionSpec, ForwardBatch, GatedDeltaSpec, page_pool, state_pool
 from litgen.ops.cpu import adapters, matmul, mixture, packed, paged, recurrent, rowwise
 from litgen.ops.cpu.program import empty, launch
 from litgen.ops.cpu.replay import Replay, narrow, on_host
 from litgen.ops.cpu.sampling import sample
 from litgen.ops.cpu.simd import WIDTH
-from litgen.ops.low_rank import LowRank
+from litgen.ops.lora import StackedLoRA
 from litgen.ops.packed import Packed, Weight
-from litgen.ops.reference import Choice
+from litgen.ops.reference import RouterConfig
 from litgen.ops.reference import all_reduce as _all_reduce
 from litgen.ops.transfer import constant
 
@@ -28,7 +28,7 @@ _WEIGHTS = (torch.float32, torch.bfloat16, torch.float16)
 _BYTES_PER_PART = 2 << 20  # large enough to stream at full speed, small enough to even out unequal threads
 
 
-def takes(activations: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
+def supports(activations: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
     return all(t.dtype == torch.float32 for t in activations) and all(t.dtype in _WEIGHTS for t in weights)
 
 
@@ -43,14 +43,14 @@ def _rows(x: Tensor) -> int:
 
 
 def _matrix(weight: Packed) -> tuple[Tensor | int, ...]:
-    words = weight.words.view(_WORDS[weight.packing.kind])
-    return words, weight.scales, weight.zeros, weight.padded_inputs, weight.packing.group, weight.block
+    words = weight.qweight.view(_WORDS[weight.quant_config.kind])
+    return words, weight.scales, weight.zeros, weight.padded_inputs, weight.quant_config.group, weight.block
 
 
 def _inputs_for(weight: Packed, x: Tensor, starts: Tensor | None, experts: int) -> Tensor:
     """Lay out rows as the packed product reads them."""
-    rows, padded, is_float = _rows(x), weight.padded_inputs, weight.packing.kind == "fp8"
-    if weight.packing.num_orders > 1:
+    rows, padded, is_float = _rows(x), weight.padded_inputs, weight.quant_config.kind == "fp8"
+    if weight.quant_config.num_orders > 1:
         inputs = x.shape[-1]
         _expect((experts, inputs), weight.order)
         reordered = empty(rows, padded)
@@ -63,22 +63,22 @@ def _inputs_for(weight: Packed, x: Tensor, starts: Tensor | None, experts: int) 
         return x
     out = empty(rows, padded // 2 + WIDTH + 2 * padded // weight.block)
     sizes = (x.shape[-1], padded, weight.block, out.shape[1])
-    launch(packed.round_inputs, rows, out, x, weight.gains, _matrix(weight)[0], *sizes)
+    launch(packed.round_inputs, rows, out, x, weight.channel_scales, _matrix(weight)[0], *sizes)
     return out
 
 
-def lookup(table: Weight, ids: Tensor) -> Tensor:
+def embedding(table: Weight, ids: Tensor) -> Tensor:
     out = empty(*ids.shape, table.shape[1])
     if isinstance(table, Packed):
-        launch(packed.lookup, ids.numel(), out, ids.int(), table.shape[1], *_matrix(table))
+        launch(packed.embedding, ids.numel(), out, ids.int(), table.shape[1], *_matrix(table))
     else:
-        launch(rowwise.lookup, ids.numel(), out, table, ids.int(), table.shape[1])
+        launch(rowwise.embedding, ids.numel(), out, table, ids.int(), table.shape[1])
     return out
 
 
-def keep(x: Tensor, batch: Batch) -> Tensor:
+def gather_rows(x: Tensor, batch: ForwardBatch) -> Tensor:
     narrow()
-    return lookup(x, batch.indices.kept)
+    return embedding(x, batch.device_metadata.logits_indices)
 
 
 def _product(x: Tensor, weight: Weight, starts: Tensor | None = None, experts: int = 1) -> Tensor:
@@ -124,12 +124,10 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: boo
     return out
 
 
-def norm_heads(
-    x: Tensor, first: Tensor, second: Tensor, firsts: int, seconds: int, eps: float, offset: float
-) -> Tensor:
+def qk_norm(x: Tensor, first: Tensor, second: Tensor, firsts: int, seconds: int, eps: float, offset: float) -> Tensor:
     _expect(first.shape, second)
     out, heads = empty(*x.shape), x.unflatten(-1, (-1, len(first))).shape[-2:]
-    launch(rowwise.norm_heads, _rows(x), out, x, first, second, firsts, seconds, *heads, float(eps), float(offset))
+    launch(rowwise.qk_norm, _rows(x), out, x, first, second, firsts, seconds, *heads, float(eps), float(offset))
     return out
 
 
@@ -140,8 +138,12 @@ def activate(x: Tensor, kind: str, times: Tensor | None) -> Tensor:
     return out
 
 
-def attention(qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, heads: Heads) -> Tensor:
-    positions, tables, pages = batch.indices.positions, batch.indices.tables, batch.indices.pages
+def attention(qkv: Tensor, batch: ForwardBatch, pool: tuple[Tensor, Tensor] | None, heads: AttentionSpec) -> Tensor:
+    positions, tables, pages = (
+        batch.device_metadata.positions,
+        batch.device_metadata.page_table_offsets,
+        batch.device_metadata.page_tables,
+    )
     rows, count, all_heads = len(positions), heads.queries, heads.queries + 2 * heads.keys
     size = qkv.shape[-1] // all_heads
     keys, values = pool or page_pool(len(pages), heads.keys, size, torch.float32, qkv.device)
@@ -159,15 +161,15 @@ def attention(qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, hea
     return out
 
 
-def recur(
+def gated_delta_rule(
     inputs: Sequence[Tensor],
     weights: Sequence[Tensor],
-    batch: Batch,
+    batch: ForwardBatch,
     pool: tuple[Tensor, Tensor] | None,
-    shape: Recurrence,
+    shape: GatedDeltaSpec,
 ) -> Tensor:
     (x, *gates), (conv, *rates) = inputs, weights
-    paging, rows = (batch.indices.positions, batch.indices.states), len(batch.layout.positions)
+    paging, rows = (batch.device_metadata.positions, batch.device_metadata.states), len(batch.metadata.positions)
     windows, states = pool or state_pool(len(x), shape, x.device)
     _expect((rows, shape.channels), x.flatten(0, -2))
     _expect((*x.shape[:-1], shape.value_heads), *gates)
@@ -179,25 +181,25 @@ def recur(
     return out
 
 
-def experts(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, choice: Choice) -> Tensor:
+def fused_moe(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, choice: RouterConfig) -> Tensor:
     rows, count, k = _rows(x), logits.shape[-1], choice.chosen
     _expect((*x.shape[:-1], count), logits)
     starts, chosen, places, tokens = (empty(size).view(torch.int32) for size in (count + 1, *[rows * k] * 3))
     weights, out = empty(rows * k), empty(*x.shape[:-1], len(proj) // count)
     launch(mixture.choose, rows, chosen, weights, logits, count, k, int(choice.normalise))
     launch(mixture.sort, rows * k, starts, places, tokens, chosen, count, k)
-    x = lookup(x.flatten(0, -2), tokens)
+    x = embedding(x.flatten(0, -2), tokens)
     hidden = activate(_product(x, fc_1, starts, count), choice.activation, _product(x, fc_2, starts, count))
     launch(mixture.combine, rows, out, _product(hidden, proj, starts, count), places, weights, k, out.shape[-1])
     return out
 
 
-def adapt(out: Tensor, x: Tensor, updates: LowRank, slots: Tensor | None) -> Tensor:
+def add_lora(out: Tensor, x: Tensor, updates: StackedLoRA, slots: Tensor | None) -> Tensor:
     rows, (ranks, outputs), whose = _rows(out), updates.up.shape, (updates.starts, slots)
     _expect((rows,), slots)
     _expect((*out.shape[:-1], outputs), out)
     if updates.looks_up:
-        hidden = lookup(updates.down, x)
+        hidden = embedding(updates.down, x)
     else:
         _expect((ranks, x.shape[-1]), updates.down)
         hidden = empty(rows, ranks)
@@ -206,10 +208,10 @@ def adapt(out: Tensor, x: Tensor, updates: LowRank, slots: Tensor | None) -> Ten
     return out
 
 
-def select(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
+def where_lora(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
     _expect(out.shape, other)
     _expect((_rows(out),), slots)
-    launch(adapters.select, _rows(out), out, other, slots, slot, out.shape[-1])
+    launch(adapters.where_lora, _rows(out), out, other, slots, slot, out.shape[-1])
     return out
 
 

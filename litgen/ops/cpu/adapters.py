@@ -57,7 +57,7 @@ def expand(
                 store(target, i, outputs, sums)
 
 
-def select(part: int, parts: int, rows: int, out: Any, other: Any, slots: Any, slot: int, width: int) -> None:
+def where_lora(part: int, parts: int, rows: int, out: Any, other: Any, slots: Any, slot: int, width: int) -> None:
     for row in range(*share(rows, part, parts)):
         for i in range(0, width * (slots[row] == slot), WIDTH):
             store(at(out, row * width), i, width, load(at(other, row * width), i, width))

@@ -42,7 +42,7 @@ from litgen.ops.cpu.simd import (
     where_less,
     widen,
 )
-from litgen.ops.packed import GRAIN, PANEL
+from litgen.ops.packed import GROUP_ALIGNMENT, PANEL
 
 _LANES, _TILE_ROWS = (16, 8) if HAS_AVX512 else (8, 4)
 _SPREAD = 2  # for one row, panels that are far apart, so that memory is read as several streams
@@ -70,14 +70,14 @@ def _store_pairs(_: Any, pointer: Any, rounded: Any, words: Any) -> Any:
 
 
 @inlined
-def _input(x: Any, gains: Any, start: int, end: int) -> Any:
-    if gains is None:
+def _input(x: Any, channel_scales: Any, start: int, end: int) -> Any:
+    if channel_scales is None:
         return load(x, start, end)
-    return load(x, start, end) * load(gains, start, end)
+    return load(x, start, end) * load(channel_scales, start, end)
 
 
 def round_inputs(
-    part: int, parts: int, rows: int, out: Any, x: Any, gains: Any, words: Any,
+    part: int, parts: int, rows: int, out: Any, x: Any, channel_scales: Any, words: Any,
     inputs: int, padded: int, block: int, pitch: int,
 ) -> None:  # fmt: skip
     """A row becomes its pairs of integers, `WIDTH` spare floats, and then each block's scale and sum."""
@@ -89,12 +89,12 @@ def round_inputs(
             start, highest, sums = index * block, splat(1e-30), splat(0.0)
             end = min(start + block, inputs)
             for i in range(start, end, WIDTH):
-                value = _input(source, gains, i, end)
+                value = _input(source, channel_scales, i, end)
                 value = where_less(value, 0.0, 0.0 - value, value)
                 highest = where_less(highest, value, value, highest)
             scale = largest(highest) / np.float32(32767)
             for i in range(start, start + block, WIDTH):
-                rounded = _input(source, gains, i, end) * (np.float32(1) / scale) + ROUNDER
+                rounded = _input(source, channel_scales, i, end) * (np.float32(1) / scale) + ROUNDER
                 _store_pairs(at(target, i // 2), rounded, words)
                 sums = sums + (rounded - ROUNDER)
             facts[2 * index], facts[2 * index + 1] = scale, total(sums) * zero_step
@@ -171,15 +171,17 @@ def _emit_tile(builder: Any, kind: Any, scale_kind: Any, rows: int, spread: int,
 
     totals = {cell: cgutils.alloca_once_value(builder, _FLOATS(None)) for cell in cells}
     words_gap, scales_gap = builder.mul(builder.mul(gap, padded), I64(PANEL * bits // 8)), builder.mul(gap, groups)
-    blocks, grains = builder.udiv(group, block), builder.udiv(block, I64(GRAIN))
+    blocks, grains = builder.udiv(group, block), builder.udiv(block, I64(GROUP_ALIGNMENT))
     with cgutils.for_range(builder, groups) as in_row, cgutils.for_range(builder, blocks) as in_group:
         index = builder.add(builder.mul(in_row.index, blocks), in_group.index)
         sums = {cell: cgutils.alloca_once_value(builder, (_FLOATS if is_float else _INTS)(None)) for cell in cells}
         with cgutils.for_range(builder, grains) as in_block:
             grain = builder.add(builder.mul(index, grains), in_block.index)
-            for word in range(GRAIN // per_word):
+            for word in range(GROUP_ALIGNMENT // per_word):
                 lines = [
-                    offset(words, (words_gap, panel), (grain, GRAIN * PANEL * bits // 8), (I64(word), 4 * PANEL))
+                    offset(
+                        words, (words_gap, panel), (grain, GROUP_ALIGNMENT * PANEL * bits // 8), (I64(word), 4 * PANEL)
+                    )
                     for panel in range(spread)
                 ]
                 for line in lines:
@@ -195,7 +197,7 @@ def _emit_tile(builder: Any, kind: Any, scale_kind: Any, rows: int, spread: int,
                         )
                     for row in range(rows):
                         place = (I64(1), word * steps + step)
-                        value = each_lane(offset(x, (pitch, row), (grain, GRAIN * steps // per_word), place))
+                        value = each_lane(offset(x, (pitch, row), (grain, GROUP_ALIGNMENT * steps // per_word), place))
                         for strip in strips:
                             so_far = builder.load(sums[row, strip])
                             if is_float:
@@ -297,7 +299,7 @@ def _weight(_: Any, words: Any, row: Any, column: Any, row_words: Any, zero: Any
     return types.float32(words, types.int64, types.int64, types.int64, types.uint8), emit
 
 
-def lookup(
+def embedding(
     part: int, parts: int, rows: int, out: Any, ids: Any, width: int,
     words: Any, scales: Any, zeros: Any, padded: int, group: int, block: int,
 ) -> None:  # fmt: skip

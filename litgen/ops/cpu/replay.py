@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from litgen.ops.batch import Batch, Bounds, Forward, Layout
+from litgen.ops.batch import AttentionMetadata, Forward, ForwardBatch, MaxBatchShape
 from litgen.ops.cpu import program
 from litgen.ops.memory import zeros
 
@@ -63,20 +63,22 @@ def on_host(work: Callable[[Tensor], object], x: Tensor) -> None:
 
 
 class Replay:
-    def __init__(self, forward: Forward, example: Tensor, bounds: Bounds) -> None:
-        inputs = zeros((bounds.rows, *example.shape[1:]), example.dtype, example.device)
+    def __init__(self, forward: Forward, example: Tensor, bounds: MaxBatchShape) -> None:
+        inputs = zeros((bounds.num_tokens, *example.shape[1:]), example.dtype, example.device)
         self._inputs, self._layout = inputs.numpy(), bounds.blank()
         with Recording() as self._recording:
-            self._out = forward(inputs, Batch(self._layout, Layout(*map(torch.from_numpy, self._layout))))
+            self._out = forward(
+                inputs, ForwardBatch(self._layout, AttentionMetadata(*map(torch.from_numpy, self._layout)))
+            )
         self._instructions = np.array(self._recording.instructions, np.int64)
-        self._per_token = self._instructions[:, program.ROWS] // bounds.rows  # experts take several rows for each
+        self._per_token = self._instructions[:, program.ROWS] // bounds.num_tokens  # experts take several rows for each
 
-    def __call__(self, x: Tensor, layout: Layout[np.ndarray]) -> Tensor:
+    def __call__(self, x: Tensor, layout: AttentionMetadata[np.ndarray]) -> Tensor:
         for buffer, values in zip((self._inputs, *self._layout), (x.numpy(), *layout), strict=True):
             buffer[: len(values)] = values
         self._instructions[:, program.ROWS] = len(x)
         if self._recording.narrowed is not None:
-            self._instructions[self._recording.narrowed :, program.ROWS] = len(layout.kept)
+            self._instructions[self._recording.narrowed :, program.ROWS] = len(layout.logits_indices)
         self._instructions[:, program.ROWS] *= self._per_token
         done = 0
         for end, work, written in self._recording.pauses:

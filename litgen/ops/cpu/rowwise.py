@@ -10,7 +10,7 @@ from litgen.ops.cpu.simd import WIDTH, at, exp, fma, inlined, keep, load, share,
 ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "sigmoid", "relu")  # `activate` takes an index into this
 
 
-def lookup(part: int, parts: int, rows: int, out: Any, table: Any, ids: Any, width: int) -> None:
+def embedding(part: int, parts: int, rows: int, out: Any, table: Any, ids: Any, width: int) -> None:
     for row in range(*share(rows, part, parts)):
         source, target = at(table, max(ids[row], 0) * width), at(out, row * width)
         for i in range(0, width, WIDTH):
@@ -56,7 +56,7 @@ def norm(
         _norm(at(out, row * width), at(x, row * width), weight, bias, width, eps[0], centre, offset[0])
 
 
-def norm_heads(
+def qk_norm(
     part: int, parts: int, rows: int, out: Any, x: Any, first: Any, second: Any,
     firsts: int, seconds: int, heads: int, size: int, eps: Any, offset: Any,
 ) -> None:  # fmt: skip

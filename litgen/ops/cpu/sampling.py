@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from litgen.ops.reference import Draw
+from litgen.ops.reference import SamplingMetadata
 
 _BLOCK = 1024
 
@@ -41,7 +41,7 @@ def _fall(weights: np.ndarray, share: float) -> int:
     return block * size + _fall(weights[block * size :][:size], min(max(rest, 0), 1 - 1e-9))
 
 
-def _sample_row(row: np.ndarray, draw: Draw) -> int:
+def _sample_row(row: np.ndarray, draw: SamplingMetadata) -> int:
     likeliest = int(row.argmax())
     best = row[likeliest]
     if not np.isfinite(best):
@@ -58,6 +58,6 @@ def _sample_row(row: np.ndarray, draw: Draw) -> int:
     return int(index if ids is None else ids[index])
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def sample(logits: Tensor, draws: Sequence[SamplingMetadata]) -> Tensor:
     tokens = [_sample_row(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
     return torch.from_numpy(np.array(tokens, np.int32))

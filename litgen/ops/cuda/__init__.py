@@ -6,21 +6,21 @@ import torch
 from torch import Tensor
 
 from litgen.ops import reference
-from litgen.ops.batch import Batch, Heads, Recurrence, page_pool, state_pool
+from litgen.ops.batch import AttentionSpec, ForwardBatch, GatedDeltaSpec, page_pool, state_pool
 from litgen.ops.cuda import adapters, fusion, matmul, mixture, packed, paged, recurrent, rowwise, trust
 from litgen.ops.cuda.fusion import add
 from litgen.ops.cuda.probe import attention_agrees, recurrence_agrees
 from litgen.ops.cuda.replay import Replay
-from litgen.ops.low_rank import LowRank
+from litgen.ops.lora import StackedLoRA
 from litgen.ops.packed import Packed, Weight
-from litgen.ops.reference import Choice, sample
+from litgen.ops.reference import RouterConfig, sample
 
 __all__ = ["Replay", "add", "sample"]  # besides those defined here
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def takes(activations: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
+def supports(activations: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
     first, *others = (*activations, *weights)
     is_uniform = first.dtype in _DTYPES and all(tensor.dtype == first.dtype for tensor in others)
     if is_uniform and trust.is_trusted(first.device) and not torch.is_autocast_enabled():
@@ -33,26 +33,26 @@ def _plain_add_and_norm(x: Tensor, y: Tensor | None, total: Tensor | None, *norm
     return reference.norm(x if y is None else torch.add(x, y, out=total), *norming)  # type: ignore[arg-type]
 
 
-_lookup = trust.checked(rowwise.lookup, reference.lookup)
-_packed_lookup = trust.checked(packed.lookup, reference.lookup)
+_lookup = trust.checked(rowwise.embedding, reference.embedding)
+_packed_lookup = trust.checked(packed.embedding, reference.embedding)
 _packed_product = trust.checked(matmul.product, lambda x, weight, bias, _: reference.linear(x, weight, bias))
 _by_slabs = trust.checked(packed.by_slabs, reference.linear)
-_experts = trust.checked(mixture.experts, lambda *arguments: reference.experts(*arguments[:-1]))
-_norm_heads = trust.checked(rowwise.norm_heads, reference.norm_heads)
+_experts = trust.checked(mixture.fused_moe, lambda *arguments: reference.fused_moe(*arguments[:-1]))
+_norm_heads = trust.checked(rowwise.qk_norm, reference.qk_norm)
 _add_and_norm = trust.checked(rowwise.add_and_norm, _plain_add_and_norm)
 _activate = trust.checked(rowwise.activate, reference.activate)
 
 
-def lookup(table: Weight, ids: Tensor) -> Tensor:
+def embedding(table: Weight, ids: Tensor) -> Tensor:
     fusion.settle()
     if not table.shape[1] or not ids.numel():
-        return reference.lookup(table, ids)
+        return reference.embedding(table, ids)
     kernel = _packed_lookup if isinstance(table, Packed) else _lookup
     return kernel(table, ids.view(*ids.shape, 1)).squeeze(-2)  # so that the count of ids makes no new variant
 
 
-def keep(x: Tensor, batch: Batch) -> Tensor:
-    return lookup(x, batch.indices.kept)
+def gather_rows(x: Tensor, batch: ForwardBatch) -> Tensor:
+    return embedding(x, batch.device_metadata.logits_indices)
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
@@ -80,9 +80,7 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: boo
     return _add_and_norm(*fusion.terms(x), weight, bias, float(eps), centre, float(offset))
 
 
-def norm_heads(
-    x: Tensor, first: Tensor, second: Tensor, firsts: int, seconds: int, eps: float, offset: float
-) -> Tensor:
+def qk_norm(x: Tensor, first: Tensor, second: Tensor, firsts: int, seconds: int, eps: float, offset: float) -> Tensor:
     fusion.settle()
     return _norm_heads(x, first, second, firsts, seconds, float(eps), float(offset))
 
@@ -97,7 +95,7 @@ def activate(x: Tensor, kind: str, times: Tensor | None) -> Tensor:
     return _activate(x, kind, None if times is None else times.expand_as(x))
 
 
-def attention(qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, heads: Heads) -> Tensor:
+def attention(qkv: Tensor, batch: ForwardBatch, pool: tuple[Tensor, Tensor] | None, heads: AttentionSpec) -> Tensor:
     fusion.settle()
     size, splits = qkv.shape[-1] // (heads.queries + 2 * heads.keys), paged.splits_for(batch, heads)
     variant = (
@@ -105,32 +103,32 @@ def attention(qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor] | None, hea
         size,
         qkv.dtype,
         batch.cos.shape[1],
-        batch.layout.pages.shape[1],
+        batch.metadata.page_tables.shape[1],
         min(splits, 2),
     )
     if not trust.passes("attention", variant, qkv.device, lambda: attention_agrees(qkv, batch, size, heads, splits)):
         return reference.attention(qkv, batch, pool, heads)
     if qkv.shape[:-1].numel() != len(batch.cos) or (pool is not None and pool[1].shape[-1] != size):
         raise RuntimeError(f"A tensor of shape {tuple(qkv.shape)} does not suit this batch and cache.")
-    pool = pool or page_pool(len(batch.layout.pages), heads.keys, size, qkv.dtype, qkv.device)
+    pool = pool or page_pool(len(batch.metadata.page_tables), heads.keys, size, qkv.dtype, qkv.device)
     return paged.attention(qkv, batch, pool, heads, splits)
 
 
-def recur(
+def gated_delta_rule(
     inputs: Sequence[Tensor],
     weights: Sequence[Tensor],
-    batch: Batch,
+    batch: ForwardBatch,
     pool: tuple[Tensor, Tensor] | None,
-    shape: Recurrence,
+    shape: GatedDeltaSpec,
 ) -> Tensor:
     fusion.settle()
     x = inputs[0]
     if not trust.passes("recurrence", (shape, x.dtype), x.device, lambda: recurrence_agrees(weights, shape)):
-        return reference.recur(inputs, weights, batch, pool, shape)
-    return recurrent.recur(inputs, weights, batch, pool or state_pool(len(x), shape, x.device), shape)
+        return reference.gated_delta_rule(inputs, weights, batch, pool, shape)
+    return recurrent.gated_delta_rule(inputs, weights, batch, pool or state_pool(len(x), shape, x.device), shape)
 
 
-def experts(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, choice: Choice) -> Tensor:
+def fused_moe(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, choice: RouterConfig) -> Tensor:
     fusion.settle()
     if not x.numel():
         return x
@@ -138,21 +136,21 @@ def experts(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight,
     return _experts(x, logits, fc_1, fc_2, proj, choice, matmul.height_for(x, rows_each))
 
 
-def adapt(out: Tensor, x: Tensor, updates: LowRank, slots: Tensor | None) -> Tensor:
+def add_lora(out: Tensor, x: Tensor, updates: StackedLoRA, slots: Tensor | None) -> Tensor:
     fusion.settle()
 
     def agrees() -> bool:  # with a slot that has an update, which a first real step need not
         whose = None if slots is None else torch.full_like(slots, max(updates.updates()))
-        return trust.agree(*(ops.adapt(out * 0, x, updates, whose) for ops in (adapters, reference)))
+        return trust.agree(*(ops.add_lora(out * 0, x, updates, whose) for ops in (adapters, reference)))
 
     variant = (out.dtype, out.shape[-1], updates.down.shape[1], updates.up.dtype, updates.looks_up, slots is None)
     is_right = out.numel() and trust.passes("adapter", variant, out.device, agrees)
-    return (adapters if is_right else reference).adapt(out, x, updates, slots)
+    return (adapters if is_right else reference).add_lora(out, x, updates, slots)
 
 
-def select(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
+def where_lora(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
     fusion.settle()
-    return reference.select(out, other, slots, slot)
+    return reference.where_lora(out, other, slots, slot)
 
 
 def all_reduce(x: Tensor, group: object) -> Tensor:

@@ -7,8 +7,8 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from litgen.ops.cuda.launch import launch
-from litgen.ops.cuda.rowwise import lookup
-from litgen.ops.low_rank import LowRank
+from litgen.ops.cuda.rowwise import embedding
+from litgen.ops.lora import StackedLoRA
 
 
 @triton.jit
@@ -52,10 +52,10 @@ def _expand(
     tl.store(out + row * OUTPUTS + n, sums, n < OUTPUTS)
 
 
-def adapt(base: Tensor, x: Tensor, updates: LowRank, slots: Tensor | None) -> Tensor:
+def add_lora(base: Tensor, x: Tensor, updates: StackedLoRA, slots: Tensor | None) -> Tensor:
     rows, (ranks, outputs), whose = base.shape[:-1].numel(), updates.up.shape, (updates.starts, slots)
     if updates.looks_up:
-        hidden = lookup(updates.down, x)
+        hidden = embedding(updates.down, x)
     else:
         hidden, grid = base.new_empty(rows, ranks, dtype=torch.float32), (rows, triton.cdiv(updates.most_ranks, 4))
         launch(_shrink, grid, hidden, x, updates.down, *whose, ranks, INPUTS=x.shape[-1], R=4, K=1024)

@@ -24,7 +24,7 @@ _verdicts: dict[Hashable, bool] = {}
 @triton.jit(do_not_specialize=["rows"])
 def _product(
     out: tensor, x: tensor, bias: tensor, rows: tensor, starts: tensor,
-    weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
+    weight: tensor, scales: tensor, zeros: tensor, channel_scales: tensor,
     OUTPUTS: constexpr, INPUTS: constexpr, EXPERTS: constexpr, E: constexpr, M: constexpr, N: constexpr, K: constexpr,
     KIND: constexpr = None, PADDED: constexpr = None, GROUP: constexpr = None, BLOCK: constexpr = None,
 ) -> None:  # fmt: skip
@@ -50,7 +50,9 @@ def _product(
                     weight + n.to(tl.int64)[:, None] * INPUTS + k[None, :], (k < INPUTS)[None, :], other=0.0
                 )
             else:
-                weights = unpack_tile(weight, scales, zeros, gains, n, start, INPUTS, KIND, PADDED, GROUP, BLOCK, N, K)
+                weights = unpack_tile(
+                    weight, scales, zeros, channel_scales, n, start, INPUTS, KIND, PADDED, GROUP, BLOCK, N, K
+                )
             values = tl.load(x + m.to(tl.int64)[None, :] * INPUTS + k[:, None], live & (k < INPUTS)[:, None], other=0.0)
             sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
         if bias is not None:
@@ -66,7 +68,7 @@ def _in_stored_order(x: Tensor, weight: Packed, starts: Tensor | None) -> Tensor
     """Permute each row's inputs to match the columns of the matrix, or of its own expert."""
     if weight.order is None:
         return x
-    if weight.packing.num_orders == 1:
+    if weight.quant_config.num_orders == 1:
         return x.index_select(-1, weight.order)
     assert starts is not None
     row_ids = torch.arange(len(x), dtype=starts.dtype, device=x.device)

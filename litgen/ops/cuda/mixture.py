@@ -5,10 +5,12 @@ from torch import Tensor
 
 from litgen.ops.cuda import matmul, rowwise
 from litgen.ops.packed import Weight
-from litgen.ops.reference import Choice, route
+from litgen.ops.reference import RouterConfig, route
 
 
-def experts(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, choice: Choice, height: int) -> Tensor:
+def fused_moe(
+    x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, choice: RouterConfig, height: int
+) -> Tensor:
     chosen, weights = route(logits, choice)
     ranked, pairs = chosen.flatten().sort(stable=True)  # a pair is one of a token's choices
     starts = torch.searchsorted(ranked, torch.arange(logits.shape[-1] + 1, device=x.device), out_int32=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from litgen.ops.cuda.launch import launch
-from litgen.ops.packed import PANEL, SLAB, Packed
+from litgen.ops.packed import DEQUANT_CHUNK, PANEL, Packed
 
 _PANEL = constexpr(PANEL)
 _TWO_TO_23 = constexpr(0x4B000000)  # as float32 bits; a byte put in them converts faster than by an instruction
@@ -18,7 +18,7 @@ _TWO_TO_23 = constexpr(0x4B000000)  # as float32 bits; a byte put in them conver
 
 @triton.jit
 def unpack_tile(
-    words: tensor, scales: tensor, zeros: tensor, gains: tensor, n: tensor, start: tensor,
+    words: tensor, scales: tensor, zeros: tensor, channel_scales: tensor, n: tensor, start: tensor,
     INPUTS: constexpr, KIND: constexpr, PADDED: constexpr, GROUP: constexpr, BLOCK: constexpr,
     N: constexpr, K: constexpr,
 ) -> tensor:  # fmt: skip
@@ -41,16 +41,16 @@ def unpack_tile(
         values = (codes << (8 - BITS) | _TWO_TO_23).to(tl.float32, bitcast=True) - zero[:, :, None]
         scale /= 2 ** (8 - BITS)
     weights = tl.reshape(values * scale[:, :, None], (N, K))
-    if gains is not None:
+    if channel_scales is not None:
         k = start + tl.arange(0, K)
-        weights *= tl.load(gains + k, k < INPUTS, other=0.0)[None, :]
+        weights *= tl.load(channel_scales + k, k < INPUTS, other=0.0)[None, :]
     return weights
 
 
 @triton.jit(do_not_specialize=["first", "rows"])
 def _rows(
     out: tensor, ids: tensor, first: tensor, rows: tensor, words: tensor, scales: tensor, zeros: tensor,
-    gains: tensor, INPUTS: constexpr,
+    channel_scales: tensor, INPUTS: constexpr,
     KIND: constexpr, PADDED: constexpr, GROUP: constexpr, BLOCK: constexpr,
     N: constexpr, K: constexpr,
 ) -> None:  # fmt: skip
@@ -58,17 +58,17 @@ def _rows(
     n, k = first + row, start + tl.arange(0, K)
     if ids is not None:
         n = tl.maximum(tl.load(ids + row, row < rows, other=0), 0).to(tl.int32)
-    weights = unpack_tile(words, scales, zeros, gains, n, start, INPUTS, KIND, PADDED, GROUP, BLOCK, N, K)
+    weights = unpack_tile(words, scales, zeros, channel_scales, n, start, INPUTS, KIND, PADDED, GROUP, BLOCK, N, K)
     inside = (row < rows)[:, None] & (k < INPUTS)[None, :]
     tl.store(out + row.to(tl.int64)[:, None] * INPUTS + k[None, :], weights, inside)
 
 
 def buffers(weight: Packed) -> tuple[Tensor | None, ...]:
-    return weight.words, weight.scales, weight.zeros, weight.gains
+    return weight.qweight, weight.scales, weight.zeros, weight.channel_scales
 
 
 def describe(weight: Packed, depth: int) -> dict[str, Any]:
-    kind, group = weight.packing.kind, weight.packing.group
+    kind, group = weight.quant_config.kind, weight.quant_config.group
     sizes = {"INPUTS": weight.shape[-1], "PADDED": weight.padded_inputs, "N": PANEL, "K": depth}
     return {"KIND": kind, "GROUP": group, "BLOCK": min(weight.block, depth), **sizes}
 
@@ -80,7 +80,7 @@ def _unpacked(weight: Packed, ids: Tensor | None, first: int, rows: int) -> Tens
     return out
 
 
-def lookup(table: Packed, ids: Tensor) -> Tensor:
+def embedding(table: Packed, ids: Tensor) -> Tensor:
     return _unpacked(table, ids, 0, ids.numel()).view(*ids.shape, -1)
 
 
@@ -88,7 +88,7 @@ def by_slabs(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     """For many rows, unpacking first and calling cuBLAS is quicker."""
     outputs, inputs = weight.shape
     x = x if weight.order is None else x.index_select(-1, weight.order)
-    step, pieces = max(SLAB // inputs // PANEL, 1) * PANEL, []
+    step, pieces = max(DEQUANT_CHUNK // inputs // PANEL, 1) * PANEL, []
     for first in range(0, outputs, step):
         slab = _unpacked(weight, None, first, min(step, outputs - first))
         pieces.append(F.linear(x, slab, None if bias is None else bias[first : first + step]))

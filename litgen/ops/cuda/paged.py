@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from litgen.ops.batch import PAGE_SIZE, Batch, Heads, Layout
+from litgen.ops.batch import PAGE_SIZE, AttentionMetadata, AttentionSpec, ForwardBatch
 from litgen.ops.cuda.launch import has_tensor_cores, launch
 from litgen.ops.transfer import constant, upload
 
@@ -131,36 +131,42 @@ def _merge(
     tl.store(out + query * SIZE + d, tl.sum(parts * weights[:, None], 0) / tl.sum(weights), d < SIZE)
 
 
-def _run_starts(layout: Layout[np.ndarray]) -> np.ndarray:
+def _run_starts(layout: AttentionMetadata[np.ndarray]) -> np.ndarray:
     """Where each run of one sequence's tokens, or of padding, starts; then where the last ends."""
-    owners = np.where(layout.positions < 0, -1, layout.tables)
+    owners = np.where(layout.positions < 0, -1, layout.page_table_offsets)
     return np.concatenate([[0], np.flatnonzero(owners[1:] != owners[:-1]) + 1, [len(owners)]])
 
 
-def is_decoding(layout: Layout[np.ndarray]) -> bool:
+def is_decoding(layout: AttentionMetadata[np.ndarray]) -> bool:
     starts = _run_starts(layout)
     return np.diff(starts)[layout.positions[starts[:-1]] >= 0].max(initial=0) <= _LONGEST_DECODE
 
 
-def splits_for(batch: Batch, heads: Heads) -> int:
+def splits_for(batch: ForwardBatch, heads: AttentionSpec) -> int:
     """Into how many parts to split the context; 0 for tiles that span tokens."""
     if "decoding" not in batch.derived:
-        batch.derived["decoding"] = is_decoding(batch.layout)
-    programs = len(batch.layout.positions) * heads.keys
+        batch.derived["decoding"] = is_decoding(batch.metadata)
+    programs = len(batch.metadata.positions) * heads.keys
     return min(max(_PROGRAMS // programs, 1), MOST_SPLITS) if batch.derived["decoding"] else 0
 
 
-def _tiles(batch: Batch, ratio: int, height: int) -> Any:
+def _tiles(batch: ForwardBatch, ratio: int, height: int) -> Any:
     """The first query of each tile and the end of its run, the costliest first."""
     if (ratio, height) not in batch.derived:
-        starts = (_run_starts(batch.layout) * ratio).tolist()
+        starts = (_run_starts(batch.metadata) * ratio).tolist()
         tiles = [(first, end) for start, end in pairwise(starts) for first in range(start, end, height)]
         batch.derived[ratio, height] = upload(np.array(tiles[::-1], np.int32), batch.cos.device)
     return batch.derived[ratio, height]
 
 
-def attention(qkv: Tensor, batch: Batch, pool: tuple[Tensor, Tensor], heads: Heads, splits: int) -> Tensor:
-    positions, tables, pages = batch.indices.positions, batch.indices.tables, batch.indices.pages
+def attention(
+    qkv: Tensor, batch: ForwardBatch, pool: tuple[Tensor, Tensor], heads: AttentionSpec, splits: int
+) -> Tensor:
+    positions, tables, pages = (
+        batch.device_metadata.positions,
+        batch.device_metadata.page_table_offsets,
+        batch.device_metadata.page_tables,
+    )
     rows, all_heads, size = len(positions), heads.queries + 2 * heads.keys, pool[1].shape[-1]
     paging = (*pool, positions, tables, pages)
     width = {"SIZE": size, "D": max(triton.next_power_of_2(size), 16)}

@@ -7,9 +7,17 @@ import torch
 from torch import Tensor
 
 from litgen.ops import reference
-from litgen.ops.batch import PAGE_SIZE, Batch, Heads, Recurrence, lay_out, page_pool, state_pool
+from litgen.ops.batch import (
+    PAGE_SIZE,
+    AttentionSpec,
+    ForwardBatch,
+    GatedDeltaSpec,
+    build_metadata,
+    page_pool,
+    state_pool,
+)
 from litgen.ops.cuda.paged import attention
-from litgen.ops.cuda.recurrent import recur
+from litgen.ops.cuda.recurrent import gated_delta_rule
 from litgen.ops.cuda.trust import agree
 
 _PAGES = np.array([2, 0, 3, 1], np.int32)
@@ -22,15 +30,15 @@ def _noise_on(device: torch.device) -> Callable[..., Tensor]:
     return lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
 
-def _batch(device: torch.device, groups: int) -> Batch:
+def _batch(device: torch.device, groups: int) -> ForwardBatch:
     states = [(_NEW, 0, -1), *[(0, -1, -1)] * (_NEW - 2), (0, -1, 1)]
     pages = _PAGES[:, None].repeat(groups, 1)
-    return Batch.on(device, lay_out(range(_CACHED, _CACHED + _NEW), [0] * _NEW, pages, states=states))
+    return ForwardBatch.on(device, build_metadata(range(_CACHED, _CACHED + _NEW), [0] * _NEW, pages, states=states))
 
 
-def recurrence_agrees(weights: Sequence[Tensor], shape: Recurrence) -> bool:
+def recurrence_agrees(weights: Sequence[Tensor], shape: GatedDeltaSpec) -> bool:
     device, results = weights[0].device, []
-    for operation in (recur, reference.recur):
+    for operation in (gated_delta_rule, reference.gated_delta_rule):
         noise = _noise_on(device)
         windows, states = (t.copy_(noise(*t.shape)) for t in state_pool(2, shape, device))
         inputs = [noise(_NEW, size).to(weights[0].dtype) for size in (shape.channels, *[shape.value_heads] * 2)]
@@ -39,8 +47,8 @@ def recurrence_agrees(weights: Sequence[Tensor], shape: Recurrence) -> bool:
     return all(map(agree, *results))
 
 
-def attention_agrees(real: Tensor, real_batch: Batch, size: int, heads: Heads, splits: int) -> bool:
-    noise, batch = _noise_on(real.device), _batch(real.device, real_batch.layout.pages.shape[1])
+def attention_agrees(real: Tensor, real_batch: ForwardBatch, size: int, heads: AttentionSpec, splits: int) -> bool:
+    noise, batch = _noise_on(real.device), _batch(real.device, real_batch.metadata.page_tables.shape[1])
     angles = noise(_NEW, real_batch.cos.shape[1])
     batch.cos, batch.sin = angles.cos(), angles.sin()
     keys, values = (t.copy_(noise(*t.shape)) for t in page_pool(len(_PAGES), heads.keys, size, real.dtype, real.device))

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from litgen.ops.batch import READ, SPAN, WRITE, Batch, Recurrence
+from litgen.ops.batch import READ, SPAN, WRITE, ForwardBatch, GatedDeltaSpec
 from litgen.ops.cuda.launch import launch
 
 _SPAN, _READ, _WRITE = map(constexpr, (SPAN, READ, WRITE))
@@ -80,11 +80,15 @@ def _delta_rule(
                 tl.store(pool + target * HEADS * KEY_SIZE * SIZE + at, state, _if_held(inside, target))
 
 
-def recur(
-    inputs: Sequence[Tensor], weights: Sequence[Tensor], batch: Batch, pool: tuple[Tensor, Tensor], shape: Recurrence
+def gated_delta_rule(
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    batch: ForwardBatch,
+    pool: tuple[Tensor, Tensor],
+    shape: GatedDeltaSpec,
 ) -> Tensor:
     (x, *gates), (conv, *rates) = inputs, weights
-    paging, rows = (batch.indices.positions, batch.indices.states), len(batch.layout.positions)
+    paging, rows = (batch.device_metadata.positions, batch.device_metadata.states), len(batch.metadata.positions)
     mixed, out = x.new_empty(x.shape), x.new_zeros(*x.shape[:-1], shape.value_heads * shape.value_size)
     launch(
         _convolve, (rows, triton.cdiv(shape.channels, _CHANNELS_AT_ONCE)), mixed, x, conv, pool[0], *paging,

@@ -17,7 +17,7 @@ def _lookup(out: tensor, table: tensor, ids: tensor, WIDTH: constexpr, BLOCK: co
     tl.store(out + row * WIDTH + i, tl.load(table + source * WIDTH + i, i < WIDTH), i < WIDTH)
 
 
-def lookup(table: Tensor, ids: Tensor) -> Tensor:
+def embedding(table: Tensor, ids: Tensor) -> Tensor:
     width = table.shape[1]
     out = table.new_empty(*ids.shape, width)
     launch(_lookup, (ids.numel(), triton.cdiv(width, _BLOCK)), out, table, ids, WIDTH=width, BLOCK=_BLOCK)
@@ -75,9 +75,7 @@ def _norm_heads(
     tl.store(out + at, tl.where(head < FIRSTS + SECONDS, normed, value), inside)
 
 
-def norm_heads(
-    x: Tensor, first: Tensor, second: Tensor, firsts: int, seconds: int, eps: float, offset: float
-) -> Tensor:
+def qk_norm(x: Tensor, first: Tensor, second: Tensor, firsts: int, seconds: int, eps: float, offset: float) -> Tensor:
     out, (heads, size) = x.new_empty(x.shape), x.unflatten(-1, (-1, len(first))).shape[-2:]
     shape = {"FIRSTS": firsts, "SECONDS": seconds, "HEADS": heads, "SIZE": size, "D": triton.next_power_of_2(size)}
     launch(_norm_heads, (x.shape[:-1].numel(), triton.cdiv(heads, 8)), out, x, first, second, eps, offset, H=8, **shape)

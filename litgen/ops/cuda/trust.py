@@ -54,7 +54,7 @@ def passes(name: str, variant: Hashable, device: torch.device, check: Callable[[
 
 def _variant(argument: object) -> Hashable:
     if isinstance(argument, Packed):
-        return argument.dtype, argument.shape, argument.packing
+        return argument.dtype, argument.shape, argument.quant_config
     return (argument.dtype, argument.shape[-1]) if isinstance(argument, Tensor) else argument
 
 

@@ -18,7 +18,7 @@ def fake_cuda(monkeypatch):
 
     def start(seed=0, broken=()):
         runtime = Runtime(seed, broken)
-        monkeypatch.setitem(streams.RUNTIMES, "sim", runtime)
+        monkeypatch.setitem(streams.DEVICE_MODULES, "sim", runtime)
         monkeypatch.setattr(launch, "run", runtime.launch)
         return Queued(runtime)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from litgen import LLM, LitgenError, SamplingParams
-from litgen.engine.pipeline import Pipeline
+from litgen.executor.pipeline import Pipeline
 from litgen.ops import cuda
 from litgen.ops.cuda import paged, rowwise, trust
 from tests.support import queued

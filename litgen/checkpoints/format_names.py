@@ -1,0 +1,46 @@
+"""The names in format 1 of a saved checkpoint, where they differ from those in the code."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from litgen.model.families.litgpt import STORED_RECURRENT_NAMES
+from litgen.ops.packed import QuantConfig
+
+_OUR_RECURRENT_NAMES = {stored: ours for ours, stored in STORED_RECURRENT_NAMES.items()}
+_MIXER_CHILD = re.compile(r"(?<=\.attn\.)\w+")
+
+
+def stored_name(name: str) -> str:
+    return _MIXER_CHILD.sub(lambda found: STORED_RECURRENT_NAMES.get(found[0], found[0]), name)
+
+
+def our_name(name: str) -> str:
+    return _MIXER_CHILD.sub(lambda found: _OUR_RECURRENT_NAMES.get(found[0], found[0]), name)
+
+
+def to_packing(config: QuantConfig) -> dict[str, Any]:
+    """Describe a quantised weight for the manifest."""
+    packing = {
+        "kind": config.kind,
+        "group": config.group,
+        "scale_dtype": str(config.scale_dtype).removeprefix("torch."),
+        "ordered": config.desc_act,
+        "balanced": config.smoothed,
+    }
+    if config.num_orders > 1:
+        packing["num_orders"] = config.num_orders
+    return packing
+
+
+def from_packing(packing: Mapping[str, Any]) -> QuantConfig:
+    return QuantConfig(
+        kind=packing["kind"],
+        group=packing["group"],
+        scale_dtype=getattr(torch, packing["scale_dtype"]),
+        desc_act=packing["ordered"],
+        smoothed=packing["balanced"],
+        num_orders=packing.get("num_orders", 1),
+    )

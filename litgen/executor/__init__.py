@@ -1,0 +1,1 @@
+"""Run a scheduled batch."""

@@ -1,0 +1,1 @@
+"""Read PEFT's LoRA adapters, and put them into a model."""

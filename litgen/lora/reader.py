@@ -1,0 +1,265 @@
+"""Match a PEFT adapter's tensors to a model's modules, accounting for every one."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from litgen.checkpoints.format_names import our_name
+from litgen.checkpoints.names import is_unused_part
+from litgen.checkpoints.native import MERGED, open_saved
+from litgen.checkpoints.peft import PeftAdapter
+from litgen.errors import LitgenError
+from litgen.loader.weight_mapping import SourceSlice, candidate_names, format_names, shortener
+from litgen.model import GPT
+from litgen.model.decoder import Decoder
+from litgen.model.families import FAMILIES, family_of, is_native
+from litgen.model.families.family import Family
+from litgen.model.modules import Embedding, LoRALayer
+from litgen.model.weights import EMBEDDING, HEAD, base_weights
+from litgen.ops.lora import LoRAWeights
+from litgen.options import AdapterOptions
+from litgen.planner.weight_spec import WeightSpec
+from litgen.source import Source
+
+_VOCABULARY_MODULES = ("transformer.wte", "lm_head")
+# Where PEFT's wrappers keep a whole weight: a copy that was trained, or the base model's own tensor.
+_OWN_COPY = ("", ".modules_to_save")
+_BASE_COPY = (".base_layer", ".original_module", ".token_adapter.base_layer")
+
+
+@dataclass
+class Adapter:
+    """What an adapter changes, on the host and in our layout."""
+
+    source: Source | None  # `None` if it was saved within a checkpoint
+    updates: dict[str, LoRAWeights] = field(default_factory=dict)  # by module
+    replacements: dict[str, list[tuple[int, Tensor]]] = field(default_factory=dict)  # by weight: rows, from an index on
+    vocab_size: int | None = None  # if it has fewer tokens than the model
+
+    @property
+    def modules(self) -> set[str]:
+        return {*self.updates, *(name.rpartition(".")[0] for name in self.replacements)}
+
+    def forms(self, model: GPT, label: str) -> dict[str, WeightSpec]:
+        """What it takes beside the model, under names that tell the planner which block holds each."""
+        sizes = {name: update.down.numel() + update.up.numel() for name, update in self.updates.items()}
+        weights = base_weights(model, with_tied_head=True)
+        sizes |= {name: weights[name].shape.numel() for name in self.replacements}
+        return {f"{name}.{label}": WeightSpec((size,), torch.float32) for name, size in sizes.items()}
+
+
+class _Reader:
+    def __init__(self, model: GPT, peft: PeftAdapter, family: Family) -> None:
+        self._model = model
+        self._peft = peft
+        self._family = family
+        shorten = shortener(family)
+        self._tensors = {shorten(name): (name, tensor) for name, tensor in peft.tensors().items()}
+        self._targets = [f".{shorten(target)}" for target in peft.targets_in_every_block()]
+        self._unused = set(self._tensors)
+        self._missing: set[str] = set()
+        self._ends = {name: self._stored_modules(name) for name in (EMBEDDING, HEAD)}
+        self.adapter = Adapter(peft.source)
+
+    def _stored_modules(self, name: str) -> list[str]:
+        """List what the family calls the module of the embedding or the head."""
+        shape = tuple(base_weights(self._model, with_tied_head=True)[name].shape)
+        ways = candidate_names(name, shape, self._family, self._model.config)
+        return [pieces[0].name.removesuffix(".weight") for pieces, _ in ways]
+
+    def vocab_size(self) -> int | None:
+        """Return the rows of the embedding or head that the adapter saved, if it saved either."""
+        for module in (*self._ends[EMBEDDING], *self._ends[HEAD]):
+            for key in self._saved_forms(module, "weight"):
+                return self._tensors[key][1].shape[0]
+        return None
+
+    def _saved_forms(self, module: str, kind: str) -> list[str]:
+        """List the adapter's whole copies of a weight, the one that its forward pass uses first."""
+        keys = (f"{module}{wrapper}.{kind}" for wrapper in (*_OWN_COPY, *_BASE_COPY))
+        return [key for key in keys if key in self._tensors]
+
+    def _refuse(self, problem: str) -> LitgenError:
+        return LitgenError(f"The adapter {self._peft.name} {problem}. Is it for another base model?")
+
+    def _take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if name not in self._tensors:
+            raise self._refuse(f"lacks {name}")
+        tensor = self._tensors[name][1]
+        if tensor.shape != shape or not tensor.is_float:
+            raise self._refuse(f"has {tensor.name} of shape {tensor.shape}, where floats of shape {shape} are needed")
+        self._unused.discard(name)
+        if not (values := tensor.read().to(torch.float32, copy=True)).isfinite().all():
+            raise LitgenError(f"{tensor.name} in the adapter {self._peft.name} has values that are not numbers.")
+        return values
+
+    def _update(self, piece: SourceSlice, start: int, shape: tuple[int, ...], looks_up: bool) -> LoRAWeights | None:
+        module = piece.name.removesuffix(".weight")
+        first, second = (f"{module}.lora_embedding_{x}" if looks_up else f"{module}.lora_{x}.weight" for x in "AB")
+        if first not in self._tensors:
+            if f".{module}".endswith(tuple(self._targets)) and piece.name not in self._tensors:
+                self._missing.add(module)
+            return None
+        full_name = self._tensors[first][0].rpartition(".lora_")[0]
+        rank, rows = self._peft.rank(full_name), slice(None) if piece.rows is None else torch.from_numpy(piece.rows)
+        down = self._take(first, (rank, piece.size if looks_up else shape[1]))
+        up = self._take(second, (shape[1] if looks_up else piece.size, rank)).T * self._peft.scale(full_name)
+        if looks_up:
+            return LoRAWeights(down[:, rows], up)
+        return LoRAWeights(down, F.pad(up[:, rows], (start, shape[0] - start - piece.taken)))
+
+    def _replace(self, name: str, piece: SourceSlice, start: int, shape: tuple[int, ...], transposed: bool) -> None:
+        """Take a weight that the adapter saved whole."""
+        module, _, kind = piece.name.rpartition(".")
+        if not (keys := self._saved_forms(module, kind)):
+            return
+        self._unused.difference_update(keys)
+        stored_shape = (piece.size, *shape[1:])
+        values = self._take(keys[0], shape[::-1]).T if transposed else self._take(keys[0], stored_shape)
+        if piece.rows is not None:
+            values = values[torch.from_numpy(piece.rows)]
+        self.adapter.replacements.setdefault(name, []).append((start, values))
+
+    def _share_tied_weight(self, shape: tuple[int, ...]) -> None:
+        """Give one end of a tied model what was saved for the other, unless that was trained as a copy."""
+        replacements = self.adapter.replacements
+        for saved, other in ((EMBEDDING, HEAD), (HEAD, EMBEDDING)):
+            if other in replacements:
+                continue
+            for module in self._ends[saved]:
+                for key in self._saved_forms(module, "weight"):
+                    wrapper = key.removeprefix(module).removesuffix(".weight")
+                    full_name = self._tensors[key][0].removesuffix(f"{wrapper}.weight")
+                    if wrapper in _BASE_COPY or not self._peft.has_own_copy(full_name):
+                        replacements.setdefault(other, [(0, self._take(key, shape))])
+
+    def _trained_tokens(self, name: str, shape: tuple[int, ...]) -> list[tuple[int, Tensor]]:
+        """Read the single rows of the embedding or head that `trainable_token_indices` trained."""
+        for module in self._ends[name]:
+            key = f"{module}.token_adapter.trainable_tokens_delta"
+            if key in self._tensors:
+                indices = self._peft.trained_tokens(self._tensors[key][0].rpartition(".token_adapter")[0])
+                if not all(0 <= index < shape[0] for index in indices):
+                    raise self._refuse(f"trained token {max(indices)}, in a vocabulary of {shape[0]}")
+                rows = self._take(key, (len(indices), shape[1]))
+                return list(zip(indices, rows.split(1), strict=True))
+        return []
+
+    def _read_ends(self, shape: tuple[int, ...]) -> None:
+        """Read what concerns the embedding and the head together."""
+        tokens = {name: self._trained_tokens(name, shape) for name in (EMBEDDING, HEAD)}
+        if self._model.is_tied:
+            self._share_tied_weight(shape)
+            tokens[HEAD] = tokens[HEAD] or tokens[EMBEDDING]
+        for name, rows in tokens.items():
+            if rows:
+                self.adapter.replacements.setdefault(name, []).extend(rows)
+
+    def read(self, vocab_size: int) -> Adapter:
+        """Read the adapter, which was trained with `vocab_size` rows in its embedding and head."""
+        weights = base_weights(self._model, with_tied_head=True)
+        for name, weight in weights.items():
+            path = name.rpartition(".")[0]
+            module = self._model.get_submodule(path)
+            if not isinstance(module, LoRALayer):
+                continue
+            shape = tuple(weight.shape)
+            if path in _VOCABULARY_MODULES:
+                shape = (vocab_size, *shape[1:])
+            updates = []
+            for pieces, transposed in candidate_names(name, shape, self._family, self._model.config):
+                start = 0
+                for piece in pieces:
+                    self._replace(name, piece, start, shape, transposed)
+                    if len(shape) == 2:
+                        updates.append(self._update(piece, start, shape, isinstance(module, Embedding)))
+                    start += piece.taken
+            if found := [update for update in updates if update is not None]:
+                self.adapter.updates[path] = LoRAWeights(*map(torch.cat, zip(*found, strict=True)))
+        self._read_ends((vocab_size, weights[EMBEDDING].shape[1]))
+        self._check_complete()
+        return self.adapter
+
+    def _check_complete(self) -> None:
+        unused = sorted(self._tensors[name][0] for name in self._unused)
+        if unexplained := [name for name in unused if not is_unused_part(name)]:
+            raise self._refuse(f"has tensors that apply to nothing here: {format_names(unexplained)}")
+        if self._missing or not self.adapter.modules:
+            raise self._refuse(f"has no tensors for {format_names(sorted(self._missing)) or 'any module'}")
+        if unused:
+            warnings.warn(
+                f"The adapter {self._peft.name} has tensors for parts that are not run: {format_names(unused)}.",
+                stacklevel=2,
+            )
+
+
+def _pad_vocabulary(adapter: Adapter, vocab_size: int, model_rows: int) -> None:
+    """Fit an adapter that cut the vocabulary short to a model that keeps all its rows, for other requests."""
+    padding = (0, model_rows - vocab_size)
+    if update := adapter.updates.get("transformer.wte"):
+        adapter.updates["transformer.wte"] = LoRAWeights(F.pad(update.down, padding), update.up)
+    if update := adapter.updates.get("lm_head"):
+        adapter.updates["lm_head"] = LoRAWeights(update.down, F.pad(update.up, padding))
+    adapter.vocab_size = vocab_size
+
+
+def saved_adapter(source: Source | None) -> Adapter | None:
+    """The updates that stayed beside packed weights when a checkpoint was saved."""
+    names = map(our_name, source.manifest["weights"] if source and source.manifest else ())
+    if source is None or not (paths := [name.removesuffix(MERGED[0]) for name in names if name.endswith(MERGED[0])]):
+        return None
+    tensors = open_saved(source)
+    return Adapter(
+        None, {path: LoRAWeights(*(tensors[path + end].read().float().clone() for end in MERGED)) for path in paths}
+    )
+
+
+def read_adapters(model: Decoder, base: Source | None, options: AdapterOptions) -> dict[str, Adapter]:
+    return {name: read_adapter(model, base, checkpoint) for name, checkpoint in (options.adapters or {}).items()}
+
+
+def _readers(model: Decoder, base: Source | None, source: Source) -> Iterator[_Reader]:
+    """Yield a reader for the base's family, or for each family if that is unknown, since the names tell the layout."""
+    if not isinstance(model, GPT):
+        raise LitgenError(f"adapters are not supported on the general path, which {type(model.module).__name__} takes.")
+    peft = PeftAdapter(source)
+    families = list(FAMILIES.values())
+    if base is not None:
+        peft.check_base(base)
+        if not base.is_litgpt and not base.manifest and is_native(base):
+            families = [family_of(base)[0]]
+    for family in families:
+        yield _Reader(model, peft, family)
+
+
+def trained_vocab_size(model: Decoder, base: Source, source: Source) -> int | None:
+    """Return the rows that the embedding had in training, if the adapter shows them."""
+    return next(filter(None, (reader.vocab_size() for reader in _readers(model, base, source))), None)
+
+
+def read_adapter(model: Decoder, base: Source | None, checkpoint: str | os.PathLike[str] | Source) -> Adapter:
+    """Read a PEFT adapter for `model`. `base` is the checkpoint that the model came from, if that is known."""
+    source = checkpoint if isinstance(checkpoint, Source) else Source(checkpoint)
+    model_rows = model.config.padded_vocab_size
+    errors = []
+    for reader in _readers(model, base, source):
+        vocab_size = reader.vocab_size() or model_rows
+        if vocab_size > model_rows:
+            raise LitgenError(
+                f"The adapter {source.name} grew the vocabulary from {model_rows} to {vocab_size} tokens, so it cannot "
+                "share the base model with other requests. Give it as the checkpoint, or as merge_adapter."
+            )
+        try:
+            adapter = reader.read(vocab_size)
+        except LitgenError as error:
+            errors.append(error)
+            continue
+        if vocab_size < model_rows:
+            _pad_vocabulary(adapter, vocab_size, model_rows)
+        return adapter
+    raise min(errors, key=lambda error: "apply to nothing" in str(error))

@@ -1,0 +1,136 @@
+"""What each kind of layer keeps between tokens.
+
+A layer describes its cache with a `KVCacheSpec`. The model allocates by it, the planner counts bytes by it, and the
+engine picks a manager by it, so a new kind of cache is a new spec here and a manager in `engine/kv_cache_manager.py`.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from litgen.ops.batch import GatedDeltaSpec, Shape, page_shapes, pages_for, state_shapes
+from litgen.ops.memory import zeros
+
+_TOKENS_PER_STATE = 1024  # each time that the pool has room for so many more tokens, one more sequence gets a state
+
+
+class KVCache(nn.Module):
+    """One layer's pool: pages of keys and values, or slots of a convolution's inputs and a recurrent state."""
+
+    k: Tensor
+    v: Tensor
+
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("k", keys, persistent=False)
+        self.register_buffer("v", values, persistent=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheCapacity:
+    """How much an engine's cache is to hold: one whole context, and spare pages that make room for more sequences."""
+
+    max_seq_length: int
+    num_spare_pages: int
+    min_sequences: int
+    max_sequences: int
+    max_batch_tokens: int
+
+    @property
+    def num_pages(self) -> int:
+        return pages_for(self.max_seq_length) + self.num_spare_pages
+
+    def num_sequences(self, tokens_each: int) -> int:
+        """Count the sequences to provide for, if the spare pages were shared among sequences of this length."""
+        num_extra = self.num_spare_pages // pages_for(min(self.max_seq_length, tokens_each))
+        return min(self.max_sequences, self.min_sequences + num_extra)
+
+
+class KVCacheSpec(ABC):
+    """Describes one layer's cache. A page is the unit of allocation: 32 tokens, or one sequence's state."""
+
+    group: ClassVar[str]  # layers of one group share a page table and an allocator
+    page_table_column: ClassVar[int] = 0
+    can_rewind: ClassVar[bool] = True  # whether a sequence can continue from an earlier position
+
+    @abstractmethod
+    def buffer_shapes(self) -> tuple[Shape, Shape]:
+        """Return the shape of one page in each of the layer's two buffers."""
+
+    @abstractmethod
+    def num_pages(self, capacity: CacheCapacity) -> int:
+        """Count the pages that an engine needs."""
+
+    def num_static_pages(self, batch_size: int, max_seq_length: int) -> int:
+        """Count the pages for `model(token_ids, input_pos)`, in which a call may go back to any position."""
+        return batch_size * pages_for(max_seq_length)
+
+    def dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
+        return compute_dtype
+
+    def page_bytes(self, compute_dtype: torch.dtype) -> int:
+        return sum(map(math.prod, self.buffer_shapes())) * self.dtype(compute_dtype).itemsize
+
+    def allocate(self, num_pages: int, compute_dtype: torch.dtype, device: torch.device) -> KVCache:
+        dtype = self.dtype(compute_dtype)
+        return KVCache(*(zeros((num_pages, *shape), dtype, device) for shape in self.buffer_shapes()))
+
+
+@dataclass(frozen=True)
+class FullAttentionSpec(KVCacheSpec):
+    """Keeps every key and value."""
+
+    group: ClassVar[str] = "full"
+
+    num_kv_heads: int
+    head_size: int
+
+    def buffer_shapes(self) -> tuple[Shape, Shape]:
+        return page_shapes(self.num_kv_heads, self.head_size)
+
+    def num_pages(self, capacity: CacheCapacity) -> int:
+        return capacity.num_pages
+
+
+@dataclass(frozen=True)
+class SlidingWindowSpec(FullAttentionSpec):
+    """Keeps the keys and values of the last `window` tokens."""
+
+    group: ClassVar[str] = "sliding"
+    page_table_column: ClassVar[int] = 1
+
+    window: int
+
+    def max_pages_held(self, max_length: int) -> int:
+        """Count the most pages that a sequence holds, besides those for the tokens of a step."""
+        return min(pages_for(self.window) + 3, pages_for(max_length))
+
+    def num_pages(self, capacity: CacheCapacity) -> int:
+        windows = capacity.num_sequences(self.window) * self.max_pages_held(capacity.max_seq_length)
+        return windows + pages_for(capacity.max_batch_tokens)
+
+
+@dataclass(frozen=True)
+class RecurrentStateSpec(KVCacheSpec):
+    """Keeps one state of a fixed size for each sequence."""
+
+    group: ClassVar[str] = "recurrent"
+    can_rewind: ClassVar[bool] = False
+
+    shape: GatedDeltaSpec
+
+    def buffer_shapes(self) -> tuple[Shape, Shape]:
+        return state_shapes(self.shape)
+
+    def dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def num_pages(self, capacity: CacheCapacity) -> int:
+        return 2 * capacity.num_sequences(_TOKENS_PER_STATE) + 3  # each has its own state and a snapshot
+
+    def num_static_pages(self, batch_size: int, max_seq_length: int) -> int:
+        return batch_size

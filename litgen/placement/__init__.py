@@ -1,1 +1,0 @@
-"""Which device holds what, and putting it there."""
