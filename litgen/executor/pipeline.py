@@ -50,7 +50,7 @@ class Link:
 
     def carry(self, given: Handoff) -> Handoff:
         with self.lanes[0].after(given.ready), self.lanes[1].after(None):
-            return Handoff(transfer(given.tensor, self._target), self.lanes[1].mark())
+            return Handoff(transfer(given.tensor, self._target), self.lanes[1].record_event())
 
 
 class Pipeline:
@@ -77,7 +77,7 @@ class Pipeline:
     def collect(self) -> Step:
         """Wait for the oldest step."""
         _resolved(self.in_flight[0].result)
-        self.in_flight[0].timings[-1][1].wait()
+        self.in_flight[0].timings[-1][1].synchronize()
         flight = self.in_flight.popleft()
         for index, (start, end) in enumerate(flight.timings):
             self.busy_seconds[index] += end.seconds_since(start)
@@ -88,7 +88,7 @@ class Pipeline:
         for worker in self._workers:
             worker.shutdown()
         for lane in (*self._lanes, *(lane for link in self._links.values() for lane in link.lanes)):
-            lane.mark().wait()
+            lane.record_event().synchronize()
         self.in_flight.clear()
 
     def _run(self, index: int, flight: Flight, before: "Handoff | Future[Handoff]") -> Handoff:
@@ -99,9 +99,9 @@ class Pipeline:
                 given = self._links[index].carry(given)
                 flight.held.append(given)
             with lane.after(given.ready):
-                start = lane.mark()
+                start = lane.record_event()
                 out = self.stages[index].run(flight.step, given.tensor)
                 out = out.clone() if self._overlaps else out  # the stage goes on to its next step at once
-                end = lane.mark()
+                end = lane.record_event()
         flight.timings.append((start, end))
         return Handoff(out, end)

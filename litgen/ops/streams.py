@@ -1,13 +1,13 @@
-"""Queues of work on a device, and marks that order one queue after another. On a CPU, work is done at once."""
+"""Streams and events that work on any device. A CPU has no streams, so its work is done as soon as it is issued."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import ModuleType
 
 import torch
 
-DEVICE_MODULES: dict[str, Any] = {"cuda": torch.cuda}  # the kinds of device that have streams
+DEVICE_MODULES: dict[str, ModuleType] = {"cuda": torch.cuda}  # the device types that have streams
 
 
 def wait_for_queued(device: torch.device) -> None:
@@ -17,43 +17,55 @@ def wait_for_queued(device: torch.device) -> None:
 
 
 class Event:
-    """A point in a lane's work."""
+    """A point in a stream's work. On a CPU it holds only the time at which it was made."""
 
-    def __init__(self, event: Any = None) -> None:
-        self.event, self._time = event, time.perf_counter()
+    def __init__(self, device_event: torch.cuda.Event | None = None) -> None:
+        self.device_event = device_event
+        self._created_at = time.perf_counter()
 
-    def wait(self) -> None:
-        if self.event is not None:
-            self.event.synchronize()
+    def synchronize(self) -> None:
+        """Block the calling thread until the work before this event is done."""
+        if self.device_event is not None:
+            self.device_event.synchronize()
 
     def seconds_since(self, earlier: "Event") -> float:
-        """Both marks must have been passed."""
-        return self._time - earlier._time if self.event is None else earlier.event.elapsed_time(self.event) / 1000
+        """Return the time between two events, both of which have completed."""
+        if self.device_event is None or earlier.device_event is None:
+            return self._created_at - earlier._created_at
+        return earlier.device_event.elapsed_time(self.device_event) / 1000
 
 
 class Stream:
+    """A queue of work on a device: a new stream, or the device's default one if `own_stream` is false."""
+
     def __init__(self, device: torch.device, *, own_stream: bool = True) -> None:
-        self._runtime, self._stream = DEVICE_MODULES.get(device.type), None
-        if self._runtime is not None:
-            self._runtime.synchronize(device)  # weights and pools were written on other streams
-            self._stream = self._runtime.Stream(device) if own_stream else self._runtime.default_stream(device)
+        self._stream: torch.cuda.Stream | None = None
+        if device.type not in DEVICE_MODULES:
+            return
+        self._device_module = DEVICE_MODULES[device.type]
+        self._device_module.synchronize(device)  # weights and pools were written on other streams
+        if own_stream:
+            self._stream = self._device_module.Stream(device)
+        else:
+            self._stream = self._device_module.default_stream(device)
 
     @contextmanager
-    def after(self, mark: Event | None) -> Iterator[None]:
-        """Queue the work inside on this lane, to start once the mark is passed."""
+    def after(self, event: Event | None) -> Iterator[None]:
+        """Queue the work inside the `with` block on this stream, to start once `event` has completed."""
         if self._stream is None:
-            if mark is not None:
-                mark.wait()
+            if event is not None:
+                event.synchronize()
             yield
             return
-        if mark is not None and mark.event is not None:
-            self._stream.wait_event(mark.event)
-        with self._runtime.stream(self._stream):  # type: ignore[union-attr]
+        if event is not None and event.device_event is not None:
+            self._stream.wait_event(event.device_event)
+        with self._device_module.stream(self._stream):
             yield
 
-    def mark(self) -> Event:
+    def record_event(self) -> Event:
+        """Return an event that completes when all the work queued so far is done."""
         if self._stream is None:
             return Event()
-        event = self._runtime.Event(enable_timing=True)  # type: ignore[union-attr]
-        event.record(self._stream)
-        return Event(event)
+        device_event = self._device_module.Event(enable_timing=True)
+        device_event.record(self._stream)
+        return Event(device_event)

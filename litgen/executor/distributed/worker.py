@@ -106,9 +106,9 @@ class Worker:
             self._stage = BlockStage(self._share.model, self._device, self._share.blocks, self._bounds, first=False)
         step: Any = _Step(AttentionMetadata(*(view.numpy() for view in unpack(packed, shapes))))
         x = x.to(self._device)
-        with self._lane.after(Stream(self._device, own_stream=False).mark()):
+        with self._lane.after(Stream(self._device, own_stream=False).record_event()):
             out = self._stage.run(step, x)
-        self._lane.mark().wait()
+        self._lane.record_event().synchronize()
         return None if self._shard.rank else out
 
 
