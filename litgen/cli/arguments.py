@@ -44,7 +44,12 @@ def _options_of(groups: Sequence[type], defaults: Mapping[str, Any]) -> dict[str
         helps = {entry.arg_name: entry.description or "" for entry in described.params}
         for field in fields(group):
             default = defaults.get(field.name, field.default)
-            options[field.name] = _Option(field.type, default, helps[field.name], described.short_description or "")
+            kind = field.type
+            text = helps[field.name]
+            if kind == bool | None:
+                kind = bool
+                text += " (default: on, where the model supports it)"
+            options[field.name] = _Option(kind, default, text, described.short_description or "")
     return options
 
 
@@ -127,6 +132,8 @@ def _from_file(
     try:
         check_names(list(values), ["checkpoint", *options])
         for name, value in values.items():
+            if value is None and name in options and options[name].default is None:
+                continue
             if name not in literal:
                 value = _as_list(value) if options[name].kind == _COUNTS else value
                 values[name] = parser.parse_object({name: value}, defaults=False).get(name)
