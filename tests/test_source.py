@@ -15,9 +15,9 @@ from tests.support.loopback import Reply, serving
 COMMIT, NEWER_COMMIT = "a" * 40, "b" * 40
 OPEN_MODEL = """
 import sys
-from litgen.source import Source, retries, stores
+from litgen.source import Source, hub, retries
 retries._BACKOFF_SECONDS = (0, 0)
-stores._HUB_SECONDS_IF_CACHED = float(sys.argv[2])
+hub._HUB_SECONDS_IF_CACHED = float(sys.argv[2])
 print(Source("org/model", sys.argv[1]).settings("config.json")["commit"])
 """
 

@@ -11,7 +11,7 @@ import torch
 from litgen.checkpoints.files import SAFETENSORS_FLOATS
 from litgen.checkpoints.tensors import open_tensors
 from litgen.source import Source
-from litgen.source.stores import Hub
+from litgen.source.hub import Hub
 
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 

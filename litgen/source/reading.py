@@ -9,6 +9,8 @@ import yaml
 
 from litgen.errors import LitgenError
 
+Settings = dict[str, Any]  # a JSON or YAML mapping from outside; its reader checks the values that it uses
+
 _MAX_EXPANDED_CHARACTERS = 1 << 24
 
 
@@ -19,7 +21,7 @@ class YamlLoader(yaml.SafeLoader):
         super().__init__(text)
         self._sizes: dict[yaml.Node, int] = {}  # in characters, with every alias written out
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node:
         """Refuse aliases that make a few lines stand for a huge value."""
         is_alias = self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)
@@ -39,7 +41,7 @@ class YamlLoader(yaml.SafeLoader):
         self._sizes[node] = size + 1
         return node
 
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> object:
         try:
             return super().construct_object(node, deep)
         except (AttributeError, LookupError, OverflowError, TypeError):  # PyYAML takes a tag such as `!!bool` on trust
@@ -47,7 +49,9 @@ class YamlLoader(yaml.SafeLoader):
             raise ValueError(f"the value on line {node.start_mark.line + 1} is not a valid {kind}") from None
 
     def construct_integer(self, node: yaml.ScalarNode) -> int:
-        return int(node.value) if node.value.lstrip("+-").isdecimal() else self.construct_yaml_int(node)
+        if node.value.lstrip("+-").isdecimal():
+            return int(node.value)
+        return self.construct_yaml_int(node)
 
 
 YamlLoader.add_constructor("tag:yaml.org,2002:int", YamlLoader.construct_integer)
@@ -55,6 +59,7 @@ YamlLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\
 
 
 def read_text(path: Path, max_characters: int = 1 << 28) -> str:
+    """Read a UTF-8 file, without any byte-order mark."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(max_characters + 1)
@@ -69,8 +74,8 @@ def read_text(path: Path, max_characters: int = 1 << 28) -> str:
     return text
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """A JSON or YAML file that holds a mapping."""
+def read_settings(path: Path) -> Settings:
+    """Read a JSON or YAML file that holds a mapping."""
     text = read_text(path)
     try:
         settings = json.loads(text) if path.suffix == ".json" else yaml.load(text, YamlLoader)

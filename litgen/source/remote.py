@@ -9,27 +9,29 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from litgen.errors import LitgenError, needs_extra
+from litgen.source.file_names import ADAPTER_CONFIG, LITGPT_CONFIG, LITGPT_WEIGHTS, MANIFEST, WEIGHT_FILES
 from litgen.source.lookup import FileInfo, Refusal, is_transient, look_up
 from litgen.source.retries import with_retries
 from litgen.source.stores import Folder, is_inside
 
-_RANGE_BYTES, _RANGES_AT_ONCE = 8 << 20, 16
-_MOST_TEXT_BYTES = 1 << 28
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+    from fsspec import AbstractFileSystem
+
+_RANGE_BYTES = 8 << 20
+_RANGES_AT_ONCE = 16
+_MAX_TEXT_BYTES = 1 << 28
 _FILE_ENDINGS = (".safetensors", ".tensors", ".bin", ".pt", ".pth", ".json")
 RANK_PATTERN = re.compile(r"%0\dd")
 _CONNECT_SECONDS = 10
 _SILENCE_SECONDS = 30
 _NO_SUCH_FILE = "litgen-no-such-file.json"
 # Every checkpoint's folder has at least one of these.
-_USUAL_FILES = (
-    "config.json", "litgen.json", "adapter_config.json", "model_config.yaml", "model.safetensors",
-    "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json", "lit_model.pth",
-    "model-rank-0-part-0.safetensors", "model.tensors", "ds_inference_config.json", "tokenizer.json",
-)  # fmt: skip
+_USUAL_FILES = ("config.json", MANIFEST, ADAPTER_CONFIG, LITGPT_CONFIG, *WEIGHT_FILES, LITGPT_WEIGHTS, "tokenizer.json")
 
 
 def is_url(name: object) -> bool:
@@ -37,12 +39,14 @@ def is_url(name: object) -> bool:
 
 
 def without_secrets(text: str) -> str:
-    """A URL may carry a password, or a signature in its query."""
-    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"(?<=://)[^/\s]*@", "", text))
+    """Remove the password and the query, which may be a signature, from every URL in a text."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
 
 
 @contextmanager
 def remote_errors(doing: str) -> Iterator[None]:
+    """Turn any error into a `LitgenError` that starts "Cannot {doing}" and shows no secrets."""
     try:
         yield
     except LitgenError:
@@ -53,12 +57,15 @@ def remote_errors(doing: str) -> Iterator[None]:
         ) from None
 
 
-def file_system(url: str, *, writing: bool = False) -> Any:
+def file_system(url: str, *, writing: bool = False) -> "AbstractFileSystem":
+    """Return the fsspec file system for an HTTP or S3 URL."""
     import fsspec
 
     scheme = urlsplit(url).scheme
-    if scheme not in ("s3", *(() if writing else ("https", "http"))):
-        raise LitgenError(f"litgen cannot {'write to' if writing else 'read from'} {scheme}:// URLs.")
+    if writing and scheme != "s3":
+        raise LitgenError(f"litgen cannot write to {scheme}:// URLs.")
+    if scheme not in ("s3", "https", "http"):
+        raise LitgenError(f"litgen cannot read from {scheme}:// URLs.")
     if scheme != "s3":
         import aiohttp
 
@@ -75,16 +82,22 @@ def file_system(url: str, *, writing: bool = False) -> Any:
 
 
 class RemoteFile(io.RawIOBase):
+    """A seekable file at a URL, read with range requests."""
+
     mode = "rb"
 
-    def __init__(self, system: Any, url: str, size: int) -> None:
-        self._system, self._url, self.size, self._position = system, url, size, 0
+    def __init__(self, system: "AbstractFileSystem", url: str, size: int) -> None:
+        self._system = system
+        self._url = url
+        self._position = 0
+        self.size = size
         self.name = without_secrets(url)
 
     def __str__(self) -> str:
         return self.name
 
     def reopened(self) -> io.BufferedReader:
+        """Return a buffered reader with a position of its own."""
         return io.BufferedReader(RemoteFile(self._system, self._url, self.size), 1 << 18)
 
     def readable(self) -> bool:
@@ -94,15 +107,17 @@ class RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self.size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self.size}
+        self._position = origins[whence] + offset
         return self._position
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: "WriteableBuffer") -> int:
         count = self.read_at(self._position, buffer)
         self._position += count
         return count
 
-    def read_at(self, start: int, buffer: Any) -> int:
+    def read_at(self, start: int, buffer: "WriteableBuffer") -> int:
+        """Fill a buffer from byte `start` on, with parallel requests, and return the number of bytes read."""
         target = memoryview(buffer).cast("B")[: max(self.size - start, 0)]
         offsets = range(0, len(target), _RANGE_BYTES)
         for index in range(0, len(offsets), _RANGES_AT_ONCE):
@@ -138,8 +153,11 @@ class Remote(Folder):
     """A prefix, or one file and its neighbours. Only configs and tokenizers are copied, to a temporary folder."""
 
     def __init__(self, url: str) -> None:
-        self._system, (address, mark, query) = file_system(url), url.partition("?")
-        self._base, self._query, self.chosen = address.rstrip("/"), mark + query, None
+        self._system = file_system(url)
+        address, question_mark, query = url.partition("?")
+        self._base = address.rstrip("/")
+        self._query = question_mark + query
+        self.chosen: str | None = None  # the file that the URL names
         if self._base.endswith(_FILE_ENDINGS):
             self._base, _, self.chosen = self._base.rpartition("/")
         self._copies = tempfile.TemporaryDirectory(prefix="litgen-")
@@ -149,6 +167,7 @@ class Remote(Folder):
         self._has_warned = False
 
     def within(self, folder: str) -> "Remote":
+        """Return the store of a subfolder."""
         inner = Remote(f"{self._base}/{folder}{self._query}")
         inner._has_access = self._has_access
         inner._has_warned = self._has_warned
@@ -213,17 +232,19 @@ class Remote(Folder):
         info = self._info(file)
         return None if info is None else info.size
 
-    def to_read(self, files: Sequence[str]) -> list[Any]:
+    def to_read(self, files: Sequence[str]) -> list[RemoteFile]:
         sizes = [self._size(file) for file in files]
         if None in sizes:
             raise LitgenError(f"The server of {without_secrets(self._base)} does not give the sizes of its files.")
         return [RemoteFile(self._system, self._url(file), size or 0) for file, size in zip(files, sizes, strict=True)]
 
     def paths(self, files: Sequence[str]) -> list[Path]:
-        for file in (file for file in files if not (self.folder / file).exists()):
-            if (self._size(file) or 0) > _MOST_TEXT_BYTES:
+        for file in files:
+            if (self.folder / file).exists():
+                continue
+            if (self._size(file) or 0) > _MAX_TEXT_BYTES:
                 raise LitgenError(
-                    f"{file} is larger than the limit of {_MOST_TEXT_BYTES} bytes for a file that is copied."
+                    f"{file} is larger than the limit of {_MAX_TEXT_BYTES} bytes for a file that is copied."
                 )
             with remote_errors(f"read {self._url(file)} "):
                 (self.folder / file).parent.mkdir(parents=True, exist_ok=True)
@@ -232,7 +253,7 @@ class Remote(Folder):
         return super().paths(files)
 
     def digest(self, file: str) -> str:
-        """What the server says of it, in place of reading it all."""
+        """Hash the size, ETag and date that the server gives, in place of reading the file."""
         info = self._info(file) or FileInfo(None, None, None)
         known = [info.size, info.etag, info.last_modified]
         return hashlib.sha256(repr(known).encode()).hexdigest()

@@ -1,25 +1,16 @@
-"""Where a checkpoint's files are: in a folder, or on the Hugging Face Hub."""
+"""A local folder of files, which is also the base of the stores on the Hub and at a URL."""
 
-import glob
 import hashlib
 import os
 import posixpath
-import re
-import shutil
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from litgen.errors import LitgenError
-from litgen.source.retries import TRANSIENT_STATUSES, with_retries
-from litgen.validation import format_bytes
 
-_HUB_SECONDS = 30
-_HUB_SECONDS_IF_CACHED = 5
-# A model runs without these, but answers differently.
-_OPTIONAL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+if TYPE_CHECKING:
+    from litgen.source.remote import RemoteFile
 
 
 def is_inside(name: str) -> bool:
@@ -38,6 +29,8 @@ def _names_in(folder: Path) -> set[str]:
 
 
 class Folder:
+    """The files in a local folder, by their paths relative to it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.files = _names_in(folder)
@@ -54,199 +47,22 @@ class Folder:
         return sorted(path for path in paths if not os.path.isdir(self.folder / path))
 
     def paths(self, files: Sequence[str]) -> list[Path]:
-        """On this machine, fetched if need be."""
+        """Return the files' local paths, fetching them if need be."""
         return [self.folder / file for file in files]
 
-    def to_read(self, files: Sequence[str]) -> list[Any]:
-        """Weights: each a path, or a `RemoteFile`."""
+    def to_read(self, files: Sequence[str]) -> Sequence["Path | RemoteFile"]:
+        """Make weights files ready to read, without a copy where they can be streamed."""
         return self.paths(files)
 
-    def is_at_hand(self, file: str) -> bool:
-        """Whether its index can be read without a download."""
+    def is_cached(self, file: str) -> bool:
+        """Tell whether a file's header can be read without downloading the file."""
         return True
 
-    def absent_bytes(self, files: Sequence[str], folder: Path | None = None) -> int:
-        return 0
-
     def digest(self, file: str) -> str:
+        """Return a hash that changes when the file does."""
         path = self.paths([file])[0]
         try:
             with path.open("rb") as contents:
                 return hashlib.file_digest(contents, "sha256").hexdigest()
         except OSError as error:
             raise LitgenError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def _hub_is_unavailable(error: Exception) -> bool:
-    """Tell a Hub that is down, slow or rate-limiting from one that has answered "no"."""
-    from huggingface_hub import errors
-
-    if isinstance(error, errors.HfHubHTTPError):
-        return error.response.status_code in TRANSIENT_STATUSES or error.response.is_server_error
-    return isinstance(error, errors.HTTPError)
-
-
-def _describe_fault(error: BaseException) -> str:
-    from huggingface_hub import errors
-
-    if isinstance(error, errors.HfHubHTTPError):
-        return f"{error.response.status_code} {error.response.reason_phrase}"
-    return type(error).__name__
-
-
-class Hub(Folder):
-    """The Hub's cache, which is filled as files are asked for."""
-
-    def __init__(self, name: str, revision: str | None, first_files: Sequence[str]) -> None:
-        import huggingface_hub as hub  # slow to import, and local checkpoints do without it
-
-        self.name = name
-        self._sizes: dict[str, int] = {}
-        with self._hub_errors():
-            self._repo = Path(hub.constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
-            is_online = self._resolve(revision)
-            self.folder = self._repo / "snapshots" / self.commit
-            sizes = self._cached_listing(self.commit)
-            if sizes is None and is_online:
-                self.fetch(first_files)  # which also caches the listing
-                sizes = self._cached_listing(self.commit)
-            if sizes is None:
-                sizes = self._list_snapshot()
-        self._sizes = sizes
-        self.files = set(sizes)
-
-    def _resolve(self, revision: str | None) -> bool:
-        """Set `commit`, from the cache if the Hub is unavailable. Return whether the Hub answered."""
-        import huggingface_hub as hub
-
-        try:
-            cached = hub.resolve_revision(self.name, revision=revision, local_files_only=True).resolved
-        except hub.errors.RevisionResolutionError:
-            cached = None
-        if cached is None or not (self._repo / "snapshots" / cached).is_dir():
-            if hub.is_offline_mode():
-                raise self._not_cached("HF_HUB_OFFLINE is set")
-            # Unlike `resolve_revision`, this has a timeout and does not hide a fault.
-            with_retries(
-                lambda: hub.model_info(self.name, revision=revision, timeout=_HUB_SECONDS), _hub_is_unavailable
-            )
-        else:
-            self.commit = cached
-            is_pinned = revision == cached and self._cached_listing(cached) is not None
-            if is_pinned or hub.is_offline_mode():
-                return False
-            try:
-                latest = hub.model_info(self.name, revision=revision, timeout=_HUB_SECONDS_IF_CACHED).sha
-            except hub.errors.HTTPError as error:
-                if not _hub_is_unavailable(error):
-                    raise
-                notice = f"The Hub is unavailable ({_describe_fault(error)}), so the cached {self.name} is used."
-                warnings.warn(notice, stacklevel=2)
-                return False
-            if latest == cached:
-                return True
-        # This also records the commit in the cache, for use offline.
-        resolved = with_retries(lambda: hub.resolve_revision(self.name, revision=revision), _hub_is_unavailable)
-        self.commit = resolved.resolved
-        return True
-
-    def _cached_listing(self, commit: str) -> dict[str, int] | None:
-        """Return the size of every file in the repository, if the cache has a listing of it."""
-        import huggingface_hub as hub
-
-        try:
-            return {entry.path: entry.size for entry in hub.get_cached_repo_tree(self.name, revision=commit)}
-        except hub.errors.CachedRepoTreeNotFoundError:
-            return None
-
-    def _list_snapshot(self) -> dict[str, int]:
-        """List the files that another library cached, and name those that it may have left on the Hub."""
-        from huggingface_hub import try_to_load_from_cache
-
-        # The cache also records the files that the Hub was found not to have.
-        unknown = [
-            file for file in _OPTIONAL_FILES if not try_to_load_from_cache(self.name, file, revision=self.commit)
-        ]
-        if unknown:
-            warnings.warn(
-                f"The cached {self.name} has no {' or '.join(unknown)}, and the Hub cannot be asked whether it should. "
-                f"Run `litgen download {self.name}` while online.",
-                stacklevel=2,
-            )
-        paths = [path for path in self.folder.rglob("*") if not path.is_dir()]
-        return {path.relative_to(self.folder).as_posix(): 0 for path in paths}
-
-    def list_folder(self, name: str) -> list[str]:
-        return sorted(file for file in self.files if posixpath.dirname(file) == name.rstrip("/"))
-
-    def paths(self, files: Sequence[str]) -> list[Path]:
-        if absent := [file for file in files if not self.is_at_hand(file)]:
-            self.fetch(absent)
-        return super().paths(files)
-
-    def is_at_hand(self, file: str) -> bool:
-        return (self.folder / file).exists()
-
-    def absent_bytes(self, files: Sequence[str], folder: Path | None = None) -> int:
-        return sum(self._sizes.get(file, 0) for file in files if not ((folder or self.folder) / file).exists())
-
-    def digest(self, file: str) -> str:
-        """The cache names large files by their SHA-256, which saves reading them."""
-        name = self.paths([file])[0].resolve().name
-        return name if re.fullmatch(r"[0-9a-f]{64}", name) else super().digest(file)
-
-    def fetch(self, files: Sequence[str], into: Path | None = None) -> None:
-        import huggingface_hub as hub
-
-        folder = (into or self.folder).absolute()
-        needed = self.absent_bytes(files, folder)
-        free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
-        if needed > free:
-            raise LitgenError(
-                f"The download of {format_bytes(needed)} does not fit on the disk at {folder}: it is "
-                f"{format_bytes(needed - free)} short. Free some space, or set HF_HOME to a folder on a larger disk."
-            )
-        with self._hub_errors():
-            if into is not None and all(map(self.is_at_hand, files)):  # the library would ask the Hub all the same
-                for file in files:
-                    (into / file).parent.mkdir(parents=True, exist_ok=True)
-                    Path(shutil.copyfile(self.folder / file, into / f"{file}.part")).replace(into / file)
-                return
-            patterns = [glob.escape(file) for file in files]
-            hub.snapshot_download(self.name, revision=self.commit, allow_patterns=patterns, local_dir=into)
-        # If the Hub fails, the library may return a folder as it found it.
-        if any(file in self._sizes and not (folder / file).exists() for file in files):
-            raise self._not_cached("the download is incomplete")
-
-    def _not_cached(self, fault: str) -> LitgenError:
-        return LitgenError(
-            f"{self.name} is not a local path, is not wholly cached, and the Hub cannot be reached ({fault}). "
-            f"Run `litgen download {self.name}` while online."
-        )
-
-    @contextmanager
-    def _hub_errors(self) -> Iterator[None]:
-        from huggingface_hub import errors, get_token
-
-        try:
-            yield
-        except errors.GatedRepoError as error:
-            page = f"https://huggingface.co/{self.name}"
-            if error.response.status_code == 403:
-                raise LitgenError(
-                    f"{self.name} is gated, and your account has not accepted its licence: {page}"
-                ) from None
-            problem = "the Hub rejected your token" if get_token() else "no Hugging Face token is set"
-            raise LitgenError(f"{self.name} is gated, and {problem}. Run `hf auth login` or set HF_TOKEN.") from None
-        except errors.RevisionNotFoundError:
-            raise LitgenError(f"{self.name} has no such revision on the Hub.") from None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise LitgenError(
-                f"{self.name} is neither a local path nor a model on the Hub. If it is private, run `hf auth login`."
-            ) from None
-        except (errors.RevisionResolutionError, errors.LocalEntryNotFoundError) as error:
-            raise self._not_cached(_describe_fault(error.__cause__ or error)) from None
-        except (OSError, errors.HTTPError) as error:
-            if _hub_is_unavailable(error):
-                raise self._not_cached(_describe_fault(error)) from None
-            raise LitgenError(f"Cannot fetch {self.name}: {' '.join(str(error).split())}") from None

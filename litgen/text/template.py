@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from litgen.errors import LitgenError
 from litgen.source import Source, read_text
-from litgen.source.tokenizer_files import TEMPLATE_FOLDER
+from litgen.source.file_names import TEMPLATE_FOLDER
 from litgen.text.messages import (
     Message,
     clean_messages,

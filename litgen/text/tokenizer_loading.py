@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from litgen.errors import LitgenError, needs_extra
 from litgen.source import Source, read_text
-from litgen.source.tokenizer_files import BPE_FILES, MODEL_FILES
+from litgen.source.file_names import BPE_FILES, MODEL_FILES
 from litgen.text.declared_tokens import DeclaredTokens
 from litgen.text.tokenizer_classes import DEFAULT_TOKENS, GENERIC, apply_class, tokenizer_class
 
@@ -104,7 +104,7 @@ def _load(source: Source) -> tuple[Tokenizer, dict[str, str]]:
             return _from_gpt2_files(source, settings)
         vocabulary_files += BPE_FILES
     if not vocabulary_files:
-        name = (source.companion or source).name
+        name = (source.config_source or source).name
         raise LitgenError(f"{name} has no tokenizer.json. Set tokenizer to a Hub id or folder that has one.")
     return _converted(source, vocabulary_files)
 
