@@ -1,33 +1,48 @@
 """The few operations that a model is made of. Each goes to a tuned kernel if one applies, else to the reference."""
 
-import importlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, Protocol
+from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from litgen.ops import reference, upcast_linear
-from litgen.ops.batch import AttentionMetadata, AttentionSpec, Forward, ForwardBatch, GatedDeltaSpec, MaxBatchShape
+from litgen.ops import guard, reference, upcast_linear
+from litgen.ops.backend import Backend, CachePool, ProcessGroup, RouterConfig, Runner, SamplingMetadata
+from litgen.ops.batch import AttentionSpec, Forward, ForwardBatch, GatedDeltaSpec, MaxBatchShape
 from litgen.ops.forking import kernel_setup_lock
+from litgen.ops.guard import NotRecordableError as NotRecordableError
 from litgen.ops.lora import StackedLoRA
 from litgen.ops.packed import Weight, like
-from litgen.ops.reference import RouterConfig, SamplingMetadata
 
-TUNED = {"cpu": "litgen.ops.cpu", "cuda": "litgen.ops.cuda"}  # by kind of device
-PLAIN_TENSORS = {Tensor, nn.Parameter}  # a subclass may do anything
+_PLAIN_TENSORS = {Tensor, nn.Parameter}  # a subclass may do anything
+
+
+def _import_cpu() -> Backend:
+    from litgen.ops import cpu
+
+    return cpu
+
+
+def _import_cuda() -> Backend:
+    from litgen.ops import cuda
+
+    return cuda
+
+
+# By device type. They are imported on first use, since Numba and Triton take a while.
+_TUNED_BACKENDS: dict[str, Callable[[], Backend]] = {"cpu": _import_cpu, "cuda": _import_cuda}
 
 
 @cache
-def _tuned(kind: str) -> Any:
+def _tuned_backend(device_type: str) -> Backend:
     try:
-        with kernel_setup_lock:
-            return importlib.import_module(TUNED[kind])  # on first use, since Numba and Triton take a while
+        with kernel_setup_lock, guard.unchecked():
+            return _TUNED_BACKENDS[device_type]()
     except ImportError as error:
-        warnings.warn(f"The {kind} kernels cannot be loaded ({error}), so slower PyTorch ones run.", stacklevel=2)
+        message = f"The {device_type} kernels cannot be loaded ({error}), so slower PyTorch ones run."
+        warnings.warn(message, stacklevel=2)
         return reference
 
 
@@ -35,124 +50,173 @@ def _is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
-def backend(activations: Sequence[Tensor | None], weights: Sequence[Tensor | None] = ()) -> Any:
-    """The module whose operations suit these tensors."""
+def _backend_for(activations: Sequence[Tensor], weights: Sequence[Tensor]) -> Backend:
+    tensors = [*activations, *weights]
+    device = tensors[0].device
+    if device.type not in _TUNED_BACKENDS:
+        return reference
+    if not all(type(tensor) in _PLAIN_TENSORS and tensor.device == device for tensor in tensors):
+        return reference
+    tuned = _tuned_backend(device.type)
+    return tuned if tuned.supports(activations, weights) else reference
+
+
+def get_backend(activations: Sequence[Tensor | None], weights: Sequence[Tensor | None] = ()) -> Backend:
+    """Choose the backend for these tensors. Only the reference can be differentiated or traced."""
     if torch.is_grad_enabled() or _is_traced():
         return reference
-    activations, weights = [t for t in activations if t is not None], [t for t in weights if t is not None]
-    tensors: list[Any] = [*activations, *weights]
-    device = tensors[0].device
-    if device.type not in TUNED or not all(type(t) in PLAIN_TENSORS and t.device == device for t in tensors):
-        return reference
-    tuned = _tuned(device.type)
-    return tuned if tuned is reference or tuned.supports(activations, weights) else reference
-
-
-class Runner(Protocol):
-    """Runs one stage's steps, from a recording where the backend has one."""
-
-    def __call__(self, x: Tensor, metadata: AttentionMetadata[np.ndarray], /) -> Tensor:
-        """Run a step. The result may have spare rows at its end, and the next call may overwrite it."""
-
-
-class NotRecordableError(Exception):
-    """A step does something that its recording would skip. The message is a sentence that says what."""
+    chosen = _backend_for([x for x in activations if x is not None], [w for w in weights if w is not None])
+    if guard.trusts_backends():
+        return cast(Backend, guard.UncheckedBackend(chosen))
+    return chosen
 
 
 def make_runner(forward: Forward, weights: Sequence[Tensor], example: Tensor, max_shape: MaxBatchShape) -> Runner:
-    """Prepare to run `forward` again and again. `example` is one row of its input, on the weights' device."""
-    return backend((), weights).Replay(forward, example, max_shape)
+    """Prepare to run `forward` again and again.
+
+    Args:
+        forward: A stage's step.
+        weights: The parameters that it reads, which decide the backend.
+        example: One row of its input, on the weights' device.
+        max_shape: The largest step that the runner will be given.
+
+    Raises:
+        NotRecordableError: `forward` does more than call `ops` and take views. On the CPU this function raises it,
+            and nothing has run. On a GPU a call of the runner does, and may have written part of its step to the cache.
+    """
+    return get_backend((), weights).make_runner(forward, example, max_shape)
 
 
 def replays_in_place(weights: Sequence[Tensor]) -> bool:
-    """Whether a step with these weights can be recorded with no stream or thread of its own."""
-    return weights[0].is_cpu and backend((), weights) is not reference
+    """Say whether a step with these weights can be recorded with no stream or thread of its own."""
+    return weights[0].is_cpu and get_backend((), weights) is not reference
 
 
 def embedding(table: Weight, ids: Tensor) -> Tensor:
-    return backend((), (like(table),)).embedding(table, ids)
+    """Look up rows of a table. A negative id is padding, and takes the first row."""
+    return get_backend((), (like(table),)).embedding(table, ids)
 
 
 def gather_rows(x: Tensor, batch: ForwardBatch) -> Tensor:
-    return backend((x,)).gather_rows(x, batch)
+    """Select the rows that need logits. The rest of the step must work on these alone."""
+    return get_backend((x,)).gather_rows(x, batch)
 
 
-def _widens(x: Tensor, weight: Weight) -> bool:
-    is_plain = type(weight) in PLAIN_TENSORS and not _is_traced() and not torch.is_autocast_enabled("cpu")
-    is_narrow = is_plain and x.is_cpu and (x.dtype.itemsize, weight.dtype.itemsize) == (4, 2)
-    return is_narrow and weight.shape.numel() >= upcast_linear.FEWEST_WEIGHTS
+def _needs_upcast(x: Tensor, weight: Weight) -> bool:
+    """Say whether autograd would keep a float32 copy of a large 16-bit matrix."""
+    if type(weight) not in _PLAIN_TENSORS or _is_traced() or torch.is_autocast_enabled("cpu"):
+        return False
+    is_narrower = x.is_cpu and x.dtype.itemsize == 4 and weight.dtype.itemsize == 2
+    return is_narrower and weight.shape.numel() >= upcast_linear.FEWEST_WEIGHTS
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-    if torch.is_grad_enabled() and _widens(x, weight):
+    """Compute `x @ weight.T + bias`, where the weight may be quantised."""
+    if torch.is_grad_enabled() and _needs_upcast(x, weight):
         out = upcast_linear.UpcastLinear.apply(x, weight, linear)
         return out if bias is None else out + bias
-    return backend((x,), (like(weight), bias)).linear(x, weight, bias)
+    return get_backend((x,), (like(weight), bias)).linear(x, weight, bias)
 
 
 def add(x: Tensor, y: Tensor) -> Tensor:
-    return backend((x, y)).add(x, y)
+    """Compute `x + y`."""
+    return get_backend((x, y)).add(x, y)
 
 
 def scale(x: Tensor, factor: Tensor | float) -> Tensor:
-    return backend((x, factor if isinstance(factor, Tensor) else None)).scale(x, factor)
+    """Multiply by a number, or by a `(..., 1)` tensor with one for each row."""
+    activations = (x, factor) if isinstance(factor, Tensor) else (x,)
+    return get_backend(activations).scale(x, factor)
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float) -> Tensor:
-    return backend((x,), (weight, bias)).norm(x, weight, bias, eps, centre, offset)
+    """Apply LayerNorm if `centre`, else RMSNorm, in at least float32. `offset` is added to the weight."""
+    return get_backend((x,), (weight, bias)).norm(x, weight, bias, eps, centre, offset)
 
 
 def add_norm(
     x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float
 ) -> tuple[Tensor, Tensor]:
-    """Return the norm of `x + residual`, and that sum."""
-    total = add(residual, x)
-    return norm(total, weight, bias, eps, centre, offset), total
+    """Return the norm of `x + residual`, and that sum. One kernel gives the same bits as `add` and then `norm`."""
+    return get_backend((x, residual), (weight, bias)).add_norm(x, residual, weight, bias, eps, centre, offset)
 
 
-def qk_norm(x: Tensor, first: Tensor, second: Tensor, firsts: int, seconds: int, eps: float, offset: float) -> Tensor:
-    return backend((x,), (first, second)).qk_norm(x, first, second, firsts, seconds, eps, offset)
+def qk_norm(
+    x: Tensor, q_weight: Tensor, k_weight: Tensor, num_q_heads: int, num_k_heads: int, eps: float, offset: float
+) -> Tensor:
+    """Apply RMSNorm to each query head and each key head of a fused QKV row. The heads after them are copied."""
+    backend = get_backend((x,), (q_weight, k_weight))
+    return backend.qk_norm(x, q_weight, k_weight, num_q_heads, num_k_heads, eps, offset)
 
 
 def activate(x: Tensor, kind: str, times: Tensor | None = None) -> Tensor:
-    return backend((x, times)).activate(x, kind, times)
+    """Apply the activation that `kind` names in `reference.ACTIVATIONS`, and multiply by `times` if it is given."""
+    return get_backend((x, times)).activate(x, kind, times)
 
 
-def attention(qkv: Tensor, batch: ForwardBatch, pool: tuple[Tensor, Tensor] | None, heads: AttentionSpec) -> Tensor:
-    return backend((qkv, *(pool or ()))).attention(qkv, batch, pool, heads)
+def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: AttentionSpec) -> Tensor:
+    """Rotate queries and keys, write keys and values to the pool, and attend causally. Padding gives zeros."""
+    return get_backend((qkv, *(pool or ()))).attention(qkv, batch, pool, spec)
 
 
 def gated_delta_rule(
     inputs: Sequence[Tensor],
     weights: Sequence[Tensor],
     batch: ForwardBatch,
-    pool: tuple[Tensor, Tensor] | None,
-    shape: GatedDeltaSpec,
+    pool: CachePool | None,
+    spec: GatedDeltaSpec,
 ) -> Tensor:
-    return backend(inputs, weights).gated_delta_rule(inputs, weights, batch, pool, shape)
+    """Apply a causal convolution with SiLU, then the gated delta rule. Padding gives zeros.
+
+    Args:
+        inputs: The outputs of `in_proj_qkv`, `in_proj_a` and `in_proj_b`.
+        weights: The convolution's weight, `A_log` and `dt_bias`.
+        batch: Says which state each sequence reads and writes.
+        pool: The states, or `None` to start every sequence afresh.
+        spec: The layer's shape.
+    """
+    return get_backend(inputs, weights).gated_delta_rule(inputs, weights, batch, pool, spec)
 
 
-def fused_moe(x: Tensor, logits: Tensor, matrices: Sequence[Any], choice: RouterConfig) -> Tensor:
-    return backend((x, logits), [like(matrix) for matrix in matrices]).fused_moe(x, logits, *matrices, choice)
+def fused_moe(x: Tensor, logits: Tensor, matrices: Sequence[Weight], router: RouterConfig) -> Tensor:
+    """Sum the gated MLPs that each token's router logits choose. Each matrix stacks the experts' rows."""
+    fc_1, fc_2, proj = matrices
+    backend = get_backend((x, logits), [like(matrix) for matrix in matrices])
+    return backend.fused_moe(x, logits, fc_1, fc_2, proj, router)
 
 
-def add_lora(out: Tensor, x: Tensor, updates: StackedLoRA, slots: Tensor | None) -> Tensor:
-    return backend((out, None if updates.looks_up else x)).add_lora(out, x, updates, slots)
+def add_lora(out: Tensor, x: Tensor, lora: StackedLoRA, lora_ids: Tensor | None) -> Tensor:
+    """Add each row's LoRA update to a layer's output, which may be changed. With no ids, every row has adapter 1."""
+    activations = (out,) if lora.looks_up else (out, x)  # an embedding's `x` is token ids
+    return get_backend(activations).add_lora(out, x, lora, lora_ids)
 
 
-def where_lora(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
-    return backend((out, other)).where_lora(out, other, slots, slot)
+def where_lora(out: Tensor, other: Tensor, lora_ids: Tensor, lora_id: int) -> Tensor:
+    """Take `other` in the rows of one adapter, and `out`, which may be changed, in the rest."""
+    return get_backend((out, other)).where_lora(out, other, lora_ids, lora_id)
 
 
-def all_reduce(x: Tensor, group: Any) -> Tensor:
-    return backend((x,)).all_reduce(x, group)
+def all_reduce(x: Tensor, group: ProcessGroup) -> Tensor:
+    """Sum `x` over a process group's ranks, in place."""
+    return get_backend((x,)).all_reduce(x, group)
 
 
-def sample(logits: Tensor, draws: Sequence[SamplingMetadata]) -> Tensor:
-    return backend((logits,)).sample(logits, draws)
+def sample(logits: Tensor, sampling: Sequence[SamplingMetadata]) -> Tensor:
+    """Pick a token for each row, or -1 where the logits are not numbers.
+
+    After the temperature, top-k, top-p and min-p each drop candidates in turn, keeping ties. The token is where
+    `uniform` falls in the survivors' cumulative distribution, in order of id.
+    """
+    return get_backend((logits,)).sample(logits, sampling)
 
 
 def with_rotary(batch: ForwardBatch, tables: Sequence[Tensor]) -> ForwardBatch:
     """Give a batch its tokens' rows of the rotary tables."""
     batch.set_rotary([embedding(table, batch.device_metadata.rope_indices) for table in tables])
     return batch
+
+
+def backend(activations, weights):  # type: ignore  # until the last callers have moved to `make_runner`
+    from types import SimpleNamespace
+
+    return SimpleNamespace(Replay=get_backend(activations, weights).make_runner)

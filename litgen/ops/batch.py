@@ -1,4 +1,4 @@
-"""Where the tokens of one step stand: in their sequences, and in the paged cache."""
+"""The metadata of one step: where each token stands in its sequence and in the paged cache."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,16 +16,18 @@ from litgen.ops.memory import zeros
 from litgen.ops.transfer import transfer, upload
 
 PAGE_SIZE = 32  # tokens
-MOST_KEY_SIZE, MOST_TAPS = 256, 8  # of a recurrence
-SPAN, READ, WRITE = range(3)  # the columns of `Layout.states`
+MOST_KEY_SIZE = 256  # the largest key head that the recurrent kernels take
+MOST_TAPS = 8  # and the longest convolution
+SPAN, READ, WRITE = range(3)  # the columns of `AttentionMetadata.states`
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 Shape = tuple[int, ...]
 Integers = Sequence[int] | np.ndarray
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
+def pages_for(num_tokens: int) -> int:
+    """Return how many pages hold this many tokens."""
+    return (num_tokens + PAGE_SIZE - 1) // PAGE_SIZE
 
 
 def page_shapes(num_kv_heads: int, head_size: int) -> tuple[Shape, Shape]:
@@ -34,18 +36,18 @@ def page_shapes(num_kv_heads: int, head_size: int) -> tuple[Shape, Shape]:
 
 
 def page_pool(
-    pages: int, heads: int, head_size: int, dtype: torch.dtype, device: torch.device
+    num_pages: int, num_kv_heads: int, head_size: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """Allocate keys and values for a call that has no cache."""
-    keys, values = page_shapes(heads, head_size)
-    return zeros((pages, *keys), dtype, device), zeros((pages, *values), dtype, device)
+    keys, values = page_shapes(num_kv_heads, head_size)
+    return zeros((num_pages, *keys), dtype, device), zeros((num_pages, *values), dtype, device)
 
 
 class AttentionSpec(NamedTuple):
     """How a block attends."""
 
-    queries: int
-    keys: int  # and values
+    queries: int  # query heads
+    keys: int  # KV heads
     scale: float
     window: int = 0  # a token sees this many keys, its own included; 0 sees all
     slopes: tuple[float, ...] = ()  # for each query head, what a key's score loses per token of distance
@@ -63,6 +65,7 @@ class GatedDeltaSpec(NamedTuple):
 
     @property
     def channels(self) -> int:
+        """The width of a token's queries, keys and values together, which the convolution covers."""
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
 
@@ -71,10 +74,10 @@ def state_shapes(spec: GatedDeltaSpec) -> tuple[Shape, Shape]:
     return (1, spec.taps, spec.channels), (spec.value_heads, spec.key_size, spec.value_size)
 
 
-def state_pool(slots: int, shape: GatedDeltaSpec, device: torch.device) -> tuple[Tensor, Tensor]:
+def state_pool(num_slots: int, spec: GatedDeltaSpec, device: torch.device) -> tuple[Tensor, Tensor]:
     """Allocate recurrent states for a call that has no cache."""
-    window, state = state_shapes(shape)
-    return zeros((slots, *window), torch.float32, device), zeros((slots, *state), torch.float32, device)
+    window, state = state_shapes(spec)
+    return zeros((num_slots, *window), torch.float32, device), zeros((num_slots, *state), torch.float32, device)
 
 
 class AttentionMetadata(NamedTuple, Generic[Array]):
@@ -101,7 +104,7 @@ def build_metadata(
     states: ArrayLike | None = None,
     lora_ids: ArrayLike | None = None,
 ) -> AttentionMetadata[np.ndarray]:
-    """Build it from lists or arrays. By default a row gets logits, turns by its position, and has no state or LoRA."""
+    """Build a step's metadata. By default a row gets logits, is rotated by its position, and has no state or LoRA."""
     num_tokens = len(positions)
 
     def array(values: ArrayLike | None, default: ArrayLike = ()) -> np.ndarray:
@@ -121,45 +124,56 @@ def build_metadata(
     )
 
 
-def pack(layout: AttentionMetadata[np.ndarray]) -> np.ndarray:
-    """One array, so that one copy takes it to a device. Each part starts on 16 bytes, as Triton would have it."""
-    starts = _starts(shapes_of(layout))
-    packed = np.zeros(starts[-1], np.int32)
-    for array, start in zip(layout, starts, strict=False):
+def pack(metadata: AttentionMetadata[np.ndarray]) -> np.ndarray:
+    """Join the metadata's arrays, so that one copy takes them to a device."""
+    offsets = _offsets(shapes_of(metadata))
+    packed = np.zeros(offsets[-1], np.int32)
+    for array, start in zip(metadata, offsets, strict=False):
         packed[start : start + array.size] = array.ravel()
     return packed
 
 
-def shapes_of(layout: AttentionMetadata[np.ndarray]) -> list[tuple[int, ...]]:
-    return [array.shape for array in layout]
+def shapes_of(metadata: AttentionMetadata[np.ndarray]) -> list[Shape]:
+    return [array.shape for array in metadata]
 
 
 def unpack(packed: Tensor, shapes: Sequence[Sequence[int]]) -> AttentionMetadata[Tensor]:
-    places = zip(shapes, _starts(shapes), strict=False)
-    return AttentionMetadata(*(packed[start : start + math.prod(shape)].view(*shape) for shape, start in places))
+    """Undo `pack`, as views of `packed`."""
+    views = []
+    for shape, start in zip(shapes, _offsets(shapes), strict=False):
+        views.append(packed[start : start + math.prod(shape)].view(*shape))
+    return AttentionMetadata(*views)
 
 
-def _starts(shapes: Sequence[Sequence[int]]) -> list[int]:
-    return list(accumulate((-(-math.prod(shape) // 4) * 4 for shape in shapes), initial=0))
+def _offsets(shapes: Sequence[Sequence[int]]) -> list[int]:
+    """Return where each packed array starts, and then the total size. Triton wants each aligned to 16 bytes."""
+    padded_sizes = [(math.prod(shape) + 3) // 4 * 4 for shape in shapes]
+    return list(accumulate(padded_sizes, initial=0))
 
 
 class Span(NamedTuple):
     """The tokens of one sequence in a step."""
 
-    table: int
+    table: int  # where its page table begins
     rows: np.ndarray
     start: int  # the position of the first
 
 
-def spans_of(layout: AttentionMetadata[np.ndarray]) -> list[Span]:
-    live = np.flatnonzero(layout.positions >= 0)
-    runs = np.split(live, np.flatnonzero(np.diff(layout.page_table_offsets[live])) + 1) if len(live) else []
-    return [Span(int(layout.page_table_offsets[rows[0]]), rows, int(layout.positions[rows[0]])) for rows in runs]
+def spans_of(metadata: AttentionMetadata[np.ndarray]) -> list[Span]:
+    """Group a step's rows by sequence, leaving out the padding."""
+    live_rows = np.flatnonzero(metadata.positions >= 0)
+    if not len(live_rows):
+        return []
+    boundaries = np.flatnonzero(np.diff(metadata.page_table_offsets[live_rows])) + 1
+    return [
+        Span(table=int(metadata.page_table_offsets[rows[0]]), rows=rows, start=int(metadata.positions[rows[0]]))
+        for rows in np.split(live_rows, boundaries)
+    ]
 
 
 @dataclass
 class ForwardBatch:
-    """A layout as one device needs it."""
+    """What the layers on one device need to know about a step, besides its hidden states."""
 
     metadata: AttentionMetadata[np.ndarray]
     device_metadata: AttentionMetadata[Tensor]  # the same, on the device
@@ -167,39 +181,47 @@ class ForwardBatch:
     sin: Tensor = None  # type: ignore[assignment]
     local: "ForwardBatch | None" = None  # the same with the rotary rows of sliding blocks, if they have their own
     use_cache: bool = True  # if not, every sequence starts at 0 and the blocks' caches stay untouched
-    has_lora: bool = False  # whether the layout's adapters are applied
+    has_lora: bool = False  # whether the metadata's adapters are applied
     derived: dict[object, object] = field(default_factory=dict, repr=False)  # what one block works out for all
 
     @classmethod
     def on(
-        cls, device: torch.device, layout: AttentionMetadata[np.ndarray], *, use_cache: bool = True
+        cls, device: torch.device, metadata: AttentionMetadata[np.ndarray], *, use_cache: bool = True
     ) -> "ForwardBatch":
-        return cls(layout, unpack(upload(pack(layout), device), shapes_of(layout)), use_cache=use_cache)
+        """Upload a step's metadata to a device."""
+        device_metadata = unpack(upload(pack(metadata), device), shapes_of(metadata))
+        return cls(metadata, device_metadata, use_cache=use_cache)
 
     def to(self, device: torch.device) -> "ForwardBatch":
+        """Return this batch on another device, copying it there only once."""
         if device == self.cos.device:
             return self
-        if not isinstance(copy := self.derived.get(device), ForwardBatch):
-            copy = self.derived[device] = ForwardBatch.on(device, self.metadata, use_cache=self.use_cache)
-            copy.has_lora = self.has_lora
-            rows = [self.cos, self.sin, *([self.local.cos, self.local.sin] if self.local else [])]
-            copy.set_rotary([transfer(tensor, device) for tensor in rows])
+        cached = self.derived.get(device)
+        if isinstance(cached, ForwardBatch):
+            return cached
+        rotary = [self.cos, self.sin]
+        if self.local is not None:
+            rotary += [self.local.cos, self.local.sin]
+        copy = ForwardBatch.on(device, self.metadata, use_cache=self.use_cache)
+        copy.has_lora = self.has_lora
+        copy.set_rotary([transfer(tensor, device) for tensor in rotary])
+        self.derived[device] = copy
         return copy
 
     def set_rotary(self, rows: Sequence[Tensor]) -> None:
+        """Take the tokens' cosines and sines, followed by those of sliding blocks if they have their own."""
         self.cos, self.sin, *local = rows
         if local:
-            self.local = ForwardBatch(self.metadata, self.device_metadata, local[0], local[1], use_cache=self.use_cache)
+            cos, sin = local
+            self.local = ForwardBatch(self.metadata, self.device_metadata, cos, sin, use_cache=self.use_cache)
 
     def lora_ids(self, *, logits_only: bool = False) -> Tensor | None:
-        """The adapter of each row, or of each that is kept."""
-        return (
-            None
-            if not self.has_lora
-            else self.device_metadata.logits_lora_ids
-            if logits_only
-            else self.device_metadata.lora_ids
-        )
+        """Return the adapter of each row, or of each row that needs logits. `None` means that no row has one."""
+        if not self.has_lora:
+            return None
+        if logits_only:
+            return self.device_metadata.logits_lora_ids
+        return self.device_metadata.lora_ids
 
     @cached_property
     def spans(self) -> list[Span]:
@@ -217,5 +239,6 @@ class MaxBatchShape(NamedTuple):
     num_cache_groups: int = 1
 
     def blank(self) -> AttentionMetadata[np.ndarray]:
+        """Return metadata of this size, to serve as a runner's fixed buffers."""
         rows = np.zeros(self.num_tokens)
         return build_metadata(rows, rows, np.zeros((self.num_page_entries, self.num_cache_groups)))

@@ -1,7 +1,7 @@
 """The low-rank updates that several adapters make to one matrix, stacked so that one call serves any mix of them."""
 
 from collections.abc import Mapping
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -11,35 +11,62 @@ from litgen.ops.transfer import transfer
 
 
 class LoRAWeights(NamedTuple):
-    """It adds `(x @ down.T) @ up` to the output. For an embedding, `x` is the one-hot token."""
+    """One adapter's update to one layer, `(x @ down.T) @ up`. For an embedding, `x` is the one-hot token."""
 
     down: Tensor  # (rank, inputs)
     up: Tensor  # (rank, outputs), scaled
 
 
+def _output_ranges(up: Tensor) -> Tensor:
+    """Return the start and end of the non-zero columns in each row, as `(rows, 2)` int32."""
+    is_nonzero = (up != 0).byte()
+    start = is_nonzero.argmax(1)
+    end = up.shape[1] - is_nonzero.flip(1).argmax(1)
+    return torch.stack([start, end], 1).int()
+
+
 class StackedLoRA(nn.Module):
-    down: Tensor  # (ranks, inputs); transposed for an embedding, which looks rows up
-    up: Tensor  # (ranks, outputs)
-    starts: Tensor  # (slots + 1,) where each slot's ranks begin. Slot 0 is the base model, and has none
-    reach: Tensor  # (ranks, 2) the outputs that a rank changes, which in a fused matrix are one part's
+    """The updates of all adapters to one layer, concatenated along the rank.
+
+    Args:
+        updates: The adapters that change this layer, by LoRA id. Id 0 is the base model, and has none.
+        slots: How many LoRA ids there are.
+        like: Has the dtype and device to take.
+        looks_up: Whether the layer is an embedding.
+        persistent: Whether the buffers are in the state dict.
+    """
+
+    down: Tensor  # (total rank, inputs); transposed for an embedding, which looks rows up
+    up: Tensor  # (total rank, outputs)
+    starts: Tensor  # (slots + 1,) where each id's ranks begin
+    reach: Tensor  # (total rank, 2) the range of outputs that a rank changes, which in a fused matrix is one part's
 
     def __init__(
         self, updates: Mapping[int, LoRAWeights], slots: int, like: Tensor, *, looks_up: bool, persistent: bool = False
     ) -> None:
-        """`like` has the dtype and device to take."""
         super().__init__()
-        ranks = [len(updates[slot].up) if slot in updates else 0 for slot in range(slots)]
-        self.looks_up, self.most_ranks, self._starts = looks_up, max(ranks), list(accumulate(ranks, initial=0))
-        down, up = (
-            torch.cat([transfer(updates[slot][which], like.device).to(like.dtype) for slot in sorted(updates)])
-            for which in (0, 1)
-        )
-        changed = (up != 0).byte()
-        reach = torch.stack([changed.argmax(1), up.shape[1] - changed.flip(1).argmax(1)], 1).int()
-        starts = torch.tensor(self._starts, dtype=torch.int32, device=like.device)
-        for name, tensor in {"down": down.T if looks_up else down, "up": up, "starts": starts, "reach": reach}.items():
+        ranks = [len(updates[lora_id].up) if lora_id in updates else 0 for lora_id in range(slots)]
+        self.looks_up = looks_up
+        self.max_rank = max(ranks)
+        self._starts = list(accumulate(ranks, initial=0))
+
+        in_order = [updates[lora_id] for lora_id in sorted(updates)]
+        down = torch.cat([transfer(update.down, like.device).to(like.dtype) for update in in_order])
+        up = torch.cat([transfer(update.up, like.device).to(like.dtype) for update in in_order])
+        buffers = {
+            "down": down.T if looks_up else down,
+            "up": up,
+            "starts": torch.tensor(self._starts, dtype=torch.int32, device=like.device),
+            "reach": _output_ranges(up),
+        }
+        for name, tensor in buffers.items():
             self.register_buffer(name, tensor.contiguous(), persistent=persistent)
 
     def updates(self) -> dict[int, LoRAWeights]:
-        down, spans = self.down.T if self.looks_up else self.down, enumerate(map(slice, self._starts, self._starts[1:]))
-        return {slot: LoRAWeights(down[span], self.up[span]) for slot, span in spans if span.start < span.stop}
+        """Return each adapter's update, as views of the stack."""
+        down = self.down.T if self.looks_up else self.down
+        return {
+            lora_id: LoRAWeights(down[start:end], self.up[start:end])
+            for lora_id, (start, end) in enumerate(pairwise(self._starts))
+            if start < end
+        }

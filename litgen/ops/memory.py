@@ -24,12 +24,12 @@ _NUM_SERVICE_THREADS = 4
 
 
 def compute_dtype(device: torch.device, weights: torch.dtype) -> torch.dtype:
-    """The dtype of activations and caches beside such weights. CPUs widen 16-bit weights as they read them."""
+    """Return the dtype of activations and caches for such weights. CPUs upcast 16-bit weights as they read them."""
     return torch.promote_types(weights, torch.float32) if device.type == "cpu" else weights
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *, dense: bool = False) -> Tensor:
-    """Zeros that, on the CPU, take memory only where they are written and give it back when dropped.
+    """Allocate zeros that, on the CPU, take memory only where they are written and give it back when dropped.
 
     `dense` says that all of it will be written, so huge pages waste nothing; they make reading weights faster.
     """
@@ -64,21 +64,23 @@ def free_address_space() -> int | None:
 
 
 def free_memory(device: torch.device) -> int:
-    """Bytes that can still be allocated. Devices other than CUDA's draw on the host's memory."""
+    """Return the bytes that can still be allocated. Devices other than CUDA's draw on the host's memory."""
     if device.type != "cuda":
         return min(size for size in (free_host_memory(), free_address_space()) if size is not None)
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free_in_driver, _ = torch.cuda.mem_get_info(device)
+    free_in_allocator = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return free_in_driver + free_in_allocator
 
 
 def peak_memory(devices: Iterable[torch.device]) -> dict[str, int]:
-    """The most bytes held so far on each GPU among these, and by the process on the host."""
+    """Return the most bytes held so far on each GPU among these, and by the process on the host."""
     peaks = {str(device): torch.cuda.max_memory_allocated(device) for device in devices if device.type == "cuda"}
     unit = 1 if sys.platform == "darwin" else 1024
     return peaks | {"cpu": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch's allocator has a class for it. The driver, cuBLAS and Triton have only their words."""
+    """Recognise a device running out of memory, which the driver, cuBLAS and Triton report only in words."""
     words = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)
 
@@ -89,27 +91,28 @@ def _is_out_of_host_memory(error: Exception) -> bool:
 
 
 @contextlib.contextmanager
-def memory_errors(cure: str) -> Iterator[None]:
+def memory_errors(hint: str) -> Iterator[None]:
+    """Turn running out of host or device memory into a `LitgenError` that ends with `hint`."""
     try:
         yield
     except (RuntimeError, OSError, MemoryError) as error:
         if _is_out_of_host_memory(error):
-            raise LitgenError(f"The host ran out of memory, or of address space under ulimit -v. {cure}") from None
+            raise LitgenError(f"The host ran out of memory, or of address space under ulimit -v. {hint}") from None
         if not is_out_of_memory(error):
             raise
         summary = ". ".join(str(error).partition("\n")[0].split(". ")[:3]).rstrip(".")
-        raise LitgenError(f"{summary}. {cure}") from None
+        raise LitgenError(f"{summary}. {hint}") from None
 
 
 @contextlib.contextmanager
 def no_grad_no_autocast() -> Iterator[None]:
-    """Shut out the caller's gradients and autocast."""
+    """Turn off gradients and autocast, whatever the caller has set."""
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         yield
 
 
 @contextlib.contextmanager
-def writing_weights(cure: str = "Lower max_memory for that device, or quantize.") -> Iterator[None]:
-    """Weights made in a caller's inference mode could never be differentiated or updated."""
-    with torch.inference_mode(False), no_grad_no_autocast(), memory_errors(cure):
+def writing_weights(hint: str = "Lower max_memory for that device, or quantize.") -> Iterator[None]:
+    """Create or change weights outside inference mode, in which they could never be differentiated or updated."""
+    with torch.inference_mode(False), no_grad_no_autocast(), memory_errors(hint):
         yield

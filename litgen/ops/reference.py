@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from litgen.ops.backend import CachePool, ProcessGroup, RouterConfig, Runner, SamplingMetadata
 from litgen.ops.batch import (
     PAGE_SIZE,
     READ,
@@ -40,44 +40,47 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class SamplingMetadata(NamedTuple):
-    """How to pick a token from one row of logits."""
-
-    temperature: float  # 0 takes the likeliest
-    top_k: int  # 0 keeps all
-    top_p: float
-    min_p: float
-    uniform: float  # in [0, 1)
+def supports(activations: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
+    return True
 
 
-class RouterConfig(NamedTuple):
-    """How tokens go through a mixture of experts."""
+class EagerRunner:
+    """Calls `forward` for every step, and records nothing."""
 
-    chosen: int  # experts for each token
-    normalise: bool  # their weights add up to one
-    activation: str
+    def __init__(self, forward: Forward) -> None:
+        self._forward = forward
+
+    def __call__(self, x: Tensor, metadata: AttentionMetadata[np.ndarray]) -> Tensor:
+        return self._forward(x, ForwardBatch.on(x.device, metadata))
+
+
+def make_runner(forward: Forward, example: Tensor, max_shape: MaxBatchShape) -> Runner:
+    return EagerRunner(forward)
 
 
 def embedding(table: Weight, ids: Tensor) -> Tensor:
-    """Rows of the table. A negative id is padding, and takes the first."""
     ids = ids.clamp(min=0)
     rows = table.rows(ids.long()) if isinstance(table, Packed) else F.embedding(ids, table)
     return rows.to(compute_dtype(table.device, table.dtype))
 
 
 def gather_rows(x: Tensor, batch: ForwardBatch) -> Tensor:
-    """The rows that need logits. The rest of the step works on these alone."""
     return F.embedding(batch.device_metadata.logits_indices, x)
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     dtype = compute_dtype(weight.device, weight.dtype)
-    x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    x = x.to(dtype)
+    if bias is not None:
+        bias = bias.to(dtype)
     if not isinstance(weight, Packed):
         return F.linear(x, weight.to(dtype), bias)
-    x = x if weight.order is None else x.index_select(-1, weight.order)
-    slabs = torch.arange(len(weight), device=x.device).split(max(DEQUANT_CHUNK // 16 // weight.shape[-1], 1))
-    out = torch.cat([F.linear(x, weight.rows(rows).to(dtype)) for rows in slabs], -1)
+
+    if weight.order is not None:
+        x = x.index_select(-1, weight.order)
+    rows_per_chunk = max(DEQUANT_CHUNK // 16 // weight.shape[-1], 1)
+    chunks = torch.arange(len(weight), device=x.device).split(rows_per_chunk)
+    out = torch.cat([F.linear(x, weight.rows(rows).to(dtype)) for rows in chunks], -1)
     return out if bias is None else out + bias
 
 
@@ -86,26 +89,39 @@ def add(x: Tensor, y: Tensor) -> Tensor:
 
 
 def scale(x: Tensor, factor: Tensor | float) -> Tensor:
-    """By a number, or by one for each row."""
     return x * factor
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float) -> Tensor:
-    """Layer norm if `centre`, else RMS norm; in at least float32. `offset` is added to the weight."""
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    gain, shape = weight.to(wide.dtype) + offset if offset else weight.to(wide.dtype), x.shape[-1:]
-    wide = F.layer_norm(wide, shape, gain, None, eps) if centre else F.rms_norm(wide, shape, gain, eps)
-    return (wide if bias is None else wide + bias).to(x.dtype)
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    weight = weight.to(dtype)
+    if offset:
+        weight = weight + offset
+    if centre:
+        out = F.layer_norm(x.to(dtype), x.shape[-1:], weight, eps=eps)
+    else:
+        out = F.rms_norm(x.to(dtype), x.shape[-1:], weight, eps=eps)
+    if bias is not None:
+        out = out + bias
+    return out.to(x.dtype)
 
 
-def qk_norm(x: Tensor, first: Tensor, second: Tensor, firsts: int, seconds: int, eps: float, offset: float) -> Tensor:
-    """An RMS norm of each of a row's first heads by one weight, and of the next by another. The rest are left."""
-    heads = x.unflatten(-1, (-1, len(first)))
-    *normed, rest = heads.split([firsts, seconds, heads.shape[-2] - firsts - seconds], -2)
-    normed = [
-        norm(part, weight, None, eps, False, offset) for part, weight in zip(normed, (first, second), strict=True)
-    ]
-    return torch.cat([*normed, rest], -2).flatten(-2)
+def add_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float
+) -> tuple[Tensor, Tensor]:
+    total = residual + x
+    return norm(total, weight, bias, eps, centre, offset), total
+
+
+def qk_norm(
+    x: Tensor, q_weight: Tensor, k_weight: Tensor, num_q_heads: int, num_k_heads: int, eps: float, offset: float
+) -> Tensor:
+    heads = x.unflatten(-1, (-1, len(q_weight)))  # (..., all heads, head size)
+    num_v_heads = heads.shape[-2] - num_q_heads - num_k_heads
+    q, k, v = heads.split([num_q_heads, num_k_heads, num_v_heads], -2)
+    q = norm(q, q_weight, bias=None, eps=eps, centre=False, offset=offset)
+    k = norm(k, k_weight, bias=None, eps=eps, centre=False, offset=offset)
+    return torch.cat([q, k, v], -2).flatten(-2)
 
 
 def activate(x: Tensor, kind: str, times: Tensor | None) -> Tensor:
@@ -113,36 +129,60 @@ def activate(x: Tensor, kind: str, times: Tensor | None) -> Tensor:
     return activated if times is None else activated * times
 
 
-def _rotate(x: Tensor, batch: ForwardBatch) -> Tensor:
-    cos, sin, pairs = batch.cos[:, None], batch.sin[:, None], batch.cos.shape[-1]
-    first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
-    return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype), rest], -1)
+def _apply_rope(x: Tensor, batch: ForwardBatch) -> Tensor:
+    cos = batch.cos[:, None]  # (N, 1, rotary pairs)
+    sin = batch.sin[:, None]
+    num_pairs = cos.shape[-1]
+    x1, x2, unrotated = x.split([num_pairs, num_pairs, x.shape[-1] - 2 * num_pairs], -1)
+    rotated_1 = (x1 * cos - x2 * sin).to(x.dtype)
+    rotated_2 = (x2 * cos + x1 * sin).to(x.dtype)
+    return torch.cat([rotated_1, rotated_2, unrotated], -1)
 
 
-def _cached(pool: tuple[Tensor, Tensor], pages: np.ndarray, first: int, end: int) -> tuple[Tensor, Tensor]:
-    """A sequence's keys and values from position `first` to `end`, each `(heads, T, head size)`."""
-    held = upload(pages[first // PAGE_SIZE : pages_for(end)].astype(np.int64), pool[0].device)
-    wanted = slice(first % PAGE_SIZE, first % PAGE_SIZE + end - first)
-    keys, values = pool[0][held].permute(1, 0, 3, 2), pool[1][held].transpose(0, 1)
-    return keys.flatten(1, 2)[:, wanted], values.flatten(1, 2)[:, wanted]
+def _read_kv(pool: CachePool, page_table: np.ndarray, positions: range) -> tuple[Tensor, Tensor]:
+    """Read a sequence's cached keys and values, each as `(KV heads, T, head size)`."""
+    key_pool, value_pool = pool
+    pages = page_table[positions.start // PAGE_SIZE : pages_for(positions.stop)]
+    page_ids = upload(pages.astype(np.int64), key_pool.device)
+    keys = key_pool[page_ids].permute(1, 0, 3, 2).flatten(1, 2)
+    values = value_pool[page_ids].transpose(0, 1).flatten(1, 2)
+    start = positions.start % PAGE_SIZE
+    end = start + len(positions)
+    return keys[:, start:end], values[:, start:end]
 
 
-def _bias(q: Tensor, keys: int, heads: AttentionSpec) -> Tensor:
-    """What is added to the scores of the last queries of a sequence."""
-    places = torch.arange(keys, device=q.device)
-    distance = places[-q.shape[1] :, None] - places
-    bias = -constant(heads.slopes or (0.0,), q.device)[:, None, None] * distance
-    return bias.masked_fill((distance < 0) | (distance >= (heads.window or keys)), -torch.inf).to(q.dtype)
+def _write_kv(pool: CachePool, page_table: np.ndarray, span: Span, keys: Tensor, values: Tensor) -> None:
+    key_pool, value_pool = pool
+    entries, offsets = np.divmod(np.arange(len(span.rows)) + span.start, PAGE_SIZE)
+    page, offset = upload(np.stack([page_table[entries], offsets]), keys.device)
+    key_pool[page, :, :, offset] = keys.detach().to(key_pool.dtype)
+    value_pool[page, :, offset] = values.detach().to(value_pool.dtype)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, heads: AttentionSpec) -> Tensor:
-    is_plain = not heads.slopes and k.shape[1] <= (heads.window or k.shape[1])
-    is_whole = q.shape[1] == k.shape[1]  # `is_causal` aligns the queries with the first key
-    mask = None if is_plain and (is_whole or q.shape[1] == 1) else _bias(q, k.shape[1], heads)[None]
-    k, v = (tensor.repeat_interleave(heads.queries // heads.keys, 0)[None] for tensor in (k, v))
+def _attention_bias(q: Tensor, num_keys: int, spec: AttentionSpec) -> Tensor:
+    """Build the causal mask, sliding window and ALiBi bias for the last queries of a sequence."""
+    positions = torch.arange(num_keys, device=q.device)
+    distance = positions[-q.shape[1] :, None] - positions  # (queries, keys)
+    slopes = constant(spec.slopes or (0.0,), q.device)
+    bias = -slopes[:, None, None] * distance
+    is_hidden = (distance < 0) | (distance >= (spec.window or num_keys))
+    return bias.masked_fill(is_hidden, -torch.inf).to(q.dtype)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+    num_queries = q.shape[1]
+    num_keys = k.shape[1]
+    exceeds_window = 0 < spec.window < num_keys
+    # SDPA's `is_causal` aligns the queries with the first key, which is wrong after a cached prefix.
+    has_offset = 1 < num_queries < num_keys
+    mask = None
+    if spec.slopes or exceeds_window or has_offset:
+        mask = _attention_bias(q, num_keys, spec)[None]
+    is_causal = mask is None and num_queries == num_keys
+    k = k.repeat_interleave(spec.queries // spec.keys, 0)
+    v = v.repeat_interleave(spec.queries // spec.keys, 0)
     with sdpa_kernel(_ATTENTION_BACKENDS):
-        causal = mask is None and is_whole
-        return F.scaled_dot_product_attention(q[None], k, v, mask, is_causal=causal, scale=heads.scale)[0]
+        return F.scaled_dot_product_attention(q[None], k[None], v[None], mask, is_causal=is_causal, scale=spec.scale)[0]
 
 
 def _is_finite(x: Tensor) -> Tensor:
@@ -150,20 +190,13 @@ def _is_finite(x: Tensor) -> Tensor:
     return x.isfinite().all(-1, keepdim=True)
 
 
-def _write(pool: tuple[Tensor, Tensor], pages: np.ndarray, span: Span, keys: Tensor, values: Tensor) -> None:
-    columns, places = np.divmod(np.arange(len(span.rows)) + span.start, PAGE_SIZE)
-    page, place = upload(np.stack([pages[columns], places]), keys.device)
-    pool[0][page, :, :, place] = keys.detach().to(pool[0].dtype)
-    pool[1][page, :, place] = values.detach().to(pool[1].dtype)
-
-
-def attention(qkv: Tensor, batch: ForwardBatch, pool: tuple[Tensor, Tensor] | None, heads: AttentionSpec) -> Tensor:
-    """Rotate queries and keys, write keys and values to the pool, and attend causally. Padding gives zeros."""
-    flat = qkv.reshape(len(batch.cos), heads.queries + 2 * heads.keys, -1)  # (N, all heads, head size)
-    queries, keys = _rotate(flat[:, : -heads.keys], batch).split([heads.queries, heads.keys], 1)
-    values, out = flat[:, -heads.keys :], torch.zeros_like(queries)
+def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: AttentionSpec) -> Tensor:
+    heads = qkv.reshape(len(batch.cos), spec.queries + 2 * spec.keys, -1)  # (N, all heads, head size)
+    queries, keys = _apply_rope(heads[:, : -spec.keys], batch).split([spec.queries, spec.keys], 1)
+    values = heads[:, -spec.keys :]
+    out = torch.zeros_like(queries)
     for span in batch.spans:
-        rows, pages = upload(span.rows, qkv.device), batch.metadata.page_tables[span.table :, heads.group]
+        rows = upload(span.rows, qkv.device)
         q, k, v = (tensor[rows].transpose(0, 1) for tensor in (queries, keys, values))  # (heads, T, head size)
         # SDPA gives zeros for a query whose scores are all NaN, and lets a masked NaN spoil earlier tokens, whose pages
         # other requests may share. So it gets finite keys and values, and the NaN is put back where it belongs.
@@ -172,126 +205,138 @@ def attention(qkv: Tensor, batch: ForwardBatch, pool: tuple[Tensor, Tensor] | No
         v = v.where(is_kv_finite, 0)
         sees_only_finite = (~is_kv_finite).any(0).cumsum(0) == 0  # (T, 1)
         if pool is not None:
-            _write(pool, pages, span, keys[rows], values[rows])  # a later span may share these pages
-            first = max(0, span.start - heads.window + 1) if heads.window else 0
-            if first < span.start:
-                old_k, old_v = _cached(pool, pages, first, span.start)
-                k, v = torch.cat([old_k.to(k.dtype), k], 1), torch.cat([old_v.to(v.dtype), v], 1)
-        attended = _attend(q, k, v, heads).where(_is_finite(q) & sees_only_finite, torch.nan)
+            page_table = batch.metadata.page_tables[span.table :, spec.group]
+            _write_kv(pool, page_table, span, keys[rows], values[rows])  # a later span may share these pages
+            first_visible = max(0, span.start - spec.window + 1) if spec.window else 0
+            if first_visible < span.start:
+                cached_k, cached_v = _read_kv(pool, page_table, range(first_visible, span.start))
+                k = torch.cat([cached_k.to(k.dtype), k], 1)
+                v = torch.cat([cached_v.to(v.dtype), v], 1)
+        attended = _attend(q, k, v, spec).where(_is_finite(q) & sees_only_finite, torch.nan)
         out[rows] = attended.transpose(0, 1).to(out.dtype)
     return out.reshape(*qkv.shape[:-1], -1)
+
+
+def _split_recurrent_qkv(qkv: Tensor, spec: GatedDeltaSpec) -> tuple[Tensor, Tensor, Tensor]:
+    """Split a token's row into unit queries and keys, `(heads, key size, 1)`, and values, `(heads, value size)`."""
+    qk_width = 2 * spec.key_heads * spec.key_size
+    qk = qkv[:qk_width].view(2, spec.key_heads, -1, 1)
+    qk = qk.repeat_interleave(spec.value_heads // spec.key_heads, 1)
+    query, key = qk * torch.rsqrt(qk.square().sum(2, keepdim=True) + 1e-6)
+    return query, key, qkv[qk_width:].view(spec.value_heads, -1)
 
 
 def gated_delta_rule(
     inputs: Sequence[Tensor],
     weights: Sequence[Tensor],
     batch: ForwardBatch,
-    pool: tuple[Tensor, Tensor] | None,
-    shape: GatedDeltaSpec,
+    pool: CachePool | None,
+    spec: GatedDeltaSpec,
 ) -> Tensor:
-    """A causal convolution with SiLU, then the gated delta rule. Padding gives zeros."""
-    x, forget, learn = (tensor.flatten(0, -2).float() for tensor in inputs)
-    conv, log_rate, forget_bias = (weight.float() for weight in weights)
-    decays, rates = torch.exp(-log_rate.exp() * F.softplus(forget + forget_bias)), learn.sigmoid()  # (N, heads)
-    keys, ratio = shape.key_heads * shape.key_size, shape.value_heads // shape.key_heads
-    out = [x.new_zeros(shape.value_heads, shape.value_size)] * len(x)
+    qkv, a, b = (tensor.flatten(0, -2).float() for tensor in inputs)
+    conv, a_log, dt_bias = (weight.float() for weight in weights)
+    decay = torch.exp(-a_log.exp() * F.softplus(a + dt_bias))  # (N, heads)
+    beta = b.sigmoid()  # (N, heads)
+    out = [qkv.new_zeros(spec.value_heads, spec.value_size)] * len(qkv)
     for span in batch.spans:
-        window, state = torch.zeros_like(conv), x.new_zeros(shape.value_heads, shape.key_size, shape.value_size)
-        if pool is not None and (slot := int(batch.metadata.states[span.rows[0], READ])) >= 0:
-            window, state = pool[0][slot, 0].roll(-span.start, 0), pool[1][slot].clone()
+        read_slot = int(batch.metadata.states[span.rows[0], READ])
+        if pool is not None and read_slot >= 0:
+            window = pool[0][read_slot, 0].roll(-span.start, 0)
+            state = pool[1][read_slot].clone()
+        else:
+            window = torch.zeros_like(conv)
+            state = qkv.new_zeros(spec.value_heads, spec.key_size, spec.value_size)
+
         for position, row in enumerate(span.rows.tolist(), span.start):
-            window = torch.cat([window[1:], x[row : row + 1]])  # the oldest first
-            mixed = F.silu((window * conv).sum(0))
-            pair = mixed[: 2 * keys].view(2, shape.key_heads, -1, 1).repeat_interleave(ratio, 1)
-            query, key = pair * torch.rsqrt(pair.square().sum(2, keepdim=True) + 1e-6)  # (heads, key size, 1)
-            state = state * decays[row, :, None, None]
-            error = mixed[2 * keys :].view(shape.value_heads, -1) - (state * key).sum(1)
-            state = state + key * (error * rates[row, :, None])[:, None]
-            out[row] = (state * query).sum(1) / shape.key_size**0.5
-            if pool is not None and (slot := int(batch.metadata.states[row, WRITE])) >= 0:
-                pool[0][slot, 0], pool[1][slot] = window.detach().roll(position + 1, 0), state.detach()
+            window = torch.cat([window[1:], qkv[row : row + 1]])  # the oldest first
+            query, key, value = _split_recurrent_qkv(F.silu((window * conv).sum(0)), spec)
+            state = state * decay[row, :, None, None]
+            delta = value - (state * key).sum(1)
+            state = state + key * (delta * beta[row, :, None])[:, None]
+            out[row] = (state * query).sum(1) / spec.key_size**0.5
+
+            write_slot = int(batch.metadata.states[row, WRITE])
+            if pool is not None and write_slot >= 0:
+                pool[0][write_slot, 0] = window.detach().roll(position + 1, 0)
+                pool[1][write_slot] = state.detach()
     return torch.stack(out).view(*inputs[0].shape[:-1], -1).to(inputs[0].dtype)
 
 
-def route(logits: Tensor, choice: RouterConfig) -> tuple[Tensor, Tensor]:
-    """Each token's experts and their weights, both `(N, chosen)`."""
-    weights, chosen = logits.flatten(0, -2).float().softmax(-1).topk(choice.chosen)
-    return chosen, weights / weights.sum(-1, keepdim=True) if choice.normalise else weights
+def route(logits: Tensor, router: RouterConfig) -> tuple[Tensor, Tensor]:
+    """Return each token's experts and their weights, both `(N, experts for each token)`."""
+    weights, expert_ids = logits.flatten(0, -2).float().softmax(-1).topk(router.chosen)
+    if router.normalise:
+        weights = weights / weights.sum(-1, keepdim=True)
+    return expert_ids, weights
 
 
-def fused_moe(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, choice: RouterConfig) -> Tensor:
-    """The weighted sum of the gated MLPs that each token's logits choose."""
-
-    def product(rows: Tensor, matrix: Weight, expert: int) -> Tensor:
-        size = len(matrix) // logits.shape[-1]
-        if isinstance(matrix, Packed) and (order := matrix.order_of(expert)) is not None:
+def fused_moe(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, router: RouterConfig) -> Tensor:
+    def expert_linear(rows: Tensor, stacked: Weight, expert: int) -> Tensor:
+        order = stacked.order_of(expert) if isinstance(stacked, Packed) else None
+        if order is not None:
             rows = rows.index_select(-1, order)
-        return F.linear(rows, embedding(matrix, torch.arange(expert * size, (expert + 1) * size, device=x.device)))
+        size = len(stacked) // logits.shape[-1]
+        weight = embedding(stacked, torch.arange(expert * size, (expert + 1) * size, device=x.device))
+        return F.linear(rows, weight)
 
-    (chosen, weights), flat = route(logits, choice), x.flatten(0, -2).to(compute_dtype(x.device, proj.dtype))
-    out, on_host = torch.zeros_like(flat, dtype=weights.dtype), chosen.cpu().numpy()
-    for expert in np.unique(on_host).tolist():
-        tokens, ranks = upload(np.stack(np.nonzero(on_host == expert)), x.device)
-        hidden = activate(product(flat[tokens], fc_1, expert), choice.activation, product(flat[tokens], fc_2, expert))
-        out = out.index_add(0, tokens, product(hidden, proj, expert) * weights[tokens, ranks, None])
+    expert_ids, weights = route(logits, router)
+    host_ids = expert_ids.cpu().numpy()
+    flat = x.flatten(0, -2).to(compute_dtype(x.device, proj.dtype))
+    out = torch.zeros_like(flat, dtype=weights.dtype)
+    for expert in np.unique(host_ids).tolist():
+        tokens, choices = upload(np.stack(np.nonzero(host_ids == expert)), x.device)
+        gate = expert_linear(flat[tokens], fc_1, expert)
+        up = expert_linear(flat[tokens], fc_2, expert)
+        down = expert_linear(activate(gate, router.activation, up), proj, expert)
+        out = out.index_add(0, tokens, down * weights[tokens, choices, None])
     return out.view(x.shape).to(x.dtype)
 
 
-def add_lora(out: Tensor, x: Tensor, updates: StackedLoRA, slots: Tensor | None) -> Tensor:
-    """Add to each row of a layer's output the update of that row's adapter, or of the first. `out` may be changed."""
-    down, up = updates.down.to(out.dtype), updates.up.to(out.dtype)
-    hidden = embedding(down, x) if updates.looks_up else F.linear(x.to(out.dtype), down)
-    if slots is not None:
-        ranks, slots = torch.arange(len(up), device=out.device), slots.view(*out.shape[:-1], 1).long()
-        hidden = torch.where((updates.starts[slots] <= ranks) & (ranks < updates.starts[slots + 1]), hidden, 0)
+def add_lora(out: Tensor, x: Tensor, lora: StackedLoRA, lora_ids: Tensor | None) -> Tensor:
+    down = lora.down.to(out.dtype)
+    up = lora.up.to(out.dtype)
+    hidden = embedding(down, x) if lora.looks_up else F.linear(x.to(out.dtype), down)
+    if lora_ids is not None:
+        lora_ids = lora_ids.view(*out.shape[:-1], 1).long()
+        ranks = torch.arange(len(up), device=out.device)
+        is_own_rank = (lora.starts[lora_ids] <= ranks) & (ranks < lora.starts[lora_ids + 1])
+        hidden = torch.where(is_own_rank, hidden, 0)
     return out + hidden.to(out.dtype) @ up
 
 
-def where_lora(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
-    """`other` in the rows of this slot, and `out`, which may be changed, in the rest."""
-    return torch.where(slots.view(*out.shape[:-1], 1) == slot, other, out)
+def where_lora(out: Tensor, other: Tensor, lora_ids: Tensor, lora_id: int) -> Tensor:
+    return torch.where(lora_ids.view(*out.shape[:-1], 1) == lora_id, other, out)
 
 
-def all_reduce(x: Tensor, group: Any) -> Tensor:
-    """The sum over a process group's ranks, in place."""
+def all_reduce(x: Tensor, group: ProcessGroup) -> Tensor:
     if x.numel():
         group.allreduce([x]).wait()
     return x
 
 
-def sample(logits: Tensor, draws: Sequence[SamplingMetadata]) -> Tensor:
-    """A token for each row, or -1 where the logits are not numbers.
+def _truncate(weights: Tensor, *, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+    """Zero the weights that top-k, top-p and min-p drop. Each row's largest weight is 1."""
+    vocab_size = weights.shape[1]
+    ranked = weights.sort(-1, descending=True).values
+    last_kept = torch.where(top_k > 0, top_k.clamp(max=vocab_size), vocab_size).long() - 1
+    ranked = ranked.masked_fill(ranked < ranked.gather(1, last_kept), 0)
+    mass = ranked.cumsum(-1)
+    last_in_top_p = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True)
+    last_kept = torch.where(top_p < 1, torch.minimum(last_in_top_p, last_kept), last_kept)
+    threshold = torch.maximum(ranked.gather(1, last_kept), min_p)
+    return weights.masked_fill(weights < threshold, 0)
 
-    After the temperature, top-k, top-p and min-p each cut the candidates in turn, keeping ties. The token is where
-    `uniform` falls in the survivors' cumulative distribution, in order of id.
-    """
+
+def sample(logits: Tensor, sampling: Sequence[SamplingMetadata]) -> Tensor:
     logits = logits.float()
-    best, tokens = logits.max(-1)
-    if any(draw.temperature for draw in draws):
-        settings = upload(np.array(draws, np.float32), logits.device)
-        temperature, top_k, top_p, min_p, uniform = settings.T[:, :, None]
-        weights = ((logits - best[:, None]) / temperature.clamp(min=1e-30)).exp()
-        ranked = weights.sort(-1, descending=True).values
-        last = torch.where(top_k > 0, top_k.clamp(max=ranked.shape[1]), ranked.shape[1]).long() - 1
-        ranked = ranked * (ranked >= ranked.gather(1, last))
-        mass = ranked.cumsum(-1)
-        needed = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True)
-        last = torch.where(top_p < 1, torch.minimum(needed, last), last)
-        weights = weights * (weights >= torch.maximum(ranked.gather(1, last), min_p))
+    max_logits, tokens = logits.max(-1)
+    if any(row.temperature for row in sampling):
+        settings = upload(np.array(sampling, np.float32), logits.device)
+        temperature, top_k, top_p, min_p, uniform = settings.T[:, :, None]  # each (rows, 1)
+        weights = ((logits - max_logits[:, None]) / temperature.clamp(min=1e-30)).exp()
+        weights = _truncate(weights, top_k=top_k, top_p=top_p, min_p=min_p)
         mass = weights.cumsum(-1)
         # A parallel sum need not rise evenly, so only survivors may be picked, and the likeliest if none is reached.
-        reached, drawn = ((mass > uniform * mass[:, -1:]) & (weights > 0)).max(-1)
-        tokens = torch.where(reached & (temperature[:, 0] > 0), drawn, tokens)
-    return torch.where(best.isfinite(), tokens, -1).int()
-
-
-class Replay:
-    """Runs a stage's steps. The tuned versions record a step once and replay it; this one just calls it."""
-
-    def __init__(self, forward: Forward, example: Tensor, bounds: MaxBatchShape) -> None:
-        """`example` is one row of input, on the stage's device."""
-        self._forward = forward
-
-    def __call__(self, x: Tensor, layout: AttentionMetadata[np.ndarray]) -> Tensor:
-        """The result may have spare rows at its end, and the next call may overwrite it."""
-        return self._forward(x, ForwardBatch.on(x.device, layout))
+        reached, sampled = ((mass > uniform * mass[:, -1:]) & (weights > 0)).max(-1)
+        tokens = torch.where(reached & (temperature[:, 0] > 0), sampled, tokens)
+    return torch.where(max_logits.isfinite(), tokens, -1).int()

@@ -11,31 +11,34 @@ from litgen.errors import LitgenError
 from litgen.ops.memory import compute_dtype
 from litgen.ops.streams import DEVICE_MODULES
 
-_PROBE_SIZES = (1 << 8, 1 << 20)  # small and large copies take different roads
+_PROBE_SIZES = (1 << 8, 1 << 20)  # small and large copies take different paths
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """An array on a device, without waiting for that device."""
+    """Copy an array to a device, without waiting for that device."""
     host = torch.from_numpy(array)
-    return host.pin_memory().to(device, non_blocking=True) if device.type in DEVICE_MODULES else host.to(device)
+    if device.type in DEVICE_MODULES:
+        return host.pin_memory().to(device, non_blocking=True)
+    return host.to(device)
 
 
 @cache
 def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Return a float32 tensor of these values, which is made once for each device and must not be changed."""
     with torch.inference_mode(False):
         return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 def _through_host(x: Tensor, device: torch.device) -> Tensor:
-    runtime = DEVICE_MODULES[device.type]
+    device_module = DEVICE_MODULES[device.type]
     pinned = x.to("cpu", non_blocking=True)
-    runtime.current_stream(device).wait_stream(runtime.current_stream(x.device))
+    device_module.current_stream(device).wait_stream(device_module.current_stream(x.device))
     return pinned.to(device, non_blocking=True)
 
 
 @cache
 def copies_directly(source: torch.device, target: torch.device) -> bool:
-    """Whether known data arrives whole. Some boards report peer access between two cards and then deliver zeros."""
+    """Test whether a direct copy arrives whole. Some boards report peer access and then deliver zeros."""
     if source == target or source.type not in DEVICE_MODULES or target.type != source.type:
         return True
     known = [torch.arange(1, size + 1, dtype=torch.float32, device="cpu") for size in _PROBE_SIZES]
@@ -50,11 +53,14 @@ def copies_directly(source: torch.device, target: torch.device) -> bool:
 
 
 def transfer(x: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to a device, through the host if direct copies between the two are broken."""
     if torch.compiler.is_compiling() or copies_directly(x.device, device):
         return x.to(device)
-    return x.cpu().to(device) if x.requires_grad else _through_host(x, device)
+    if x.requires_grad:  # the backward pass would not wait for an asynchronous copy
+        return x.cpu().to(device)
+    return _through_host(x, device)
 
 
 def move(x: Tensor, device: torch.device, weights: torch.dtype) -> Tensor:
-    """Carry activations across a cut, to a device that holds weights of this dtype."""
+    """Send activations to the next stage's device, in the dtype that suits its weights."""
     return transfer(x, device).to(compute_dtype(device, weights))

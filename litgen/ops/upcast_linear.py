@@ -1,48 +1,66 @@
 """Differentiate a product with a matrix that is stored narrower than the arithmetic, as on the CPU."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-FEWEST_WEIGHTS = 1 << 17  # a smaller matrix is widened in less time than this function takes to call
-_SLAB = 7 << 20  # weights that are widened at a time: under 32 MiB, so that `malloc` uses the same memory again
+FEWEST_WEIGHTS = 1 << 17  # a smaller matrix is upcast in less time than this function takes to call
+_SLAB = 7 << 20  # weights at a time: under 32 MiB, so that `malloc` uses the same memory again
+
+_Linear = Callable[[Tensor, Tensor], Tensor]
 
 
-def _plain(x: Tensor, weight: Tensor) -> Tensor:
+class _Context(Protocol):
+    """What `UpcastLinear` uses of autograd's context."""
+
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+
+    def save_for_backward(self, *tensors: Tensor) -> None: ...
+
+    def save_for_forward(self, *tensors: Tensor) -> None: ...
+
+
+def _plain_linear(x: Tensor, weight: Tensor) -> Tensor:
     return x @ weight.to(x.dtype).T
 
 
 class UpcastLinear(torch.autograd.Function):
-    """Autograd would make a widened copy of every matrix, and keep it for the backward pass."""
+    """Computes `x @ weight.T` without the upcast copy of the matrix that autograd would keep for the backward pass."""
 
     @staticmethod
-    def forward(x: Tensor, weight: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        return product(x, weight).detach()  # not a view, which could not be changed in place
+    def forward(x: Tensor, weight: Tensor, linear: _Linear) -> Tensor:
+        return linear(x, weight).detach()  # not a view, which could not be changed in place
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[:2])
-        ctx.save_for_forward(*inputs[:2])
+    def setup_context(ctx: _Context, inputs: tuple[Tensor, Tensor, _Linear], output: Tensor) -> None:
+        x, weight, _ = inputs
+        ctx.save_for_backward(x, weight)
+        ctx.save_for_forward(x, weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, Any, None]:
+    def backward(ctx: _Context, grad_output: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         x, weight = ctx.saved_tensors
-        slabs = weight.split(max(1, _SLAB // weight.shape[1]))
-        parts, by_x, by_weight = gradient.split(len(slabs[0]), -1), None, None
+        rows_per_chunk = max(1, _SLAB // weight.shape[1])
+        grad_chunks = grad_output.split(rows_per_chunk, -1)
+        grad_x = None
         if ctx.needs_input_grad[0]:
-            by_x = sum(part @ slab.to(x.dtype) for part, slab in zip(parts, slabs, strict=True))
+            grad_x = torch.zeros_like(x)
+            for grad, chunk in zip(grad_chunks, weight.split(rows_per_chunk), strict=True):
+                grad_x = grad_x + grad @ chunk.to(x.dtype)
+        grad_weight = None
         if ctx.needs_input_grad[1]:
             rows = x.reshape(-1, x.shape[-1])
-            by_weight = torch.cat([(part.reshape(len(rows), -1).T @ rows).to(weight.dtype) for part in parts])
-        return by_x, by_weight, None
+            grad_weight = torch.cat([(grad.reshape(len(rows), -1).T @ rows).to(weight.dtype) for grad in grad_chunks])
+        return grad_x, grad_weight, None
 
     @staticmethod
-    def jvp(ctx: Any, x_change: Tensor, weight_change: Tensor, _: None) -> Tensor:
+    def jvp(ctx: _Context, x_tangent: Tensor, weight_tangent: Tensor, _: None) -> Tensor:
         x, weight = ctx.saved_tensors
-        return _plain(x_change, weight) + _plain(x, weight_change)
+        return _plain_linear(x_tangent, weight) + _plain_linear(x, weight_tangent)
 
     @staticmethod
-    def vmap(_: Any, axes: tuple[Any, ...], x: Tensor, weight: Tensor, __: Any) -> tuple[Tensor, int]:
-        return torch.vmap(_plain, axes[:2])(x, weight), 0
+    def vmap(_: object, in_dims: tuple[int | None, ...], x: Tensor, weight: Tensor, __: _Linear) -> tuple[Tensor, int]:
+        return torch.vmap(_plain_linear, in_dims[:2])(x, weight), 0

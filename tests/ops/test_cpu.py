@@ -6,10 +6,11 @@ import sys
 
 import pytest
 import torch
-from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, experts_case
 
 from litgen.ops import cpu, reference
-from litgen.ops.reference import ACTIVATIONS, SamplingMetadata
+from litgen.ops.backend import SamplingMetadata
+from litgen.ops.reference import ACTIVATIONS
+from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, experts_case
 from tests.support.paging import attention_case, recurrence_case
 from tests.support.tiny import assert_close
 
@@ -39,6 +40,17 @@ def test_every_16_bit_value_widens_exactly(dtype):
 def test_norm(centre, width):
     x, weight, bias = torch.randn(2, 3, width) + 3, torch.randn(width), torch.randn(width) if centre else None
     assert_close(cpu.norm(x, weight, bias, 1e-2, centre, 1.0), reference.norm(x, weight, bias, 1e-2, centre, 1.0), 1e-5)
+
+
+@pytest.mark.parametrize("centre", [False, True])
+@pytest.mark.parametrize("width", [2, 33, 576])
+def test_add_norm_has_the_bits_of_add_then_norm(centre, width):
+    x, residual = torch.randn(2, 2, 3, width)
+    arguments = (torch.randn(width), torch.randn(width) if centre else None, 1e-2, centre, 1.0)
+    out, total = cpu.add_norm(x, residual, *arguments)
+    assert torch.equal(total, x + residual)
+    assert torch.equal(out, cpu.norm(total, *arguments))
+    assert_close(out, reference.add_norm(x, residual, *arguments)[0], 1e-5)
 
 
 @pytest.mark.parametrize("kind", ACTIVATIONS)

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from tests.support.packing import experts_case
 
 from litgen import LLM, SamplingParams
 from litgen.engine.logits_processor import LogitsProcessor
@@ -11,6 +10,7 @@ from litgen.ops import cpu, reference
 from litgen.ops.packed import Packed, QuantConfig, QuantizedRows
 from litgen.text.defaults import TokenBans
 from tests.support import tiny
+from tests.support.packing import experts_case
 from tests.support.paging import assert_nan_is_causal, attention_case
 
 BACKENDS = pytest.mark.parametrize("backend", [cpu, reference], ids=["cpu", "reference"])
@@ -43,7 +43,7 @@ def test_activations(backend, kind):
 def test_a_router_logit_of_any_expert(backend):
     x, logits, *rest = experts_case(None, 6)
     logits[range(5), range(5)] = torch.nan
-    out = backend.experts(x, logits, *rest)
+    out = backend.fused_moe(x, logits, *rest)
     assert out[:5].isnan().all()
     assert out[5].isfinite().all()
 

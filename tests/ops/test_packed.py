@@ -1,8 +1,8 @@
 import pytest
 import torch
-from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, packed_case
 
 from litgen.ops import cpu, reference
+from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, packed_case
 
 
 @pytest.mark.parametrize("quant_config", PACKINGS, ids=str)

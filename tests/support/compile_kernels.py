@@ -6,7 +6,6 @@ import sys
 
 import torch
 import triton
-from tests.support.packing import PACKINGS
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
@@ -15,6 +14,7 @@ from litgen.ops import cuda, reference
 from litgen.ops.cuda import adapters, launch, matmul, packed, paged, recurrent, rowwise
 from litgen.ops.lora import LoRAWeights, StackedLoRA
 from litgen.ops.packed import Packed
+from tests.support.packing import PACKINGS
 from tests.support.paging import attention_case, recurrence_case
 
 SHARED_MEMORY = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 90: 227 << 10}  # for one block
@@ -25,9 +25,9 @@ def launch_all(dtype):
         return torch.empty(shape, dtype=dtype)
 
     x, gain = blank(2, 4096), blank(4096)
-    matmul.product(x, blank(8192, 4096), None)
+    matmul.gemm(x, blank(8192, 4096), None)
     if dtype != torch.float32:
-        matmul.product(blank(2, 300), blank(50, 300), blank(50))
+        matmul.gemm(blank(2, 300), blank(50, 300), blank(50))
         rowwise.embedding(x, torch.zeros(2, dtype=torch.int32))
         rowwise.add_and_norm(x, x, x, gain, gain, 1e-5, True, 0.0)
         rowwise.add_and_norm(x, None, None, gain, None, 1e-5, False, 1.0)
@@ -36,10 +36,10 @@ def launch_all(dtype):
             rowwise.activate(x, kind, x)
     height, starts = matmul.height_for(x, 64), torch.zeros(129, dtype=torch.int32)
     for quant_config in (PACKINGS[2], PACKINGS[4]) if dtype == torch.float16 else PACKINGS[:1]:
-        matmul.product(x, Packed((64, 4096), quant_config, dtype, x.device), None)
+        matmul.gemm(x, Packed((64, 4096), quant_config, dtype, x.device), None)
     if dtype == torch.float16:
-        matmul.product(x, Packed((128 * 64, 4096), PACKINGS[0], dtype, x.device), None, height, starts)
-        matmul.product(x, blank(128 * 64, 4096), None, height, starts)
+        matmul.gemm(x, Packed((128 * 64, 4096), PACKINGS[0], dtype, x.device), None, height, starts)
+        matmul.gemm(x, blank(128 * 64, 4096), None, height, starts)
         updates = StackedLoRA({1: LoRAWeights(x, x)}, 2, x, looks_up=False)
         for slots in (None, torch.zeros(2, dtype=torch.int32)):
             adapters.add_lora(x, x, updates, slots)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 import yaml
-from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, experts_case, packed_case
 
 from litgen import GPT, LLM, Config, SamplingParams
 from litgen.generate.bench import write_number_tokenizer
@@ -14,6 +13,7 @@ from litgen.generate.sequentially import chunk_sizes
 from litgen.ops import reference
 from litgen.ops.cuda import adapters, matmul, mixture, packed, paged, recurrent, rowwise
 from litgen.ops.lora import LoRAWeights, StackedLoRA
+from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, experts_case, packed_case
 from tests.support.paging import assert_nan_is_causal, attention_case, recurrence_case
 
 # Of the largest value: four roundings of the dtype, and float32's error in sums.
@@ -61,14 +61,14 @@ def check_product(device, dtype):
     noise = _noise(device, dtype)
     for rows, outputs, inputs in ((1, 1, 1), (1, 50, 300), (5, 33, 512), (16, 4100, 40)):
         x, weight, bias = noise(rows, inputs), noise(outputs, inputs), noise(outputs) if rows > 1 else None
-        close(matmul.product(x, weight, bias), x.double() @ weight.double().T + (0 if bias is None else bias), dtype)
+        close(matmul.gemm(x, weight, bias), x.double() @ weight.double().T + (0 if bias is None else bias), dtype)
 
 
 def check_packed(device, dtype):
     noise = _noise(device, dtype)
     for quant_config in PACKINGS:
         (weight, values), x, bias = packed_case(quant_config, 21, 300, dtype, device), noise(3, 300), noise(21)
-        for found in (packed.by_slabs(x, weight, bias), *(matmul.product(x, weight, bias, m) for m in (16, 64))):
+        for found in (packed.dequant_gemm(x, weight, bias), *(matmul.gemm(x, weight, bias, m) for m in (16, 64))):
             close(found, x.cpu().double() @ values.T + bias.cpu(), dtype)
         if not quant_config.desc_act:
             close(packed.embedding(weight, torch.tensor([[20, -1]], device=device)), values[[20, 0]][None], dtype)

@@ -2,8 +2,8 @@
 
 import torch
 
+from litgen.ops.backend import RouterConfig
 from litgen.ops.packed import Packed, QuantConfig, QuantizedRows
-from litgen.ops.reference import RouterConfig
 
 PACKINGS = [
     QuantConfig("int4", 32, smoothed=True),

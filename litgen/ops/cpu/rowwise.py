@@ -17,11 +17,15 @@ def embedding(part: int, parts: int, rows: int, out: Any, table: Any, ids: Any, 
             store(target, i, width, load(source, i, width))
 
 
+@inlined
+def _add(target: Any, x: Any, y: Any, width: int) -> None:
+    for i in range(0, width, WIDTH):
+        store(target, i, width, load(x, i, width) + load(y, i, width))
+
+
 def add(part: int, parts: int, rows: int, out: Any, x: Any, y: Any, width: int, y_stride: int) -> None:
     for row in range(*share(rows, part, parts)):
-        left, right, target = at(x, row * width), at(y, row * y_stride), at(out, row * width)
-        for i in range(0, width, WIDTH):
-            store(target, i, width, load(left, i, width) + load(right, i, width))
+        _add(at(out, row * width), at(x, row * width), at(y, row * y_stride), width)
 
 
 def scale(part: int, parts: int, rows: int, out: Any, x: Any, factors: Any, width: int, stride: int) -> None:
@@ -54,6 +58,28 @@ def norm(
 ) -> None:  # fmt: skip
     for row in range(*share(rows, part, parts)):
         _norm(at(out, row * width), at(x, row * width), weight, bias, width, eps[0], centre, offset[0])
+
+
+def add_norm(
+    part: int,
+    parts: int,
+    rows: int,
+    out: Any,
+    summed: Any,
+    x: Any,
+    residual: Any,
+    weight: Any,
+    bias: Any,
+    width: int,
+    eps: Any,
+    centre: int,
+    offset: Any,
+) -> None:
+    """Write `residual + x` to `summed`, and its norm to `out`."""
+    for row in range(*share(rows, part, parts)):
+        start = row * width
+        _add(at(summed, start), at(residual, start), at(x, start), width)
+        _norm(at(out, start), at(summed, start), weight, bias, width, eps[0], centre, offset[0])
 
 
 def qk_norm(

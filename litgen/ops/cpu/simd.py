@@ -7,13 +7,18 @@ a row's bits independent of its neighbours and of the thread count.
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import binding, ir
 from numba import config, njit, types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
+from numba.core.typing import Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+# For annotations only: Numba takes its types from the arguments of each call.
+Pointer: TypeAlias = types.CPointer
+Intrinsic: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]  # a signature, and what emits its code
 
 # Numba has no 16-bit floats, so two integer types stand for them in pointers.
 BFLOAT16, FLOAT16 = types.uint16, types.int16

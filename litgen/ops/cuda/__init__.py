@@ -1,4 +1,4 @@
-"""The operations as Triton kernels and cuBLAS calls. `litgen.ops.reference` says what each computes."""
+"""The CUDA backend: Triton kernels and cuBLAS calls. `litgen.ops.reference` defines what each computes."""
 
 from collections.abc import Sequence
 
@@ -6,16 +6,20 @@ import torch
 from torch import Tensor
 
 from litgen.ops import reference
-from litgen.ops.batch import AttentionSpec, ForwardBatch, GatedDeltaSpec, page_pool, state_pool
-from litgen.ops.cuda import adapters, fusion, matmul, mixture, packed, paged, recurrent, rowwise, trust
-from litgen.ops.cuda.fusion import add
-from litgen.ops.cuda.probe import attention_agrees, recurrence_agrees
-from litgen.ops.cuda.replay import Replay
+from litgen.ops.backend import CachePool, RouterConfig, Runner
+from litgen.ops.batch import AttentionSpec, Forward, ForwardBatch, GatedDeltaSpec, MaxBatchShape, page_pool, state_pool
+from litgen.ops.cuda import adapters, matmul, mixture, packed, paged, recurrent, rowwise, self_check
+from litgen.ops.cuda.replay import CUDAGraphRunner
+from litgen.ops.cuda.self_check_cases import attention_agrees, recurrence_agrees
 from litgen.ops.lora import StackedLoRA
 from litgen.ops.packed import Packed, Weight
-from litgen.ops.reference import RouterConfig, sample
 
-__all__ = ["Replay", "add", "sample"]  # besides those defined here
+# PyTorch's own kernels serve for these.
+add = reference.add
+scale = reference.scale
+where_lora = reference.where_lora
+all_reduce = reference.all_reduce
+sample = reference.sample
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -23,31 +27,43 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 def supports(activations: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
     first, *others = (*activations, *weights)
     is_uniform = first.dtype in _DTYPES and all(tensor.dtype == first.dtype for tensor in others)
-    if is_uniform and trust.is_trusted(first.device) and not torch.is_autocast_enabled():
-        return True
-    fusion.settle()
-    return False
+    return is_uniform and self_check.is_trusted(first.device) and not torch.is_autocast_enabled()
 
 
-def _plain_add_and_norm(x: Tensor, y: Tensor | None, total: Tensor | None, *norming: object) -> Tensor:
-    return reference.norm(x if y is None else torch.add(x, y, out=total), *norming)  # type: ignore[arg-type]
+def make_runner(forward: Forward, example: Tensor, max_shape: MaxBatchShape) -> Runner:
+    return CUDAGraphRunner(forward, example, max_shape)
 
 
-_lookup = trust.checked(rowwise.embedding, reference.embedding)
-_packed_lookup = trust.checked(packed.embedding, reference.embedding)
-_packed_product = trust.checked(matmul.product, lambda x, weight, bias, _: reference.linear(x, weight, bias))
-_by_slabs = trust.checked(packed.by_slabs, reference.linear)
-_experts = trust.checked(mixture.fused_moe, lambda *arguments: reference.fused_moe(*arguments[:-1]))
-_norm_heads = trust.checked(rowwise.qk_norm, reference.qk_norm)
-_add_and_norm = trust.checked(rowwise.add_and_norm, _plain_add_and_norm)
-_activate = trust.checked(rowwise.activate, reference.activate)
+def _reference_add_and_norm(
+    x: Tensor,
+    y: Tensor | None,
+    total: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    centre: bool,
+    offset: float,
+) -> Tensor:
+    if y is not None:
+        x = torch.add(x, y, out=total)
+    return reference.norm(x, weight, bias, eps, centre, offset)
+
+
+# The references ignore a kernel's last argument where it is a tile's height.
+_embedding = self_check.checked(rowwise.embedding, reference.embedding)
+_packed_embedding = self_check.checked(packed.embedding, reference.embedding)
+_packed_gemm = self_check.checked(matmul.gemm, lambda *arguments: reference.linear(*arguments[:-1]))
+_dequant_gemm = self_check.checked(packed.dequant_gemm, reference.linear)
+_fused_moe = self_check.checked(mixture.fused_moe, lambda *arguments: reference.fused_moe(*arguments[:-1]))
+_qk_norm = self_check.checked(rowwise.qk_norm, reference.qk_norm)
+_add_and_norm = self_check.checked(rowwise.add_and_norm, _reference_add_and_norm)
+_activate = self_check.checked(rowwise.activate, reference.activate)
 
 
 def embedding(table: Weight, ids: Tensor) -> Tensor:
-    fusion.settle()
     if not table.shape[1] or not ids.numel():
         return reference.embedding(table, ids)
-    kernel = _packed_lookup if isinstance(table, Packed) else _lookup
+    kernel = _packed_embedding if isinstance(table, Packed) else _embedding
     return kernel(table, ids.view(*ids.shape, 1)).squeeze(-2)  # so that the count of ids makes no new variant
 
 
@@ -56,103 +72,104 @@ def gather_rows(x: Tensor, batch: ForwardBatch) -> Tensor:
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    fusion.settle()
     if not x.numel() or x.shape[-1] != weight.shape[1]:
         return reference.linear(x, weight, bias)
-    rows = x.shape[:-1].numel()
+    num_rows = x.shape[:-1].numel()
     if isinstance(weight, Packed):
-        is_few = rows <= matmul.MOST_ROWS
-        return _packed_product(x, weight, bias, matmul.height_for(x, rows)) if is_few else _by_slabs(x, weight, bias)
-    if rows <= matmul.FEW_ROWS:
+        if num_rows > matmul.MOST_ROWS:
+            return _dequant_gemm(x, weight, bias)
+        return _packed_gemm(x, weight, bias, matmul.height_for(x, num_rows))
+    if num_rows <= matmul.FEW_ROWS:
 
         def agrees() -> bool:
-            return trust.agree(matmul.product(x, weight, bias), reference.linear(x, weight, bias))
+            return self_check.agree(matmul.gemm(x, weight, bias), reference.linear(x, weight, bias))
 
         variant = (weight.shape, x.dtype, bias is None)
-        if trust.passes("product", variant, x.device, agrees) and matmul.beats_cublas(x, weight):
-            return matmul.product(x, weight, bias)
+        if self_check.passes("gemm", variant, x.device, agrees) and matmul.beats_cublas(x, weight):
+            return matmul.gemm(x, weight, bias)
     return reference.linear(x, weight, bias)
 
 
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float) -> Tensor:
+def _check_width(x: Tensor, weight: Tensor) -> None:
     if x.shape[-1:] != weight.shape:
         raise RuntimeError(f"Expected rows of {len(weight)} values, not {x.shape[-1]}.")
-    return _add_and_norm(*fusion.terms(x), weight, bias, float(eps), centre, float(offset))
 
 
-def qk_norm(x: Tensor, first: Tensor, second: Tensor, firsts: int, seconds: int, eps: float, offset: float) -> Tensor:
-    fusion.settle()
-    return _norm_heads(x, first, second, firsts, seconds, float(eps), float(offset))
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float) -> Tensor:
+    _check_width(x, weight)
+    return _add_and_norm(x, None, None, weight, bias, float(eps), centre, float(offset))
 
 
-def scale(x: Tensor, factor: Tensor | float) -> Tensor:
-    fusion.settle()
-    return x * factor
+def add_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float
+) -> tuple[Tensor, Tensor]:
+    if x.shape != residual.shape:
+        x, residual = torch.broadcast_tensors(x, residual)
+    _check_width(x, weight)
+    total = x.new_empty(x.shape)
+    out = _add_and_norm(residual, x, total, weight, bias, float(eps), centre, float(offset))
+    return out, total
+
+
+def qk_norm(
+    x: Tensor, q_weight: Tensor, k_weight: Tensor, num_q_heads: int, num_k_heads: int, eps: float, offset: float
+) -> Tensor:
+    return _qk_norm(x, q_weight, k_weight, num_q_heads, num_k_heads, float(eps), float(offset))
 
 
 def activate(x: Tensor, kind: str, times: Tensor | None) -> Tensor:
-    fusion.settle()
-    return _activate(x, kind, None if times is None else times.expand_as(x))
+    if times is not None:
+        times = times.expand_as(x)
+    return _activate(x, kind, times)
 
 
-def attention(qkv: Tensor, batch: ForwardBatch, pool: tuple[Tensor, Tensor] | None, heads: AttentionSpec) -> Tensor:
-    fusion.settle()
-    size, splits = qkv.shape[-1] // (heads.queries + 2 * heads.keys), paged.splits_for(batch, heads)
-    variant = (
-        heads._replace(scale=0),
-        size,
-        qkv.dtype,
-        batch.cos.shape[1],
-        batch.metadata.page_tables.shape[1],
-        min(splits, 2),
-    )
-    if not trust.passes("attention", variant, qkv.device, lambda: attention_agrees(qkv, batch, size, heads, splits)):
-        return reference.attention(qkv, batch, pool, heads)
-    if qkv.shape[:-1].numel() != len(batch.cos) or (pool is not None and pool[1].shape[-1] != size):
+def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: AttentionSpec) -> Tensor:
+    head_size = qkv.shape[-1] // (spec.queries + 2 * spec.keys)
+    num_splits = paged.splits_for(batch, spec)
+    num_entries, num_groups = batch.metadata.page_tables.shape
+
+    def agrees() -> bool:
+        return attention_agrees(qkv, batch, spec, head_size=head_size, num_splits=num_splits)
+
+    variant = (spec._replace(scale=0), head_size, qkv.dtype, batch.cos.shape[1], num_groups, min(num_splits, 2))
+    if not self_check.passes("attention", variant, qkv.device, agrees):
+        return reference.attention(qkv, batch, pool, spec)
+    if qkv.shape[:-1].numel() != len(batch.cos) or (pool is not None and pool[1].shape[-1] != head_size):
         raise RuntimeError(f"A tensor of shape {tuple(qkv.shape)} does not suit this batch and cache.")
-    pool = pool or page_pool(len(batch.metadata.page_tables), heads.keys, size, qkv.dtype, qkv.device)
-    return paged.attention(qkv, batch, pool, heads, splits)
+    pool = pool or page_pool(num_entries, spec.keys, head_size, qkv.dtype, qkv.device)
+    return paged.attention(qkv, batch, pool, spec, num_splits)
 
 
 def gated_delta_rule(
     inputs: Sequence[Tensor],
     weights: Sequence[Tensor],
     batch: ForwardBatch,
-    pool: tuple[Tensor, Tensor] | None,
-    shape: GatedDeltaSpec,
+    pool: CachePool | None,
+    spec: GatedDeltaSpec,
 ) -> Tensor:
-    fusion.settle()
-    x = inputs[0]
-    if not trust.passes("recurrence", (shape, x.dtype), x.device, lambda: recurrence_agrees(weights, shape)):
-        return reference.gated_delta_rule(inputs, weights, batch, pool, shape)
-    return recurrent.gated_delta_rule(inputs, weights, batch, pool or state_pool(len(x), shape, x.device), shape)
+    qkv = inputs[0]
+    if not self_check.passes("recurrence", (spec, qkv.dtype), qkv.device, lambda: recurrence_agrees(weights, spec)):
+        return reference.gated_delta_rule(inputs, weights, batch, pool, spec)
+    pool = pool or state_pool(len(qkv), spec, qkv.device)
+    return recurrent.gated_delta_rule(inputs, weights, batch, pool, spec)
 
 
-def fused_moe(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, choice: RouterConfig) -> Tensor:
-    fusion.settle()
+def fused_moe(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, router: RouterConfig) -> Tensor:
     if not x.numel():
         return x
-    rows_each = 2 * x.shape[:-1].numel() * choice.chosen // logits.shape[-1]  # the busier experts get twice the mean
-    return _experts(x, logits, fc_1, fc_2, proj, choice, matmul.height_for(x, rows_each))
+    num_pairs = x.shape[:-1].numel() * router.chosen
+    rows_per_expert = 2 * num_pairs // logits.shape[-1]  # the busier experts get twice the mean
+    return _fused_moe(x, logits, fc_1, fc_2, proj, router, matmul.height_for(x, rows_per_expert))
 
 
-def add_lora(out: Tensor, x: Tensor, updates: StackedLoRA, slots: Tensor | None) -> Tensor:
-    fusion.settle()
+def add_lora(out: Tensor, x: Tensor, lora: StackedLoRA, lora_ids: Tensor | None) -> Tensor:
+    def agrees() -> bool:
+        ids = None
+        if lora_ids is not None:  # an adapter that changes this layer, which a first real step need not have
+            ids = torch.full_like(lora_ids, max(lora.updates()))
+        return self_check.agree(adapters.add_lora(out * 0, x, lora, ids), reference.add_lora(out * 0, x, lora, ids))
 
-    def agrees() -> bool:  # with a slot that has an update, which a first real step need not
-        whose = None if slots is None else torch.full_like(slots, max(updates.updates()))
-        return trust.agree(*(ops.add_lora(out * 0, x, updates, whose) for ops in (adapters, reference)))
-
-    variant = (out.dtype, out.shape[-1], updates.down.shape[1], updates.up.dtype, updates.looks_up, slots is None)
-    is_right = out.numel() and trust.passes("adapter", variant, out.device, agrees)
-    return (adapters if is_right else reference).add_lora(out, x, updates, slots)
-
-
-def where_lora(out: Tensor, other: Tensor, slots: Tensor, slot: int) -> Tensor:
-    fusion.settle()
-    return reference.where_lora(out, other, slots, slot)
-
-
-def all_reduce(x: Tensor, group: object) -> Tensor:
-    fusion.settle()
-    return reference.all_reduce(x, group)
+    variant = (out.dtype, out.shape[-1], lora.down.shape[1], lora.up.dtype, lora.looks_up, lora_ids is None)
+    if out.numel() and self_check.passes("adapter", variant, out.device, agrees):
+        return adapters.add_lora(out, x, lora, lora_ids)
+    return reference.add_lora(out, x, lora, lora_ids)

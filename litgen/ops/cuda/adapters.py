@@ -57,7 +57,7 @@ def add_lora(base: Tensor, x: Tensor, updates: StackedLoRA, slots: Tensor | None
     if updates.looks_up:
         hidden = embedding(updates.down, x)
     else:
-        hidden, grid = base.new_empty(rows, ranks, dtype=torch.float32), (rows, triton.cdiv(updates.most_ranks, 4))
+        hidden, grid = base.new_empty(rows, ranks, dtype=torch.float32), (rows, triton.cdiv(updates.max_rank, 4))
         launch(_shrink, grid, hidden, x, updates.down, *whose, ranks, INPUTS=x.shape[-1], R=4, K=1024)
     out, grid = base.new_empty(base.shape), (rows, triton.cdiv(outputs, 256))
     launch(_expand, grid, out, base, hidden, updates.up, *whose, ranks, OUTPUTS=outputs, R=16, N=256)

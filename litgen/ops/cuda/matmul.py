@@ -14,7 +14,7 @@ from triton.testing import do_bench
 
 from litgen.ops.cuda.launch import has_tensor_cores, launch
 from litgen.ops.cuda.packed import buffers, describe, unpack_tile
-from litgen.ops.cuda.trust import setting_up
+from litgen.ops.cuda.self_check import setup_lock
 from litgen.ops.packed import Packed, Weight
 
 FEW_ROWS, MOST_ROWS = 16, 64  # the heights of a tile
@@ -76,7 +76,7 @@ def _in_stored_order(x: Tensor, weight: Packed, starts: Tensor | None) -> Tensor
     return x.gather(-1, weight.order.index_select(0, expert_ids))
 
 
-def product(
+def gemm(
     x: Tensor, weight: Weight, bias: Tensor | None, height: int = FEW_ROWS, starts: Tensor | None = None
 ) -> Tensor:
     """With `starts`, the matrix is a stack of experts', and each expert's rows of `x` start there."""
@@ -101,11 +101,11 @@ def beats_cublas(x: Tensor, weight: Tensor) -> bool:
     """Timed once for each model of card and shape, and kept on disk so that later runs give the same bits."""
     case = (*weight.shape, x.dtype, x.shape[:-1].numel() > 1)
     if (x.device, case) not in _verdicts:
-        with setting_up, torch.cuda.device(x.device):
+        with setup_lock, torch.cuda.device(x.device):
             store = get_cache_manager(_product.cache_key)
             file = f"{torch.cuda.get_device_name()} {case}".replace("/", " ")
             if store.get_file(file) is None:
-                ours = do_bench(lambda: product(x, weight, None), 1, 5, return_mode="median")
+                ours = do_bench(lambda: gemm(x, weight, None), 1, 5, return_mode="median")
                 theirs = do_bench(lambda: F.linear(x, weight), 1, 5, return_mode="median")
                 store.put(str(ours < theirs), file)
             _verdicts[x.device, case] = Path(store.get_file(file)).read_text() == "True"

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from litgen.ops.backend import RouterConfig
 from litgen.ops.cuda import matmul, rowwise
 from litgen.ops.packed import Weight
-from litgen.ops.reference import RouterConfig, route
+from litgen.ops.reference import route
 
 
 def fused_moe(
@@ -15,7 +16,7 @@ def fused_moe(
     ranked, pairs = chosen.flatten().sort(stable=True)  # a pair is one of a token's choices
     starts = torch.searchsorted(ranked, torch.arange(logits.shape[-1] + 1, device=x.device), out_int32=True)
     rows = x.flatten(0, -2).index_select(0, pairs // choice.chosen)
-    gate, up = (matmul.product(rows, matrix, None, height, starts) for matrix in (fc_1, fc_2))
-    results = matmul.product(rowwise.activate(gate, choice.activation, up), proj, None, height, starts)
+    gate, up = (matmul.gemm(rows, matrix, None, height, starts) for matrix in (fc_1, fc_2))
+    results = matmul.gemm(rowwise.activate(gate, choice.activation, up), proj, None, height, starts)
     by_token = torch.empty_like(results).index_copy_(0, pairs, results).view(*weights.shape, -1)
     return (by_token * weights[..., None]).sum(1).to(x.dtype).view(x.shape)

@@ -84,7 +84,7 @@ def embedding(table: Packed, ids: Tensor) -> Tensor:
     return _unpacked(table, ids, 0, ids.numel()).view(*ids.shape, -1)
 
 
-def by_slabs(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+def dequant_gemm(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     """For many rows, unpacking first and calling cuBLAS is quicker."""
     outputs, inputs = weight.shape
     x = x if weight.order is None else x.index_select(-1, weight.order)

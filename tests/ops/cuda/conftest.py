@@ -5,7 +5,7 @@ pytest.importorskip("triton")
 
 from litgen import ops
 from litgen.ops import streams, transfer
-from litgen.ops.cuda import launch, matmul, paged, replay, trust
+from litgen.ops.cuda import launch, matmul, paged, replay, self_check
 from tests.support.queued import Queued, Runtime
 from tests.support.simulated import Remote
 
@@ -22,12 +22,12 @@ def fake_cuda(monkeypatch):
         monkeypatch.setattr(launch, "run", runtime.launch)
         return Queued(runtime)
 
-    monkeypatch.setitem(ops.TUNED, "sim", "litgen.ops.cuda")
-    monkeypatch.setattr(ops, "PLAIN_TENSORS", {*ops.PLAIN_TENSORS, Remote})
+    monkeypatch.setitem(ops._TUNED_BACKENDS, "sim", ops._import_cuda)
+    monkeypatch.setattr(ops, "_PLAIN_TENSORS", {*ops._PLAIN_TENSORS, Remote})
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
     monkeypatch.setattr(matmul, "beats_cublas", lambda x, weight: len(weight) == 24)
     monkeypatch.setattr(paged, "_PROGRAMS", 2)
-    monkeypatch.setattr(trust, "_distrusted", set())
+    monkeypatch.setattr(self_check, "_distrusted", set())
     monkeypatch.setattr(replay, "_uncapturable", set())
     transfer.copies_directly.cache_clear()
     yield start

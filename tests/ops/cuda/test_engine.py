@@ -8,7 +8,7 @@ import torch
 from litgen import LLM, LitgenError, SamplingParams
 from litgen.executor.pipeline import Pipeline
 from litgen.ops import cuda
-from litgen.ops.cuda import paged, rowwise, trust
+from litgen.ops.cuda import paged, rowwise, self_check
 from tests.support import queued
 from tests.support.adapters import assert_follows, write_adapter
 from tests.support.gpu_checks import MIXED, generate, same_answers, write_model
@@ -70,7 +70,7 @@ def test_quantised_weights_in_captured_steps(fake_cuda):
 
 def test_the_double_catches_a_missing_event(fake_cuda, expected, monkeypatch):
     monkeypatch.setattr(queued.Stream, "wait_event", lambda *_: None)
-    monkeypatch.setattr(trust, "passes", lambda *_: True)
+    monkeypatch.setattr(self_check, "passes", lambda *_: True)
     with fake_cuda(), pytest.raises((AssertionError, LitgenError)):
         same_answers(generate(["sim:0", "sim:0"]), expected)
 
@@ -111,7 +111,7 @@ def _fails(*_, **__):
 def test_a_failure_is_said_once_and_costs_only_speed(
     fake_cuda, expected, monkeypatch, module, name, replacement, message
 ):
-    monkeypatch.setattr(trust, "_passed", set())
+    monkeypatch.setattr(self_check, "_passed", set())
     monkeypatch.setattr(module, name, replacement)
     with fake_cuda(), pytest.warns(UserWarning, match=message) as said:
         same_answers(generate(["sim:0"]), expected)

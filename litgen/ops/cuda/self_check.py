@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from litgen.ops.memory import is_out_of_memory
-from litgen.ops.packed import Packed
+from litgen.ops.packed import Packed, Weight
 
 # Checks and timings wait for the whole device, which would break another thread's capture of a graph.
-setting_up = threading.RLock()
+setup_lock = threading.RLock()
 _passed: set[Hashable] = set()
 _distrusted: set[torch.device] = set()
 
@@ -21,23 +21,25 @@ def is_trusted(device: torch.device) -> bool:
 
 
 def summary(error: Exception) -> str:
+    """Shorten an error to one line. A compiler puts the cause last."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
 
 
 def agree(found: Tensor, expected: Tensor) -> bool:
-    """To a few roundings of each row's largest value. Rows that overflow in the reference too say nothing."""
+    """Compare to a few roundings of each row's largest value. Rows that overflow in the reference are ignored."""
     tolerance = 1e-3 if expected.dtype == torch.float32 else 4e-2
     scale = expected.float().abs().amax(-1, keepdim=True)
-    return bool((((found.float() - expected.float()).abs() <= tolerance * scale) | ~scale.isfinite()).all())
+    is_close = (found.float() - expected.float()).abs() <= tolerance * scale
+    return bool((is_close | ~scale.isfinite()).all())
 
 
 def passes(name: str, variant: Hashable, device: torch.device, check: Callable[[], bool]) -> bool:
-    """Whether a kernel may run. `variant` holds all that would make Triton compile it anew."""
+    """Say whether a kernel may run, calling `check` once for each `variant`: all that makes Triton compile anew."""
     if device in _distrusted:
         return False
     if (name, variant, device) in _passed:
         return True
-    with setting_up:
+    with setup_lock:
         try:
             problem = None if check() else "does not agree with the reference"
         except Exception as error:  # a compiler can fail in any way
@@ -55,17 +57,22 @@ def passes(name: str, variant: Hashable, device: torch.device, check: Callable[[
 def _variant(argument: object) -> Hashable:
     if isinstance(argument, Packed):
         return argument.dtype, argument.shape, argument.quant_config
-    return (argument.dtype, argument.shape[-1]) if isinstance(argument, Tensor) else argument
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.shape[-1]
+    return argument
 
 
 def checked(tuned: Callable[..., Tensor], reference: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """An operation that is checked on the first inputs of each width and dtype that it gets."""
+    """Wrap a kernel so that it is compared with the reference on its first inputs of each width and dtype."""
 
-    def operation(*arguments: object) -> Tensor:
-        variant = tuple(map(_variant, arguments))
-        device = arguments[0].device  # type: ignore[attr-defined]
-        name = tuned.__name__
-        is_right = passes(name, variant, device, lambda: agree(tuned(*arguments), reference(*arguments)))
-        return (tuned if is_right else reference)(*arguments)
+    def operation(first: Weight, *others: object) -> Tensor:
+        arguments = (first, *others)
+
+        def agrees() -> bool:
+            return agree(tuned(*arguments), reference(*arguments))
+
+        if passes(tuned.__name__, tuple(map(_variant, arguments)), first.device, agrees):
+            return tuned(*arguments)
+        return reference(*arguments)
 
     return operation

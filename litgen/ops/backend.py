@@ -1,0 +1,113 @@
+"""The interface that the reference, CPU and CUDA backends implement. Each backend is a module."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from litgen.ops.batch import AttentionMetadata, AttentionSpec, Forward, ForwardBatch, GatedDeltaSpec, MaxBatchShape
+from litgen.ops.lora import StackedLoRA
+from litgen.ops.packed import Weight
+
+CachePool = tuple[Tensor, Tensor]  # a layer's keys and values, or its convolution windows and recurrent states
+
+
+class SamplingMetadata(NamedTuple):
+    """How to pick a token from one row of logits."""
+
+    temperature: float  # 0 takes the likeliest
+    top_k: int  # 0 keeps all
+    top_p: float
+    min_p: float
+    uniform: float  # in [0, 1)
+
+
+class RouterConfig(NamedTuple):
+    """How tokens go through a mixture of experts."""
+
+    chosen: int  # experts for each token
+    normalise: bool  # their weights add up to one
+    activation: str
+
+
+class Work(Protocol):
+    """A collective that has been started."""
+
+    def wait(self) -> object: ...
+
+
+class ProcessGroup(Protocol):
+    """The part of a `torch.distributed` process group that `all_reduce` needs."""
+
+    def allreduce(self, tensors: list[Tensor], /) -> Work: ...
+
+
+class Runner(Protocol):
+    """Runs one stage's steps, from a recording where the backend has one."""
+
+    def __call__(self, x: Tensor, metadata: AttentionMetadata[np.ndarray], /) -> Tensor:
+        """Run a step. The result may have spare rows at its end, and the next call may overwrite it."""
+
+
+class Backend(Protocol):
+    """One implementation of every operation. The functions of the same names in `litgen.ops` say what each does."""
+
+    def supports(self, activations: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
+        """Say whether this backend can compute with these tensors, which are all on its kind of device."""
+
+    def make_runner(self, forward: Forward, example: Tensor, max_shape: MaxBatchShape) -> Runner: ...
+
+    def embedding(self, table: Weight, ids: Tensor) -> Tensor: ...
+
+    def gather_rows(self, x: Tensor, batch: ForwardBatch) -> Tensor: ...
+
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor: ...
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    def scale(self, x: Tensor, factor: Tensor | float) -> Tensor: ...
+
+    def norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float
+    ) -> Tensor: ...
+
+    def add_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def qk_norm(
+        self,
+        x: Tensor,
+        q_weight: Tensor,
+        k_weight: Tensor,
+        num_q_heads: int,
+        num_k_heads: int,
+        eps: float,
+        offset: float,
+    ) -> Tensor: ...
+
+    def activate(self, x: Tensor, kind: str, times: Tensor | None) -> Tensor: ...
+
+    def attention(self, qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: AttentionSpec) -> Tensor: ...
+
+    def gated_delta_rule(
+        self,
+        inputs: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        batch: ForwardBatch,
+        pool: CachePool | None,
+        spec: GatedDeltaSpec,
+    ) -> Tensor: ...
+
+    def fused_moe(
+        self, x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, router: RouterConfig
+    ) -> Tensor: ...
+
+    def add_lora(self, out: Tensor, x: Tensor, lora: StackedLoRA, lora_ids: Tensor | None) -> Tensor: ...
+
+    def where_lora(self, out: Tensor, other: Tensor, lora_ids: Tensor, lora_id: int) -> Tensor: ...
+
+    def all_reduce(self, x: Tensor, group: ProcessGroup) -> Tensor: ...
+
+    def sample(self, logits: Tensor, sampling: Sequence[SamplingMetadata]) -> Tensor: ...
