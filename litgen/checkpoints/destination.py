@@ -49,7 +49,9 @@ class ExistingSave:
 
     @classmethod
     def read(cls, output: str | Path) -> "ExistingSave":
-        manifest = Source(output).manifest or {}
+        manifest = Source(output).manifest
+        if manifest is None:
+            return cls(files=set(USUAL_TEXT_FILES))
         folder = posixpath.basename(manifest.get("folder") or "")
         names = [*manifest.get("files", ()), *manifest.get("text_files", USUAL_TEXT_FILES)]
         files = {posixpath.join(folder, name) for name in names}

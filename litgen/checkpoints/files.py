@@ -7,60 +7,114 @@ import os
 import pickle
 import re
 import zipfile
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import EllipsisType
+from typing import BinaryIO, Generic, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from litgen.errors import LitgenError
+from litgen.source.remote import RemoteFile
 
 SLICE_BYTES = 16 << 20
 SAFETENSORS_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_SAFETENSORS_DTYPES = SAFETENSORS_FLOATS | {"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "I32": torch.int32}
-_SAFETENSORS_DTYPES |= {"U8": torch.uint8, "I64": torch.int64}
-_WINDOW_BYTES, _WINDOWS, _MOST_HEADER_BYTES = 128 << 20, 4, 100_000_000  # of a remote file
+_SAFETENSORS_DTYPES = {
+    **SAFETENSORS_FLOATS,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+# For remote files.
+_WINDOW_BYTES = 128 << 20
+_NUM_WINDOWS = 4
+_MAX_HEADER_BYTES = 100_000_000
 # Where Fabric, Lightning, DeepSpeed and hand-written loops keep the model in a training checkpoint.
 _MODEL_KEYS = ("model", "state_dict", "module", "model_state_dict", "model_state")
 
-Listing = Iterator[tuple[str, tuple[int, ...], torch.dtype | str]]
+WeightsPath = Path | RemoteFile
+Rows = slice | EllipsisType  # `...` is the whole tensor, which may be a scalar
+Listing = Iterator[tuple[str, tuple[int, ...], torch.dtype | str]]  # each tensor's name, shape and dtype
+Contents = TypeVar("Contents")
 
 
-class TensorFile:
-    """A memory-mapped file. Pages stay resident while it is open, so it is reopened as reading goes on."""
+def open_binary(path: WeightsPath) -> BinaryIO:
+    """Open a local or remote file at its start."""
+    if isinstance(path, Path):
+        return path.open("rb")
+    return path.reopened()
 
-    def __init__(self, path: Any, bytes_per_opening: float) -> None:
-        """`path` is a `Path` or a `RemoteFile`."""
-        self.path, self._bytes_per_opening = path, bytes_per_opening
-        self._contents: Any = None
-        self._bytes_read = 0
 
-    def _open(self) -> Any:
-        raise NotImplementedError
+class TensorFile(ABC):
+    """A file of named tensors, which are read a range of rows at a time."""
 
-    def tensor(self, name: str) -> Tensor:
-        """A view of the mapping."""
-        raise NotImplementedError
+    def __init__(self, path: WeightsPath) -> None:
+        self.path = path
 
-    def listing(self) -> Listing:
-        raise NotImplementedError
+    @abstractmethod
+    def rows(self, name: str, which: Rows) -> Tensor:
+        """Read rows of a tensor. A stack of matrices counts as one tall matrix."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free what reading has kept in memory. The file can still be read afterwards."""
 
     @property
     def size(self) -> int:
-        return self.path.stat().st_size if isinstance(self.path, Path) else self.path.size
+        """The file's length in bytes."""
+        if isinstance(self.path, Path):
+            return self.path.stat().st_size
+        return self.path.size
+
+    def damaged(self, error: Exception) -> LitgenError:
+        """Make the error for a file that cannot be parsed."""
+        reason = str(error).split("\n")[0].split(". ")[0] or type(error).__name__
+        return LitgenError(f"{self.path} is truncated, damaged or not a weights file ({reason}). Fetch it again.")
+
+
+class WeightsFile(TensorFile):
+    """A file in one of the formats that weights are stored in."""
+
+    @abstractmethod
+    def listing(self) -> Listing:
+        """List the tensors without reading their values, where the format allows."""
+
+
+class MappedFile(WeightsFile, Generic[Contents]):
+    """A memory-mapped file. Pages stay resident while it is open, so it is reopened every `bytes_per_opening`."""
+
+    def __init__(self, path: WeightsPath, bytes_per_opening: float) -> None:
+        super().__init__(path)
+        self._bytes_per_opening = bytes_per_opening
+        self._contents: Contents | None = None
+        self._bytes_read = 0
+
+    @abstractmethod
+    def _open(self) -> Contents:
+        """Map the file."""
+
+    @abstractmethod
+    def tensor(self, name: str) -> Tensor:
+        """Return a whole tensor, as a view of the mapping."""
 
     @property
-    def contents(self) -> Any:
+    def contents(self) -> Contents:
         if self._contents is None:
-            self._contents, self._bytes_read = self._open(), 0
+            self._contents = self._open()
+            self._bytes_read = 0
         return self._contents
 
-    def rows(self, name: str, which: Any) -> Tensor:
+    def rows(self, name: str, which: Rows) -> Tensor:
         whole = self.tensor(name)
-        rows = (whole.flatten(0, 1) if whole.dim() == 3 else whole)[which]
+        if whole.dim() == 3:
+            whole = whole.flatten(0, 1)
+        rows = whole[which]
         self._bytes_read += rows.nbytes
         if self._bytes_read >= self._bytes_per_opening:
             self._contents = None
@@ -69,18 +123,16 @@ class TensorFile:
     def close(self) -> None:
         self._contents = None
 
-    def damaged(self, error: Exception) -> LitgenError:
-        reason = str(error).split("\n")[0].split(". ")[0] or type(error).__name__
-        return LitgenError(f"{self.path} is truncated, damaged or not a weights file ({reason}). Fetch it again.")
 
+class Safetensors(MappedFile[safe_open]):
+    """A local safetensors file."""
 
-class Safetensors(TensorFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path, SLICE_BYTES)
 
-    def _open(self) -> Any:
+    def _open(self) -> safe_open:
         try:
-            return safe_open(self.path, "pt", "cpu")
+            return safe_open(str(self.path), "pt", "cpu")
         except (SafetensorError, OSError) as error:
             if os.strerror(errno.ENOMEM) in str(error):
                 raise LitgenError(f"There is not enough memory or address space to map {self.path}.") from None
@@ -95,18 +147,24 @@ class Safetensors(TensorFile):
             yield name, tuple(entry.get_shape()), _SAFETENSORS_DTYPES.get(entry.get_dtype(), entry.get_dtype())
 
 
-class RemoteSafetensors(TensorFile):
-    """The library reads only local files. Rows are fetched in large windows, of which the last few are kept."""
+class RemoteSafetensors(WeightsFile):
+    """A safetensors file at a URL, which the library cannot read.
 
-    def __init__(self, path: Any) -> None:
-        super().__init__(path, float("inf"))
-        self._windows: dict[str, tuple[int, Tensor]] = {}
+    Rows are fetched in large windows, of which the last few are kept.
+    """
+
+    def __init__(self, path: RemoteFile) -> None:
+        super().__init__(path)
+        self._remote = path
+        self._windows: dict[str, tuple[int, Tensor]] = {}  # each with its first row; the last used comes last
         try:
             with path.reopened() as file:
-                length = int.from_bytes(file.read(8), "little")
-                self._header, self._start = json.loads(file.read(min(length, _MOST_HEADER_BYTES))), 8 + length
+                header_bytes = int.from_bytes(file.read(8), "little")
+                self._header = json.loads(file.read(min(header_bytes, _MAX_HEADER_BYTES)))
             self._header.pop("__metadata__", None)
-            if self._start + max((entry["data_offsets"][1] for entry in self._header.values()), default=0) != path.size:
+            self._data_start = 8 + header_bytes
+            data_bytes = max((entry["data_offsets"][1] for entry in self._header.values()), default=0)
+            if self._data_start + data_bytes != path.size:
                 raise ValueError("its size is not what its header says")
         except LitgenError:
             raise
@@ -117,21 +175,32 @@ class RemoteSafetensors(TensorFile):
         for name, entry in self._header.items():
             yield name, tuple(entry["shape"]), _SAFETENSORS_DTYPES.get(entry["dtype"], entry["dtype"])
 
-    def rows(self, name: str, which: Any) -> Tensor:
+    def rows(self, name: str, which: Rows) -> Tensor:
         entry = self._header[name]
-        shape, dtype = entry["shape"], _SAFETENSORS_DTYPES[entry["dtype"]]
-        count, *width = [shape[0] * shape[1], shape[2]] if len(shape) == 3 else shape or [1]
-        first, end, _ = (slice(None) if which is ... else which).indices(count)
+        dtype = _SAFETENSORS_DTYPES[entry["dtype"]]
+        shape = entry["shape"]
+        if len(shape) == 3:
+            shape = [shape[0] * shape[1], shape[2]]
+        num_rows, *row_shape = shape or [1]
+        if not isinstance(which, slice):
+            which = slice(None)
+        first, end, _ = which.indices(num_rows)
+
         start, window = self._windows.pop(name, (0, None))
         if window is None or not start <= first <= end <= start + len(window):
-            row_bytes = math.prod(width) * dtype.itemsize
-            start, rows = first, min(count - first, max(end - first, _WINDOW_BYTES // row_bytes))
-            window = torch.empty(rows, *width, dtype=dtype, device="cpu")
-            self.path.read_at(
-                self._start + entry["data_offsets"][0] + start * row_bytes, window.view(torch.uint8).numpy()
-            )
-        self._windows = dict([*self._windows.items(), (name, (start, window))][-_WINDOWS:])
-        return window[first - start : end - start] if shape else window[0]
+            start = first
+            row_bytes = math.prod(row_shape) * dtype.itemsize
+            window_rows = min(num_rows - first, max(end - first, _WINDOW_BYTES // row_bytes))
+            window = torch.empty(window_rows, *row_shape, dtype=dtype, device="cpu")
+            position = self._data_start + entry["data_offsets"][0] + start * row_bytes
+            self._remote.read_at(position, window.view(torch.uint8).numpy().data)
+        self._windows[name] = (start, window)
+        if len(self._windows) > _NUM_WINDOWS:
+            del self._windows[next(iter(self._windows))]
+
+        if not shape:
+            return window[0]
+        return window[first - start : end - start]
 
     def close(self) -> None:
         self._windows = {}
@@ -140,23 +209,31 @@ class RemoteSafetensors(TensorFile):
 def _model_tensors(state: dict[object, object]) -> dict[str, Tensor]:
     """Find the model's tensors in what a training loop saved, leaving out the optimiser, step counts and the like."""
     for key in _MODEL_KEYS:
-        if isinstance(inner := state.get(key), dict) and (tensors := _model_tensors(inner)):
-            return tensors
+        inner = state.get(key)
+        if isinstance(inner, dict):
+            tensors = _model_tensors(inner)
+            if tensors:
+                return tensors
     return {str(name): value for name, value in state.items() if isinstance(value, Tensor)}
 
 
-class Pickle(TensorFile):
-    def __init__(self, path: Any) -> None:
-        self._mappable = isinstance(path, Path) and zipfile.is_zipfile(path)  # others have to be read whole
-        # Each opening unpickles the whole index, so a large file gets fewer of them.
-        super().__init__(path, max(4 * SLICE_BYTES, path.stat().st_size / 64) if self._mappable else float("inf"))
+class Pickle(MappedFile[dict[str, Tensor]]):
+    """A file from `torch.save`, loaded without running any code in it."""
 
-    def _open(self) -> Any:
+    def __init__(self, path: WeightsPath) -> None:
+        super().__init__(path, math.inf)
+        self._mappable = isinstance(path, Path) and zipfile.is_zipfile(path)  # others have to be read whole
+        if self._mappable:
+            # Each opening unpickles the whole index, so a large file gets fewer of them.
+            self._bytes_per_opening = max(4 * SLICE_BYTES, self.size / 64)
+
+    def _open(self) -> dict[str, Tensor]:
         try:
             file = self.path if isinstance(self.path, Path) else self.path.reopened()
             state = torch.load(file, "cpu", weights_only=True, mmap=self._mappable)
         except Exception as error:  # a cut pickle can fail in nearly any way
-            if isinstance(error, pickle.UnpicklingError) and (code := re.search(r"GLOBAL (\S+)", str(error))):
+            code = re.search(r"GLOBAL (\S+)", str(error))
+            if isinstance(error, pickle.UnpicklingError) and code:
                 raise LitgenError(
                     f"{self.path} would run code ({code[1]}) when loaded, so it is refused. Save only its tensors."
                 ) from None
@@ -169,7 +246,8 @@ class Pickle(TensorFile):
             raise LitgenError(
                 f"{self.path} has no weights, at its top or under {', '.join(_MODEL_KEYS)}. It has {keys}."
             )
-        if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
+        empty = [name for name, tensor in tensors.items() if tensor.is_meta]
+        if empty:
             raise LitgenError(f"{self.path} was saved from the meta device, with no values for {', '.join(empty[:5])}.")
         return tensors
 
@@ -183,6 +261,8 @@ class Pickle(TensorFile):
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor in a checkpoint, which is not read until it is asked for."""
+
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype | str  # a string names a type that nothing here reads
@@ -193,9 +273,9 @@ class StoredTensor:
         return self.dtype in SAFETENSORS_FLOATS.values()
 
     def read(self) -> Tensor:
-        """All of it, as a view whose pages are read when they are touched."""
+        """Return all of it, as a view whose pages are read when they are touched."""
         return self.file.rows(self.name, ...)
 
     def rows(self, which: slice) -> Tensor:
-        """A stack of matrices counts as one."""
+        """Read a range of rows. A stack of matrices counts as one tall matrix."""
         return self.file.rows(self.name, which)

@@ -1,29 +1,30 @@
 """The names in format 1 of a saved checkpoint, where they differ from those in the code."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from litgen.model.families.litgpt import STORED_RECURRENT_NAMES
 from litgen.ops.packed import QuantConfig
+from litgen.source.manifest import Packing
 
 _OUR_RECURRENT_NAMES = {stored: ours for ours, stored in STORED_RECURRENT_NAMES.items()}
 _MIXER_CHILD = re.compile(r"(?<=\.attn\.)\w+")
 
 
 def stored_name(name: str) -> str:
+    """Return the name under which a parameter is saved."""
     return _MIXER_CHILD.sub(lambda found: STORED_RECURRENT_NAMES.get(found[0], found[0]), name)
 
 
 def our_name(name: str) -> str:
+    """Return the name of the parameter that a saved weight is."""
     return _MIXER_CHILD.sub(lambda found: _OUR_RECURRENT_NAMES.get(found[0], found[0]), name)
 
 
-def to_packing(config: QuantConfig) -> dict[str, Any]:
+def to_packing(config: QuantConfig) -> Packing:
     """Describe a quantised weight for the manifest."""
-    packing = {
+    packing: Packing = {
         "kind": config.kind,
         "group": config.group,
         "scale_dtype": str(config.scale_dtype).removeprefix("torch."),
@@ -35,7 +36,8 @@ def to_packing(config: QuantConfig) -> dict[str, Any]:
     return packing
 
 
-def from_packing(packing: Mapping[str, Any]) -> QuantConfig:
+def from_packing(packing: Packing) -> QuantConfig:
+    """Read a quantised weight's description from the manifest."""
     return QuantConfig(
         kind=packing["kind"],
         group=packing["group"],

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from litgen.checkpoints.files import StoredTensor
-from litgen.checkpoints.merge_shards import TensorShard, stitched
+from litgen.checkpoints.files import StoredTensor, TensorFile
+from litgen.checkpoints.merge_shards import TensorShard, merge_shards
 from litgen.checkpoints.names import is_unused_part
 from litgen.checkpoints.quant_config import Scheme
 from litgen.errors import LitgenError
@@ -27,7 +27,7 @@ _UNUSED_KINDS = (
 class StoredQuantized:
     name: str
     shape: tuple[int, ...]  # (outputs, inputs), however the checkpoint stores such matrices unquantised
-    file: Any
+    file: TensorFile
     quant_config: QuantConfig
     order: Tensor | None
     rows: Callable[[slice], QuantizedRows]  # with their columns in `order`
@@ -176,7 +176,7 @@ def dequantised(matrix: StoredQuantized, dtype: torch.dtype) -> StoredTensor:
         return packed.dequantise().to(dtype)
 
     source = StoredTensor(matrix.name, matrix.shape, dtype, matrix.file)
-    return stitched([source], [TensorShard(read, np.arange(matrix.shape[0]))], matrix.shape)
+    return merge_shards([source], [TensorShard(read, np.arange(matrix.shape[0]))], matrix.shape)
 
 
 def join_quantised(

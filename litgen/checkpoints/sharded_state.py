@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from litgen.checkpoints.files import StoredTensor
-from litgen.checkpoints.merge_shards import TensorShard, stitched
+from litgen.checkpoints.merge_shards import TensorShard, merge_shards
 from litgen.checkpoints.names import is_unused_part
 from litgen.errors import LitgenError
 from litgen.model import Config
@@ -26,7 +26,7 @@ def _from_row(tensor: StoredTensor, start: int) -> Callable[[slice], Tensor]:
     return lambda which: tensor.rows(slice(start + which.start, start + which.stop))
 
 
-def _wrong_share(part: StoredTensor, num_ranks: int) -> LitgenError:
+def _wrong_shard_size(part: StoredTensor, num_ranks: int) -> LitgenError:
     return LitgenError(
         f"{part.name} in {part.file.path} has {part.shape[0]} rows, which is not one rank's share if there are "
         f"{num_ranks}. Is a rank's file missing, or is the config another model's?"
@@ -41,15 +41,15 @@ def _unfuse(parts: Sequence[StoredTensor], totals: Sequence[int], min_rows: int 
     num_ranks = len(parts)
     sizes = [max(total // num_ranks, min_rows) for total in totals]
     if parts[0].shape[0] != sum(sizes) or any(total % size for total, size in zip(totals, sizes, strict=True)):
-        raise _wrong_share(parts[0], num_ranks)
+        raise _wrong_shard_size(parts[0], num_ranks)
     tensors = []
     start = 0
     for total, size in zip(totals, sizes, strict=True):
-        patches = []
+        shards = []
         for rank, part in enumerate(parts):
             first = rank * (total // size) // num_ranks * size
-            patches.append(TensorShard(_from_row(part, start), np.arange(size) + first))
-        tensors.append(stitched(parts, patches, (total, *parts[0].shape[1:])))
+            shards.append(TensorShard(_from_row(part, start), np.arange(size) + first))
+        tensors.append(merge_shards(parts, shards, (total, *parts[0].shape[1:])))
         start += size
     return tensors
 
@@ -58,34 +58,35 @@ def _interleave_heads(parts: Sequence[StoredTensor], config: Config) -> StoredTe
     """Join GPT-NeoX's `query_key_value`, which transformers orders by head and the engines by query, key and value."""
     total = sum(config.qkv_rows)
     rows = np.arange(total).reshape(config.n_head, 3, config.head_size)
-    patches = [
+    shards = [
         TensorShard(tensor.rows, rows[:, index].ravel()) for index, tensor in enumerate(_unfuse(parts, config.qkv_rows))
     ]
-    return stitched(parts, patches, (total, *parts[0].shape[1:]))
+    return merge_shards(parts, shards, (total, *parts[0].shape[1:]))
 
 
-def _join_rows(parts: Sequence[StoredTensor], share: int, total: int) -> StoredTensor:
-    """Stack the first `share` rows of each rank, up to `total`."""
-    patches = [TensorShard(part.rows, np.arange(share) + rank * share) for rank, part in enumerate(parts)]
-    return stitched(parts, patches, (total, *parts[0].shape[1:]))
+def _join_rows(parts: Sequence[StoredTensor], shard_size: int, total: int) -> StoredTensor:
+    """Stack the first `shard_size` rows of each rank, up to `total`."""
+    shards = [TensorShard(part.rows, np.arange(shard_size) + rank * shard_size) for rank, part in enumerate(parts)]
+    return merge_shards(parts, shards, (total, *parts[0].shape[1:]))
 
 
 def _join_columns(parts: Sequence[StoredTensor]) -> StoredTensor:
-    num_rows, share = parts[0].shape
-    patches = [
-        TensorShard(part.rows, np.arange(num_rows), np.arange(share) + rank * share) for rank, part in enumerate(parts)
+    num_rows, shard_size = parts[0].shape
+    shards = [
+        TensorShard(part.rows, np.arange(num_rows), np.arange(shard_size) + rank * shard_size)
+        for rank, part in enumerate(parts)
     ]
-    return stitched(parts, patches, (num_rows, len(parts) * share))
+    return merge_shards(parts, shards, (num_rows, len(parts) * shard_size))
 
 
 def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def _check_padding_is_zero(parts: Sequence[StoredTensor], share: int, vocab_size: int) -> None:
+def _check_padding_is_zero(parts: Sequence[StoredTensor], shard_size: int, vocab_size: int) -> None:
     """Refuse a layout that would drop rows with values, which then are probably tokens' rows."""
     for rank, part in enumerate(parts):
-        num_tokens = min(max(vocab_size - rank * share, 0), share)
+        num_tokens = min(max(vocab_size - rank * shard_size, 0), shard_size)
         has_values = num_tokens < part.shape[0] and bool(part.rows(slice(num_tokens, part.shape[0])).any())
         part.file.close()
         if has_values:

@@ -2,64 +2,93 @@
 
 import mmap
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from litgen.checkpoints.files import SLICE_BYTES, Listing, TensorFile
+from litgen.checkpoints.files import SLICE_BYTES, Listing, MappedFile, WeightsPath, open_binary
 from litgen.errors import LitgenError, needs_extra
 
+if TYPE_CHECKING:
+    from tensorizer.serialization import TensorDeserializer, TensorEntry
 
-def library() -> Any:
+
+def library() -> ModuleType:
+    """Import tensorizer, or say which extra installs it."""
     with needs_extra("tensorizer", "This format"):
         import tensorizer
     return tensorizer
 
 
+# These three are our only uses of tensorizer's private attributes. tests/checkpoints/test_tensorizer.py checks them.
+
+
+def _has_libsodium() -> bool:
+    return library()._crypt.available
+
+
+def _index_entries(reader: "TensorDeserializer") -> list["TensorEntry"]:
+    return list(reader._metadata.values())
+
+
+def _forget(reader: "TensorDeserializer", entry: "TensorEntry") -> None:
+    """Make a reader drop a tensor and allow going back. A new reader would parse the whole index again."""
+    reader._cache[entry.name] = None
+    reader._last_yielded_key = None
+
+
 def check_encryption() -> None:
-    if not library()._crypt.available:
+    """Raise an error unless files can be encrypted and decrypted here."""
+    if not _has_libsodium():
         raise LitgenError("Encryption needs libsodium. Install it with the system's package manager.")
 
 
 def _dtype(name: str) -> torch.dtype:
-    """NumPy's name, and after a NUL PyTorch's where NumPy has none."""
-    plain, _, own = name.partition("\0")
-    return getattr(torch, own.removeprefix("torch.")) if own else torch.from_numpy(np.empty(0, plain)).dtype
+    """Parse a stored dtype: NumPy's name, and after a NUL PyTorch's where NumPy has none."""
+    numpy_name, _, torch_name = name.partition("\0")
+    if torch_name:
+        return getattr(torch, torch_name.removeprefix("torch."))
+    return torch.from_numpy(np.empty(0, numpy_name)).dtype
 
 
-class Tensorized(TensorFile):
-    def __init__(self, path: Any, key: bytes | None, *, verify: bool = True) -> None:
+class Tensorized(MappedFile[mmap.mmap]):
+    """A local or remote file in tensorizer's format, decrypted with `key` if there is one."""
+
+    def __init__(self, path: WeightsPath, key: bytes | None, *, verify: bool = True) -> None:
         super().__init__(path, SLICE_BYTES)
-        self._key, self._verify = key, verify
+        self._key = key
+        self._verify = verify
         self.markers: list[str] = []  # entries that only vLLM and its forks write
-        self._entries: dict[str, Any] = {}
-        self._reader: Any = None
+        self._entries: dict[str, TensorEntry] = {}
+        self._reader: TensorDeserializer | None = None
         self._last: tuple[str, Tensor] | None = None
 
-    def _read(self, name: str | None) -> Any:
-        """A tensor, or the index."""
+    @contextmanager
+    def _reading(self, *, is_index: bool) -> Iterator["TensorDeserializer"]:
+        """Give the library's reader, and turn its errors into ours."""
         tensorizer = library()
         if self._key is not None:
             check_encryption()
         try:
             if self._reader is None:
-                file = self.path.open("rb") if isinstance(self.path, Path) else self.path.reopened()
-                options = dict(lazy_load=True, num_readers=1, verify_hash=self._verify, device="cpu")
-                key = None if self._key is None else tensorizer.DecryptionParams.from_key(self._key)
-                self._reader = tensorizer.TensorDeserializer(file, encryption=key, **options)  # it closes the file
-            if name is None:
-                return list(self._reader._metadata.values())
-            tensor = self._reader[name].detach()
-            # Or it would keep all that it has read, and never go back. A new reader would parse the index again.
-            self._reader._cache[self._entries[name].name] = self._reader._last_yielded_key = None
-            return tensor
+                self._reader = tensorizer.TensorDeserializer(
+                    open_binary(self.path),  # the reader closes it
+                    encryption=None if self._key is None else tensorizer.DecryptionParams.from_key(self._key),
+                    lazy_load=True,
+                    num_readers=1,
+                    verify_hash=self._verify,
+                    device="cpu",
+                )
+            yield self._reader
         except tensorizer.CryptographyError:
             if self._key is None:
                 raise LitgenError(f"{self.path} is encrypted. Give its key as key_file.") from None
-            if name is None:
+            if is_index:
                 raise LitgenError(f"{self.path} is not encrypted, so leave out key_file.") from None
             raise LitgenError(f"{self.path} cannot be decrypted: the key is wrong, or the file was altered.") from None
         except LitgenError:
@@ -67,28 +96,35 @@ class Tensorized(TensorFile):
         except Exception as error:  # a cut file can fail in nearly any way
             raise self.damaged(error) from None
 
-    def _open(self) -> Any:
-        with self.path.open("rb") as file:
+    def _open(self) -> mmap.mmap:
+        with open_binary(self.path) as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
     def tensor(self, name: str) -> Tensor:
+        entry = self._entries[name]
         if self._key is None and not self._verify and isinstance(self.path, Path):  # there is nothing to do but read
-            entry = self._entries[name]
-            count, dtype = torch.Size(entry.shape).numel(), _dtype(entry.dtype)
-            return torch.frombuffer(self.contents, dtype=dtype, count=count, offset=entry.data_offset).view(entry.shape)
+            count = torch.Size(entry.shape).numel()
+            values = torch.frombuffer(self.contents, dtype=_dtype(entry.dtype), count=count, offset=entry.data_offset)
+            return values.view(entry.shape)
         if self._last is None or self._last[0] != name:
-            self._last = None  # before the next is read
-            self._last = name, self._read(name)
+            self._last = None  # free it before the next is read
+            with self._reading(is_index=False) as reader:
+                tensor = reader[name].detach()
+                _forget(reader, entry)
+            self._last = (name, tensor)
         return self._last[1]
 
     def close(self) -> None:
         super().close()
         if self._reader is not None:
             self._reader.close()
-        self._reader = self._last = None
+        self._reader = None
+        self._last = None
 
     def listing(self) -> Listing:
-        for entry in self._read(None):
+        with self._reading(is_index=True) as reader:
+            entries = _index_entries(reader)
+        for entry in entries:
             name = str(entry.name.normalize_())
             if entry.data_offset + entry.data_length > self.size:
                 raise self.damaged(EOFError(f"it ends before {name} does"))
@@ -100,6 +136,7 @@ class Tensorized(TensorFile):
 
 
 def write_tensorized(path: Path, tensors: Iterator[tuple[str, Tensor]], key: bytes | None) -> None:
+    """Write named tensors to a file, encrypted if there is a key."""
     tensorizer = library()
     with path.open("wb+") as file:
         writer = tensorizer.TensorSerializer(file, encryption=None if key is None else tensorizer.EncryptionParams(key))

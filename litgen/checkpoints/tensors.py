@@ -2,25 +2,36 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from litgen.checkpoints.files import Pickle, RemoteSafetensors, Safetensors, StoredTensor, TensorFile
+from litgen.checkpoints.files import (
+    Pickle,
+    RemoteSafetensors,
+    Safetensors,
+    StoredTensor,
+    WeightsFile,
+    WeightsPath,
+    open_binary,
+)
 from litgen.checkpoints.tensorized import Tensorized
 from litgen.errors import LitgenError
 from litgen.source import Source
 
 
-def open_file(path: Any, key: bytes | None, *, verify: bool = True) -> TensorFile:
-    """From a path or a `RemoteFile`. `verify` says to check the hashes that a format has of its own."""
-    is_local = isinstance(path, Path)
-    if is_local and not path.is_file():
+def _is_tensorized(path: WeightsPath) -> bool:
+    with open_binary(path) as contents:
+        return contents.read(5) == b"|TZR|" or str(path).endswith(".tensors")
+
+
+def open_file(path: WeightsPath, key: bytes | None, *, verify: bool = True) -> WeightsFile:
+    """Open a weights file in any format. `verify` says to check the hashes that the format has of its own."""
+    if isinstance(path, Path) and not path.is_file():
         raise LitgenError(f"{path} is missing: it is a link to nothing. Fetch it again.")
+    file: WeightsFile
     if str(path).endswith(".safetensors"):
-        file: TensorFile = Safetensors(path) if is_local else RemoteSafetensors(path)
+        file = Safetensors(path) if isinstance(path, Path) else RemoteSafetensors(path)
+    elif _is_tensorized(path):
+        return Tensorized(path, key, verify=verify)
     else:
-        with path.open("rb") if is_local else path.reopened() as contents:
-            if contents.read(5) == b"|TZR|" or str(path).endswith(".tensors"):
-                return Tensorized(path, key, verify=verify)
         file = Pickle(path)
     if key is not None:
         raise LitgenError(f"{path} is not encrypted, so leave out key_file.")
@@ -28,14 +39,16 @@ def open_file(path: Any, key: bytes | None, *, verify: bool = True) -> TensorFil
 
 
 def open_tensors(source: Source, files: Sequence[str] | None = None) -> dict[str, StoredTensor]:
-    """By stored name. Nothing is read but the files' indexes."""
+    """Return the tensors of `files`, by default all the weights, by stored name. Only headers are read."""
     files = list(files or source.weight_files())
-    homes = source.settings(files.pop(0))["weight_map"] if files[0].endswith(".index.json") else {}
+    weight_map = {}  # it decides between files that hold the same name
+    if files[0].endswith(".index.json"):
+        weight_map = source.settings(files.pop(0))["weight_map"]
     tensors = {}
-    for home, path in zip(files, source.to_read(files), strict=True):
+    for file_name, path in zip(files, source.to_read(files), strict=True):
         file = open_file(path, source.key)
         for name, shape, dtype in file.listing():
-            if name not in tensors or homes.get(name) == home:
+            if name not in tensors or weight_map.get(name) == file_name:
                 tensors[name] = StoredTensor(name, shape, dtype, file)
         file.close()
     return tensors

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError
@@ -16,7 +16,8 @@ from litgen.checkpoints.tensorized import write_tensorized
 from litgen.errors import LitgenError
 from litgen.model.tensor_parallel import REPLICATED, ShardSpec
 from litgen.ops.packed import GROUP_ALIGNMENT, Packed, Weight
-from litgen.source import FORMAT, PART
+from litgen.source import FORMAT, PART, Settings
+from litgen.source.manifest import FileEntry, Piece, WeightEntry
 
 
 class Entry(NamedTuple):
@@ -29,72 +30,103 @@ class Entry(NamedTuple):
     shares: str | None = None  # names its storage, if other weights are in it too
 
 
-def _runs(indices: np.ndarray) -> list[list[int]]:
-    return [[int(run[0]), int(run[-1]) + 1] for run in np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)]
+def _ranges(indices: np.ndarray) -> list[list[int]]:
+    """Describe indices as [start, end) ranges of consecutive ones."""
+    breaks = np.flatnonzero(np.diff(indices) != 1) + 1
+    return [[int(run[0]), int(run[-1]) + 1] for run in np.split(indices, breaks)]
 
 
-def _unpanelled(weight: Packed) -> dict[str, Tensor]:
-    """A row of the matrix in each row, whatever the kernels prefer."""
-    by_row = {"words": weight.qweight, "scales": weight.scales, "zeros": weight.zeros}
-    tensors = {kind: panels.transpose(1, 2).flatten(0, 1)[: len(weight)] for kind, panels in by_row.items()}
-    return tensors | {
-        kind: t for kind, t in (("order", weight.order), ("gains", weight.channel_scales)) if t is not None
-    }
+def _quantised_tensors(weight: Packed) -> dict[str, Tensor]:
+    """Return a quantised weight's tensors by their stored names, row by row and not in the kernels' panels."""
+    panelled = {"words": weight.qweight, "scales": weight.scales, "zeros": weight.zeros}
+    tensors = {kind: panels.transpose(1, 2).flatten(0, 1)[: len(weight)] for kind, panels in panelled.items()}
+    if weight.order is not None:
+        tensors["order"] = weight.order
+    if weight.channel_scales is not None:
+        tensors["gains"] = weight.channel_scales
+    return tensors
+
+
+def _common_group_size(name: str, pieces: list[Piece]) -> int:
+    """Find the largest groups into which those of every rank's columns divide."""
+    group = 0
+    for piece in pieces:
+        start, end = piece["columns"][0]
+        group = math.gcd(group, start)
+        if end - start > piece["group"]:  # it has more than one group
+            group = math.gcd(group, piece["group"])
+    if group % GROUP_ALIGNMENT:
+        raise LitgenError(
+            f"{name} cannot be saved quantised for these ranks: a cut is not at a multiple of {GROUP_ALIGNMENT}."
+        )
+    return group
 
 
 class Writer:
+    """Write the weights of each rank in turn, and collect the manifest.
+
+    Args:
+        folder: Where the files go.
+        finished: Is called with each complete file.
+        part_bytes: The size of a safetensors part. With None, each rank gets one file in tensorizer's format.
+        key: Encrypts tensorizer's files.
+    """
+
     def __init__(
         self, folder: Path, finished: Callable[[Path], None], part_bytes: int | None, key: bytes | None
     ) -> None:
-        """With no `part_bytes`, each rank gets one file in tensorizer's format. `finished` is told of each file."""
-        self._folder, self._finished, self._part_bytes, self._key = folder, finished, part_bytes, key
-        self._weights: dict[str, Any] = {}
-        self._files: dict[str, Any] = {}
-        self._ranks = 0
+        self._folder = folder
+        self._finished = finished
+        self._part_bytes = part_bytes
+        self._key = key
+        self._weights: dict[str, WeightEntry] = {}
+        self._files: dict[str, FileEntry] = {}
+        self._num_ranks = 0
+
+    def _add(self, entry: Entry, rank: int) -> tuple[str, dict[str, Tensor]]:
+        """Record an entry in the manifest. Return its key in the files, and the tensors to store for it."""
+        our_name, weight, shape, shard_spec, storage_name = entry
+        name = stored_name(our_name)
+        key = storage_name or name
+        piece: Piece = {"rank": rank, "key": key}
+        if shard_spec.rows is not None:
+            piece["rows"] = _ranges(shard_spec.rows)
+        if shard_spec.columns is not None:
+            piece["columns"] = _ranges(shard_spec.columns)
+        described = self._weights.setdefault(name, {"shape": shape, "pieces": []})
+        pieces = described["pieces"]
+        pieces.append(piece)
+
+        if isinstance(weight, Packed):
+            piece["group"] = weight.quant_config.group
+            packing = described.setdefault("packing", to_packing(weight.quant_config))
+            if len(pieces) > 1 and "columns" in pieces[0]:
+                packing["group"] = _common_group_size(name, pieces)
+            return key, {f"{key}.{kind}": tensor for kind, tensor in _quantised_tensors(weight).items()}
+        if storage_name:
+            piece["offset"] = int(weight.storage_offset())
+            piece["strides"] = weight.stride()
+            num_elements = weight.untyped_storage().nbytes() // weight.itemsize
+            return key, {key: weight.as_strided((num_elements,), (1,), 0)}
+        return key, {key: weight}
 
     def _tensors(self, entries: Iterable[Entry], rank: int) -> Iterator[tuple[str, Tensor]]:
         written = set()
-        for our_name, weight, shape, cut, shares in entries:
-            name = stored_name(our_name)
-            piece: dict[str, Any] = {"rank": rank, "key": shares or name}
-            piece |= {
-                side: _runs(index)
-                for side, index in (("rows", cut.rows), ("columns", cut.columns))
-                if index is not None
-            }
-            described = self._weights.setdefault(name, {"shape": shape, "pieces": []})
-            described["pieces"].append(piece)
-            if isinstance(weight, Packed):
-                piece["group"] = weight.quant_config.group
-                described.setdefault("packing", to_packing(weight.quant_config))
-                self._regroup(name, described)
-                tensors = {f"{piece['key']}.{kind}": tensor for kind, tensor in _unpanelled(weight).items()}
-            elif shares:
-                piece |= {"offset": weight.storage_offset(), "strides": weight.stride()}
-                tensors = {shares: weight.as_strided((weight.untyped_storage().nbytes() // weight.itemsize,), (1,), 0)}
-            else:
-                tensors = {name: weight}
-            if piece["key"] not in written:
-                written.add(piece["key"])
-                yield from ((key, tensor.detach().cpu().contiguous()) for key, tensor in tensors.items())
-
-    @staticmethod
-    def _regroup(name: str, described: dict[str, Any]) -> None:
-        """Find the largest groups into which every rank's divide."""
-        if len(pieces := described["pieces"]) > 1 and "columns" in pieces[0]:
-            spans = [(piece["columns"][0], piece["group"]) for piece in pieces]
-            group = math.gcd(*(math.gcd(start, size * (end - start > size)) for (start, end), size in spans))
-            if group % GROUP_ALIGNMENT:
-                raise LitgenError(
-                    f"{name} cannot be saved quantised for these ranks: a cut is not at a multiple of {GROUP_ALIGNMENT}."
-                )
-            described["packing"]["group"] = group
+        for entry in entries:
+            key, tensors = self._add(entry, rank)
+            if key in written:
+                continue
+            written.add(key)
+            for name, tensor in tensors.items():
+                yield name, tensor.detach().cpu().contiguous()
 
     def write_rank(self, entries: Iterable[Entry]) -> None:
-        rank, self._ranks = self._ranks, self._ranks + 1
+        """Write the next rank's files."""
+        rank = self._num_ranks
+        self._num_ranks += 1
         checksums: dict[str, int] = {}
 
-        def counted(key: str, tensor: Tensor) -> tuple[str, Tensor]:
+        def with_checksum(key: str, tensor: Tensor) -> tuple[str, Tensor]:
             checksums[key] = checksum(tensor)
             return key, tensor
 
@@ -106,35 +138,38 @@ class Writer:
         tensors = self._tensors(entries, rank)
         if self._part_bytes is None:
             path = self._folder / f"model-rank-{rank:02d}.tensors"
-            write_tensorized(path, (counted(*named) for named in tensors), self._key)
+            write_tensorized(path, (with_checksum(*named) for named in tensors), self._key)
             finish(path)
             return
         for number, part in enumerate(_parts(tensors, self._part_bytes)):
             path = self._folder / PART.format(rank, number)
             try:
-                save_file(dict(counted(*named) for named in part), path)
+                save_file(dict(with_checksum(*named) for named in part), path)
             except SafetensorError as error:
                 raise OSError(str(error)) from None
             part.clear()
             finish(path)
 
     def has(self, name: str) -> bool:
+        """Tell whether a parameter has been written."""
         return stored_name(name) in self._weights
 
-    def manifest(self, config: dict[str, Any], **more: object) -> dict[str, object]:
-        facts = {"format": FORMAT, **more, "tensor_parallel": self._ranks, "config": config}
-        return facts | {"files": self._files, "weights": self._weights}
+    def manifest(self, config: Settings, **more: object) -> dict[str, object]:
+        """Return the manifest of all that was written, with `more` as further keys."""
+        header = {"format": FORMAT, **more, "tensor_parallel": self._num_ranks, "config": config}
+        return header | {"files": self._files, "weights": self._weights}
 
 
-def _parts(tensors: Iterator[tuple[str, Tensor]], most: int) -> Iterator[list[tuple[str, Tensor]]]:
-    """Tensors stay whole, so one that is larger than `most` gets a part of its own."""
+def _parts(tensors: Iterator[tuple[str, Tensor]], max_bytes: int) -> Iterator[list[tuple[str, Tensor]]]:
+    """Group tensors into files. They stay whole, so one that is larger than `max_bytes` gets a file of its own."""
     part: list[tuple[str, Tensor]] = []
     size = 0
     for key, tensor in tensors:
         cost = tensor.nbytes + len(key) + 128  # with its line of the header
-        if part and size + cost > most:
+        if part and size + cost > max_bytes:
             yield part
-            part, size = [], 0
+            part = []
+            size = 0
         part.append((key, tensor))
         size += cost
     if part:
