@@ -16,12 +16,12 @@ from datetime import timedelta
 from pathlib import Path
 
 from litgen.checkpoints.destination import USUAL_TEXT_FILES, Destination, ExistingSave, check_replaceable
-from litgen.checkpoints.drafts import DRAFT_PREFIX, Draft, find_drafts, is_in_use, remove_if_abandoned
+from litgen.checkpoints.staging import STAGING_PREFIX, StagingDir, find_staging_dirs, is_in_use, remove_if_abandoned
 from litgen.errors import LitgenError
 from litgen.source import MANIFEST
 from litgen.source.remote import file_system, remote_errors, without_secrets
 
-_JOURNAL = re.compile(rf"{DRAFT_PREFIX}[0-9a-f]{{8}}\.json")
+_JOURNAL = re.compile(rf"{STAGING_PREFIX}[0-9a-f]{{8}}\.json")
 _ABANDONED_AFTER = timedelta(days=1)  # without an upload, for a save on another machine
 
 
@@ -38,8 +38,9 @@ def _is_save_without_manifest(files: set[str]) -> bool:
 
 
 class Bucket(Destination):
+    """A save to an s3:// prefix. `inputs` are the URLs that it must not touch."""
+
     def __init__(self, output: str, overwrite: bool, inputs: Iterable[object]) -> None:
-        """`inputs` are the URLs that the save must not touch."""
         self._system = file_system(output, writing=True)
         self._base = output.rstrip("/")
         self._name = without_secrets(output)
@@ -47,10 +48,10 @@ class Bucket(Destination):
         if any(f"{given}/".startswith(f"{self._base}/") for given in inputs):
             raise LitgenError(f"The output {output} holds files that the save needs. Choose another output.")
         temporary = Path(tempfile.gettempdir())
-        for draft in find_drafts(temporary, DRAFT_PREFIX):
-            remove_if_abandoned(draft)
-        self._draft = Draft(temporary, DRAFT_PREFIX, 0o700)
-        self.draft = self._draft.path
+        for staging_dir in find_staging_dirs(temporary, STAGING_PREFIX):
+            remove_if_abandoned(staging_dir)
+        self._staging = StagingDir(temporary, STAGING_PREFIX, 0o700)
+        self.draft = self._staging.path
         self._journal = f"{self.draft.name}.json"
         self._journaled: set[str] = set()
         self._is_published = False
@@ -141,7 +142,8 @@ class Bucket(Destination):
             manifest = manifest | {"folder": self._folder}
         with remote_errors(f"write to {self._name}"):
             present = self._list()
-            if missing := self._journaled - present:
+            missing = self._journaled - present
+            if missing:
                 raise LitgenError(f"Nothing was saved to {self._name}: {min(missing)} was removed during the save.")
             if MANIFEST in present:  # another save may have finished meanwhile
                 check_replaceable(self._name, present, self._overwrite)
@@ -156,4 +158,4 @@ class Bucket(Destination):
         if self._is_published or not self.may_be_published:
             with suppress(Exception):  # the journal stays for the next save
                 self._clean_up(self._journal, self._journaled)
-        self._draft.close()
+        self._staging.close()

@@ -20,7 +20,8 @@ def _declared_dtype(source: Source) -> torch.dtype | None:
     config = source.settings("config.json")
     for settings in (config, config.get("text_config") or {}):
         for key in ("dtype", "torch_dtype"):
-            if dtype := _DTYPES.get(str(settings.get(key))):
+            dtype = _DTYPES.get(str(settings.get(key)))
+            if dtype:
                 return dtype
     return None
 
@@ -36,7 +37,7 @@ def _commonest_dtype(counts: Iterable[tuple[object, int]]) -> torch.dtype | None
 
 @cache
 def _dtype_on_hub(repo: str, commit: str, file: str) -> torch.dtype | None:
-    """Read it from the header of one safetensors file."""
+    """Read the commonest dtype from the header of one safetensors file on the Hub."""
     import huggingface_hub as hub  # slow to import, and local checkpoints do without it
 
     try:

@@ -61,6 +61,10 @@ class TensorFile(ABC):
     def rows(self, name: str, which: Rows) -> Tensor:
         """Read rows of a tensor. A stack of matrices counts as one tall matrix."""
 
+    def tensor(self, name: str) -> Tensor:
+        """Return a whole tensor in its stored shape, without a copy. Only a `MappedFile` can."""
+        raise NotImplementedError
+
     @abstractmethod
     def close(self) -> None:
         """Free what reading has kept in memory. The file can still be read afterwards."""

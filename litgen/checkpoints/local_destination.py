@@ -12,7 +12,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from litgen.checkpoints.destination import Destination, ExistingSave, check_replaceable
-from litgen.checkpoints.drafts import DRAFT_PREFIX, LOCK, Draft, find_drafts, is_in_use, remove_if_abandoned
+from litgen.checkpoints.staging import (
+    LOCK,
+    STAGING_PREFIX,
+    StagingDir,
+    find_staging_dirs,
+    is_in_use,
+    remove_if_abandoned,
+)
 from litgen.errors import LitgenError
 from litgen.source import MANIFEST
 
@@ -37,7 +44,7 @@ def _sibling_prefix(folder: Path) -> str:
     return f".{folder.name}.saving-"
 
 
-class NewFolder(Destination):
+class _NewFolder(Destination):
     """An output that does not exist yet."""
 
     def __init__(self, folder: Path) -> None:
@@ -45,11 +52,11 @@ class NewFolder(Destination):
         self._new_parents = [parent for parent in folder.parents if not parent.exists()]
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
-            self._draft = Draft(folder.parent, _sibling_prefix(folder))
+            self._staging = StagingDir(folder.parent, _sibling_prefix(folder))
         except BaseException:
             _remove_empty(self._new_parents)
             raise
-        self.draft = self._draft.path
+        self.draft = self._staging.path
 
     def finished(self, path: Path) -> None:
         path.chmod(self.draft.stat().st_mode & 0o666)  # safetensors makes its files private
@@ -69,11 +76,11 @@ class NewFolder(Destination):
         sync(self._folder.parent)
 
     def close(self) -> None:
-        self._draft.close()
+        self._staging.close()
         _remove_empty(self._new_parents)
 
 
-class ExistingFolder(Destination):
+class _ExistingFolder(Destination):
     """An output that is empty or holds an earlier save. One save at a time may write to it."""
 
     def __init__(self, folder: Path, name: str, overwrite: bool) -> None:
@@ -81,14 +88,14 @@ class ExistingFolder(Destination):
         self._name = name
         self._overwrite = overwrite
         self._status = folder.stat()
-        self._keeps_draft = False
-        self._draft = Draft(folder, DRAFT_PREFIX, stat.S_IMODE(self._status.st_mode) | stat.S_IRWXU)
-        self.draft = self._draft.path
+        self._keeps_staging = False
+        self._staging = StagingDir(folder, STAGING_PREFIX, stat.S_IMODE(self._status.st_mode) | stat.S_IRWXU)
+        self.draft = self._staging.path
         try:
             # Ours is locked before we look, so of two saves at least one sees the other.
-            if any(map(is_in_use, self._other_drafts())):
+            if any(map(is_in_use, self._other_staging_dirs())):
                 raise LitgenError(f"Another save is writing to {name}. Wait for it, or choose another output.")
-            self._remove_abandoned_drafts()
+            self._remove_abandoned_staging_dirs()
             self._files_to_replace()
             self._file_mode = self.draft.stat().st_mode & self._status.st_mode & 0o666
             if (folder / MANIFEST).exists():
@@ -98,25 +105,25 @@ class ExistingFolder(Destination):
             self.close()
             raise
 
-    def _other_drafts(self) -> list[Path]:
-        return [path for path in find_drafts(self._folder, DRAFT_PREFIX) if path != self.draft]
+    def _other_staging_dirs(self) -> list[Path]:
+        return [path for path in find_staging_dirs(self._folder, STAGING_PREFIX) if path != self.draft]
 
     def _existing(self) -> ExistingSave:
         if (self._folder / MANIFEST).exists():
             return ExistingSave.read(self._folder)
         return ExistingSave()
 
-    def _remove_abandoned_drafts(self) -> None:
+    def _remove_abandoned_staging_dirs(self) -> None:
         published = self._existing().folder
-        for draft in self._other_drafts():
-            if draft.name != published:
-                remove_if_abandoned(draft)
+        for staging_dir in self._other_staging_dirs():
+            if staging_dir.name != published:
+                remove_if_abandoned(staging_dir)
 
     def _files_to_replace(self) -> set[str]:
         """List the earlier save's files, and refuse a folder that holds anything else."""
         existing = self._existing()
-        drafts = {path.name for path in find_drafts(self._folder, DRAFT_PREFIX)} - {existing.folder}
-        names = set(os.listdir(self._folder)) - drafts - {"lost+found"}  # which a fresh volume has
+        staging_dirs = {path.name for path in find_staging_dirs(self._folder, STAGING_PREFIX)} - {existing.folder}
+        names = set(os.listdir(self._folder)) - staging_dirs - {"lost+found"}  # which a fresh volume has
         if not names:
             return set()
         check_replaceable(self._name, names, self._overwrite)
@@ -133,7 +140,8 @@ class ExistingFolder(Destination):
                 pending += [f"{name}/{entry}" for entry in os.listdir(path)]
             else:
                 present.add(name)
-        if others := present - owned:
+        others = present - owned
+        if others:
             raise LitgenError(f"Overwriting {self._name} would lose {', '.join(sorted(others))}. Move that out first.")
         return present - {MANIFEST}
 
@@ -157,11 +165,11 @@ class ExistingFolder(Destination):
         sync(self.draft)
         sync(self._folder)
         was_published = self.may_be_published
-        self.may_be_published = self._keeps_draft = True
+        self.may_be_published = self._keeps_staging = True
         try:
             path.replace(self._folder / MANIFEST)
         except OSError:
-            self.may_be_published = self._keeps_draft = was_published
+            self.may_be_published = self._keeps_staging = was_published
             raise
         sync(self._folder)
 
@@ -175,7 +183,7 @@ class ExistingFolder(Destination):
             self._remove(old)
             self._link_into_output(new)
             self._replace_manifest(manifest)
-            self._keeps_draft = False
+            self._keeps_staging = False
 
     def _remove(self, files: set[str]) -> None:
         for file in files:
@@ -191,7 +199,7 @@ class ExistingFolder(Destination):
             target.hardlink_to(self.draft / file)
 
     def close(self) -> None:
-        self._draft.close(keep=self._keeps_draft)
+        self._staging.close(keep=self._keeps_staging)
 
 
 def open_folder(output: str | os.PathLike[str], overwrite: bool, inputs: Iterable[object]) -> Destination:
@@ -202,8 +210,8 @@ def open_folder(output: str | os.PathLike[str], overwrite: bool, inputs: Iterabl
             raise LitgenError(f"The output {output} holds {given}, which the save needs. Choose another output.")
     if folder.exists() and not folder.is_dir():
         raise LitgenError(f"The output {output} is a file. It must be a folder.")
-    for draft in find_drafts(folder.parent, _sibling_prefix(folder)):
-        remove_if_abandoned(draft)
+    for staging_dir in find_staging_dirs(folder.parent, _sibling_prefix(folder)):
+        remove_if_abandoned(staging_dir)
     if folder.exists():
-        return ExistingFolder(folder, str(output), overwrite)
-    return NewFolder(folder)
+        return _ExistingFolder(folder, str(output), overwrite)
+    return _NewFolder(folder)

@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from typing import Any
+from typing import cast
 
 from litgen.checkpoints.files import StoredTensor
 from litgen.checkpoints.names import strip_wrapper_prefixes
@@ -34,6 +34,8 @@ _REPACKAGED = re.compile(r"^meta-|-(hf|unsloth|bnb|gptq|awq|fp8|quantized)\b.*")
 
 
 class PeftAdapter:
+    """The checked settings and the tensors of a LoRA adapter."""
+
     def __init__(self, source: Source) -> None:
         weights = source.adapter_weights
         if weights is None:
@@ -65,7 +67,7 @@ class PeftAdapter:
             )
 
     def tensors(self) -> dict[str, StoredTensor]:
-        """By their names in transformers' model."""
+        """Return the adapter's tensors by their names in transformers' model."""
         tensors = {}
         for stored_name, tensor in open_tensors(self.source, [self._weights]).items():
             name = strip_wrapper_prefixes(stored_name).removeprefix("base_model.model.")
@@ -89,11 +91,14 @@ class PeftAdapter:
             raise LitgenError(f"The adapter {self.name} has trained tokens, but no trainable_token_indices for them.")
         return indices
 
-    def _for_module(self, module: str, name: str, patterns: str) -> Any:
-        overrides = (self.settings.get(patterns) or {}).items()
+    def _for_module(self, module: str, name: str, patterns: str) -> float:
+        """Return the setting `name`, or its override for this module in the setting `patterns`."""
+        value = self.settings.get(name, 8)  # PEFT's default rank and alpha
         try:
-            found = (value for pattern, value in overrides if re.fullmatch(rf"(.*\.)?({pattern})", module))
-            value = next(found, self.settings.get(name, 8))
+            for pattern, override in (self.settings.get(patterns) or {}).items():
+                if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                    value = override
+                    break
         except re.error as error:
             raise LitgenError(
                 f"The {patterns} of the adapter {self.name} is not a regular expression: {error}"
@@ -103,22 +108,26 @@ class PeftAdapter:
         return value
 
     def rank(self, module: str) -> int:
-        return self._for_module(module, "r", "rank_pattern")
+        return cast(int, self._for_module(module, "r", "rank_pattern"))
 
     def scale(self, module: str) -> float:
+        """Return the factor on a module's update."""
         rank = self.rank(module)
-        return self._for_module(module, "lora_alpha", "alpha_pattern") / (
-            rank**0.5 if self.settings.get("use_rslora") else rank
-        )
+        alpha = self._for_module(module, "lora_alpha", "alpha_pattern")
+        if self.settings.get("use_rslora"):
+            return alpha / rank**0.5
+        return alpha / rank
 
     def targets_in_every_block(self) -> list[str]:
-        """The endings of the modules that it must have tensors for, as far as that is plain to see."""
+        """List the endings of the modules that every block must have tensors for, where the settings show it."""
         targets = self.settings.get("target_modules")
         is_narrowed = self.settings.get("layers_to_transform") is not None or self.settings.get("exclude_modules")
-        return list(map(str, targets)) if isinstance(targets, list) and not is_narrowed else []
+        if is_narrowed or not isinstance(targets, list):
+            return []
+        return list(map(str, targets))
 
     def check_base(self, base: Source) -> None:
-        """Models of one shape can be told apart only by name, and only Hub ids are names."""
+        """Refuse a base that the adapter was not trained on. Only Hub ids can show that."""
         trained_on = str(self.settings.get("base_model_name_or_path"))
         names = {_REPACKAGED.sub("", name.rpartition("/")[2].lower()) for name in (trained_on, base.repo_name)}
         if base.on_hub and re.fullmatch(r"\w[\w.-]*/[\w.-]+", trained_on) and len(names) > 1:

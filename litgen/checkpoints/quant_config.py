@@ -2,12 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 from litgen.checkpoints.names import is_unused_part
 from litgen.checkpoints.tensors import open_tensors
 from litgen.errors import LitgenError
-from litgen.source import Source
+from litgen.source import Settings, Source
 
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
 # Methods that always store codes and scales, so that plain floats show the config to be stale. Others, such as BitNet,
@@ -20,9 +20,13 @@ _QUANTISED_TENSOR = re.compile(
     r"\.(?:qweight|q_weight|W_q|trellis|codes|SCB|absmax|_data|weight_packed|\w+_blocks|\w*scales?(?:_inv)?)$"
 )
 
+Value = TypeVar("Value")
+
 
 @dataclass(frozen=True)
 class Scheme:
+    """How a checkpoint's quantised matrices are stored."""
+
     method: str
     bits: int
     group: int | None = None  # `None` is a whole row
@@ -32,22 +36,27 @@ class Scheme:
     asymmetric: bool = False  # every matrix has zero points
 
 
-def _require(method: str, settings: dict[str, Any], name: str, *supported: Any) -> Any:
-    """A setting's value. The first that is supported is its default."""
+def _require(method: str, settings: Settings, name: str, *supported: Value) -> Value:
+    """Return a setting's value, refusing any that is not in `supported`. The first of those is the default."""
     value = settings.get(name)
-    value = supported[0] if value in (None, {}, []) else value.lower() if isinstance(value, str) else value
+    if value in (None, {}, []):
+        return supported[0]
+    if isinstance(value, str):
+        value = value.lower()
     if value not in supported:
         raise LitgenError(f"{method} quantisation with {name} {value!r:.80} is not supported.")
-    return value
+    return supported[supported.index(value)]
 
 
-def _group(size: Any) -> int | None:
-    if size not in (None, -1) and not (type(size) is int and size > 0):
+def _group(size: object) -> int | None:
+    if size in (None, -1):
+        return None
+    if type(size) is not int or size <= 0:
         raise LitgenError(f"A quantisation's group_size must be a positive integer or -1, not {size!r}.")
-    return None if size == -1 else size
+    return size
 
 
-def _block(shape: Any) -> tuple[int, int] | None:
+def _block(shape: object) -> tuple[int, int] | None:
     if shape is None:
         return None
     if not isinstance(shape, list) or len(shape) != 2 or not all(type(size) is int and size > 0 for size in shape):
@@ -55,7 +64,7 @@ def _block(shape: Any) -> tuple[int, int] | None:
     return shape[0], shape[1]
 
 
-def _gptq(settings: dict[str, Any]) -> Scheme:
+def _gptq(settings: Settings) -> Scheme:
     for name in ("is_marlin_format", "rotation", "adapter"):
         _require("gptq", settings, name, False)
     for pattern, overrides in (settings.get("dynamic") or {}).items():
@@ -65,11 +74,12 @@ def _gptq(settings: dict[str, Any]) -> Scheme:
             if name in (overrides or {}) and overrides[name] != settings.get(name):
                 raise LitgenError(f"gptq quantisation whose dynamic changes {name} for {pattern} is not supported.")
     formats = {_require("gptq", settings, name, "gptq", "gptq_v2") for name in ("checkpoint_format", "format")}
-    bits, group = _require("gptq", settings, "bits", 4, 8), _group(settings.get("group_size"))
+    bits = _require("gptq", settings, "bits", 4, 8)
+    group = _group(settings.get("group_size"))
     return Scheme("gptq", bits, group, zeros_less_one="gptq_v2" not in formats)
 
 
-def _awq(settings: dict[str, Any]) -> Scheme:
+def _awq(settings: Settings) -> Scheme:
     supported = {"version": "gemm", "format": "gemm", "zero_point": True, "bits": 4, "w_bit": 4}
     for name, value in supported.items():
         _require("awq", settings, name, value)
@@ -78,22 +88,24 @@ def _awq(settings: dict[str, Any]) -> Scheme:
     return Scheme("awq", 4, _group(settings.get("group_size", settings.get("q_group_size", 128))))
 
 
-def _fp8(settings: dict[str, Any]) -> Scheme:
+def _fp8(settings: Settings) -> Scheme:
     _require("fp8", settings, "fmt", "e4m3")
     block = _block(settings.get("weight_block_size"))
-    return Scheme("fp8", 8, block and block[1], block, inverse=block is not None)
+    if block is None:
+        return Scheme("fp8", bits=8)
+    return Scheme("fp8", bits=8, group=block[1], block=block, inverse=True)
 
 
-def _modelopt(settings: dict[str, Any]) -> Scheme | None:
+def _modelopt(settings: Settings) -> Scheme | None:
     if settings.get("quant_algo") is None and not settings.get("config_groups"):  # only the KV cache is quantised
         return None
     algorithm = _require("modelopt", settings, "quant_algo", "fp8", "fp8_per_channel_per_token", "fp8_pb_wo")
     if algorithm == "fp8_pb_wo":
-        return Scheme("modelopt", 8, 128, (128, 128))
+        return Scheme("modelopt", bits=8, group=128, block=(128, 128))
     return Scheme("modelopt", 8)
 
 
-def _compressed_tensors(settings: dict[str, Any]) -> Scheme | None:
+def _compressed_tensors(settings: Settings) -> Scheme | None:
     method = "compressed-tensors"
     _require(method, settings, "transform_config", None)
     _require(method, settings.get("sparsity_config") or {}, "format", "dense")
@@ -102,19 +114,24 @@ def _compressed_tensors(settings: dict[str, Any]) -> Scheme | None:
     _require(method, settings, "format", *_COMPRESSED_FORMATS)
     _require(method, settings, "quantization_status", "compressed", "frozen")
     groups = [group.get("weights") for group in (settings.get("config_groups") or {}).values()]
-    if not (groups := [weights for weights in groups if weights]):
+    groups = [weights for weights in groups if weights]
+    if not groups:
         raise LitgenError(f"The {method} quantization_config has no weights in its config_groups.")
     for weights in groups:
         is_float = _require(method, weights, "type", "int", "float") == "float"
-        _require(method, weights, "num_bits", *((8,) if is_float else (8, 4)))
+        supported_bits = (8,) if is_float else (8, 4)
+        _require(method, weights, "num_bits", *supported_bits)
         _require(method, weights, "strategy", "group", "channel", "tensor", "block")
-        _require(method, weights, "symmetric", *((True,) if is_float else (True, False)))
+        _require(method, weights, "symmetric", True, False)
+        if is_float:
+            _require(method, weights, "symmetric", True)
     blocks = {_block(weights.get("block_structure")) for weights in groups}
     if len(blocks) > 1:
         raise LitgenError(f"{method} quantisation with more than one block_structure is not supported.")
     asymmetric = not any(weights.get("symmetric", True) for weights in groups)
-    bits, group = max(weights.get("num_bits", 8) for weights in groups), _group(groups[0].get("group_size"))
-    return Scheme(method, bits, group, blocks.pop(), asymmetric=asymmetric)
+    bits = max(weights.get("num_bits", 8) for weights in groups)
+    group = _group(groups[0].get("group_size"))
+    return Scheme(method, bits, group, block=blocks.pop(), asymmetric=asymmetric)
 
 
 _READERS = {
@@ -131,7 +148,8 @@ def _declared_settings(source: Source) -> object:
     """Return the quantisation's settings from the first of the places where tools put them."""
     config = source.settings("config.json")
     for key in ("quantization_config", "compression_config"):
-        if settings := config.get(key) or (config.get("text_config") or {}).get(key):
+        settings = config.get(key) or (config.get("text_config") or {}).get(key)
+        if settings:
             return settings
     if isinstance(config.get("quantization"), dict) and "bits" in config["quantization"]:
         return {"quant_method": "mlx"}
@@ -142,12 +160,15 @@ def _declared_settings(source: Source) -> object:
     return None
 
 
-def _method_of(settings: dict[str, Any]) -> str:
+def _method_of(settings: Settings) -> str:
     """Name the method, which older tools and MLX leave unsaid."""
-    if method := str(settings.get("quant_method") or "").lower():
-        if method.startswith("modelopt"):
-            return "modelopt"
-        return "compressed-tensors" if method in ("compressed_tensors", "sparseml") else method
+    method = str(settings.get("quant_method") or "").lower()
+    if method.startswith("modelopt"):
+        return "modelopt"
+    if method in ("compressed_tensors", "sparseml"):
+        return "compressed-tensors"
+    if method:
+        return method
     if "load_in_4bit" in settings or "load_in_8bit" in settings:
         return "bitsandbytes"
     if "quant_algo" in settings:
@@ -159,7 +180,7 @@ def _method_of(settings: dict[str, Any]) -> str:
     return "an unnamed method"
 
 
-def quantisation_settings(source: Source) -> dict[str, Any]:
+def quantisation_settings(source: Source) -> Settings:
     """Return what a checkpoint declares of its quantisation, with a `quant_method`, or nothing if it declares none."""
     if source.is_litgpt or source.manifest is not None:
         return {}
@@ -173,7 +194,7 @@ def quantisation_settings(source: Source) -> dict[str, Any]:
     return settings | {"quant_method": _method_of(settings)}
 
 
-def is_stale(source: Source, settings: dict[str, Any]) -> bool:
+def is_stale(source: Source, settings: Settings) -> bool:
     """Tell whether the weights are plain in spite of these settings, as after merging a QLoRA. None is downloaded."""
     if settings["quant_method"] not in _STORED_METHODS or settings.get("transform_config") or settings.get("rotation"):
         return False
@@ -190,7 +211,7 @@ def is_stale(source: Source, settings: dict[str, Any]) -> bool:
     return bool(names) and not any(map(_QUANTISED_TENSOR.search, names))
 
 
-def _read_scheme(settings: dict[str, Any], where: str) -> Scheme | None:
+def _read_scheme(settings: Settings, where: str) -> Scheme | None:
     method = settings["quant_method"]
     if method not in _READERS:
         raise LitgenError(

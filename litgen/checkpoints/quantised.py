@@ -1,8 +1,9 @@
 """Published quantised checkpoints. Each matrix's several tensors become one, whose rows are read as `QuantizedRows`."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -18,13 +19,20 @@ from litgen.ops.packed import GROUP_ALIGNMENT, Packed, QuantConfig, QuantizedRow
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight outputs lies
 # Activations keep their own precision, and the ranges that calibration saw are in the scales already.
 _UNUSED_KINDS = (
-    "input_scale", "input_zero_point", "input_scale_ub", "activation_scale",
-    "input_quantizer._amax", "weight_quantizer._amax",
-)  # fmt: skip
+    "input_scale",
+    "input_zero_point",
+    "input_scale_ub",
+    "activation_scale",
+    "input_quantizer._amax",
+    "weight_quantizer._amax",
+)
+_WHOLE_ROW = 1 << 30  # a group size that is larger than any row
 
 
 @dataclass(frozen=True)
 class StoredQuantized:
+    """A quantised matrix in a checkpoint, which is not read until it is asked for."""
+
     name: str
     shape: tuple[int, ...]  # (outputs, inputs), however the checkpoint stores such matrices unquantised
     file: TensorFile
@@ -35,10 +43,12 @@ class StoredQuantized:
 
 
 class _Matrix:
-    """The tensors of one module. Those that are taken are accounted for."""
+    """The stored tensors of one quantised module. Taking one removes it from `tensors`."""
 
-    def __init__(self, module: str, tensors: dict[str, Any], where: str) -> None:
-        self.module, self._tensors, self._where = module, tensors, where
+    def __init__(self, module: str, tensors: dict[str, StoredTensor | StoredQuantized], where: str) -> None:
+        self.module = module
+        self._tensors = tensors
+        self._where = where
 
     def __contains__(self, kind: str) -> bool:
         return f"{self.module}.{kind}" in self._tensors
@@ -50,6 +60,7 @@ class _Matrix:
         if kind not in self:
             self.refuse(f"is quantised but lacks its {kind}")
         tensor = self._tensors.pop(f"{self.module}.{kind}")
+        assert isinstance(tensor, StoredTensor)
         if dtypes and tensor.dtype not in dtypes:
             self.refuse(f"has a {kind} of type {tensor.dtype}, which is not supported")
         if shape not in (None, tensor.shape):
@@ -59,99 +70,154 @@ class _Matrix:
     def take_scales(self, kind: str, shape: tuple[int, ...] | None = None) -> StoredTensor:
         return self.take(kind, torch.float16, torch.bfloat16, torch.float32, shape=shape)
 
-    def stored(
-        self, first: StoredTensor, shape: tuple[int, int], kind: str, group: int, scales: StoredTensor,
-        read: Callable[[slice], QuantizedRows], groups_of: str = "",
-    ) -> StoredQuantized:  # fmt: skip
-        """`groups_of` names the tensor that may give each input's group."""
-        group = min(group, -(-shape[1] // GROUP_ALIGNMENT) * GROUP_ALIGNMENT)
+    def _take_order(self, kind: str, *, num_inputs: int, group: int) -> Tensor | None:
+        """Read a `g_idx`, which gives each input's group, as the order of columns that puts each group together."""
+        if kind not in self:
+            return None
+        groups, order = self.take(kind, shape=(num_inputs,)).read().long().sort(stable=True)
+        if not torch.equal(groups, torch.arange(num_inputs, device="cpu") // group):
+            self.refuse(f"has a {kind} whose groups are not of {group} inputs each")
+        if bool((order.diff() == 1).all()):
+            return None
+        return order
+
+    def join(
+        self,
+        codes: StoredTensor,
+        scales: StoredTensor,
+        read: Callable[[slice], QuantizedRows],
+        *,
+        shape: tuple[int, int],
+        kind: str,
+        group: int,
+        g_idx: str,
+    ) -> StoredQuantized:
+        """Make the joined matrix. `read` gives rows in the stored order of columns, which `g_idx` may change."""
+        num_inputs = shape[1]
+        group = min(group, math.ceil(num_inputs / GROUP_ALIGNMENT) * GROUP_ALIGNMENT)
         if group % GROUP_ALIGNMENT:
             self.refuse(f"has groups of {group} inputs; they must be a multiple of {GROUP_ALIGNMENT}")
-        order = None
-        if groups_of in self:
-            groups, order = self.take(groups_of, shape=shape[1:]).read().long().sort(stable=True)
-            if not torch.equal(groups, torch.arange(shape[1], device="cpu") // group):
-                self.refuse(f"has a {groups_of} whose groups are not of {group} inputs each")
-            order = None if bool((order.diff() == 1).all()) else order
+        order = self._take_order(g_idx, num_inputs=num_inputs, group=group)
         scale_dtype = torch.float16 if scales.dtype == torch.float16 else torch.float32
         quant_config = QuantConfig(kind, group, scale_dtype, desc_act=order is not None)
 
-        def in_order(which: slice) -> QuantizedRows:
+        def read_in_order(which: slice) -> QuantizedRows:
             rows = read(which)
-            return rows if order is None else rows._replace(codes=rows.codes[:, order])
+            if order is None:
+                return rows
+            return rows._replace(codes=rows.codes[:, order])
 
-        return StoredQuantized(first.name, shape, first.file, quant_config, order, in_order)
+        return StoredQuantized(
+            name=codes.name, shape=shape, file=codes.file, quant_config=quant_config, order=order, rows=read_in_order
+        )
 
 
 def _gptq_or_awq(matrix: _Matrix, scheme: Scheme) -> StoredQuantized:
-    bits, per_word, is_awq = scheme.bits, 32 // scheme.bits, scheme.method == "awq"
-    words = matrix.take("qweight", torch.int32)
-    inputs, outputs = (
-        (words.shape[0], words.shape[1] * per_word) if is_awq else (words.shape[0] * per_word, words.shape[1])
-    )
-    group = scheme.group or 1 << 30
-    groups = -(-inputs // group)
-    scales = matrix.take_scales("scales", (groups, outputs))
-    zeros = matrix.take("qzeros", torch.int32, shape=(groups, outputs // per_word))
+    """Join `qweight`, `scales` and `qzeros`, which are stored with the outputs as their columns."""
+    bits = scheme.bits
+    per_word = 32 // bits
+    is_awq = scheme.method == "awq"
+    qweight = matrix.take("qweight", torch.int32)
+    inputs, outputs = qweight.shape
+    if is_awq:
+        outputs *= per_word
+    else:
+        inputs *= per_word
+    group = scheme.group or _WHOLE_ROW
+    num_groups = math.ceil(inputs / group)
+    scales = matrix.take_scales("scales", (num_groups, outputs))
+    qzeros = matrix.take("qzeros", torch.int32, shape=(num_groups, outputs // per_word))
+    zeros_offset = 0
+    if scheme.zeros_less_one:
+        zeros_offset = sum(1 << shift for shift in range(0, 32, bits))  # a 1 in each code of a word
 
-    def by_output(tensor: StoredTensor, rows: slice, added: int = 0) -> Tensor:
-        """Codes that are packed along the outputs."""
-        codes = unpack_words(tensor.read()[:, rows.start // per_word : -(-rows.stop // per_word)] + added, bits)
-        codes = codes.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1) if is_awq else codes
+    def unpack_outputs(tensor: StoredTensor, rows: slice, offset: int = 0) -> Tensor:
+        """Unpack codes that are packed along the outputs, to a row for each output."""
+        words = tensor.read()[:, rows.start // per_word : math.ceil(rows.stop / per_word)]
+        codes = unpack_words(words + offset, bits)
+        if is_awq:
+            codes = codes.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1)
         return codes.T[rows.start % per_word :][: rows.stop - rows.start]
 
     def read(rows: slice) -> QuantizedRows:
-        codes = by_output(words, rows) if is_awq else unpack_words(words.read()[:, rows].T, bits)
-        ones = sum(1 << shift for shift in range(0, 32, bits)) if scheme.zeros_less_one else 0
-        return QuantizedRows(codes, scales.read()[:, rows].T, by_output(zeros, rows, ones) << 8 - bits)
+        codes = unpack_outputs(qweight, rows) if is_awq else unpack_words(qweight.read()[:, rows].T, bits)
+        zeros = unpack_outputs(qzeros, rows, zeros_offset) << (8 - bits)
+        return QuantizedRows(codes, scales.read()[:, rows].T, zeros)
 
-    return matrix.stored(words, (outputs, inputs), f"int{bits}", group, scales, read, "g_idx")
+    return matrix.join(qweight, scales, read, shape=(outputs, inputs), kind=f"int{bits}", group=group, g_idx="g_idx")
 
 
-def _scaled(matrix: _Matrix, scheme: Scheme) -> StoredQuantized:
-    """compressed-tensors and FP8: rows of codes, with scales for the matrix, each row, each group or each block."""
-    if "weight_packed" in matrix:
-        words = matrix.take("weight_packed", torch.int32)
-        outputs, inputs = matrix.take("weight_shape", shape=(2,)).read().tolist()
-        bits = 4 if words.shape[-1] == -(-inputs // 8) else 8
-        if words.shape != (outputs, -(-inputs * bits // 32)):
-            matrix.refuse(f"has a weight_packed of shape {words.shape}, which is neither 4 nor 8 bits for each weight")
+def _take_codes(matrix: _Matrix) -> tuple[StoredTensor, tuple[int, int], int]:
+    """Take the codes of a compressed-tensors or FP8 matrix. Return them, its shape, and the bits in a code."""
+    if "weight_packed" not in matrix:
+        weight = matrix.take("weight", torch.int8, torch.float8_e4m3fn)
+        outputs, inputs = weight.shape
+        return weight, (outputs, inputs), 8
+    packed = matrix.take("weight_packed", torch.int32)
+    outputs, inputs = matrix.take("weight_shape", shape=(2,)).read().tolist()
+    bits = 4 if packed.shape[-1] == math.ceil(inputs / 8) else 8
+    if packed.shape != (outputs, math.ceil(inputs * bits / 32)):
+        matrix.refuse(f"has a weight_packed of shape {packed.shape}, which is neither 4 nor 8 bits for each weight")
+    return packed, (outputs, inputs), bits
+
+
+def _scale_grid(scales: StoredTensor) -> tuple[int, ...]:
+    """Return how many scales there are down the rows and across the inputs."""
+    if len(scales.shape) == 4:  # ModelOpt's are (down, 1, across, 1)
+        return scales.shape[::2]
+    return (*scales.shape, 1, 1)[:2]
+
+
+def _compressed_or_fp8(matrix: _Matrix, scheme: Scheme) -> StoredQuantized:
+    """Join rows of codes with their scales, which are for the matrix, each row, each group or each block."""
+    weight, shape, bits = _take_codes(matrix)
+    outputs, inputs = shape
+    kind = "fp8" if weight.dtype == torch.float8_e4m3fn else f"int{bits}"
+    if "weight_scale_inv" in matrix or scheme.inverse:
+        scales = matrix.take_scales("weight_scale_inv")
     else:
-        words = matrix.take("weight", torch.int8, torch.float8_e4m3fn)
-        (outputs, inputs), bits = words.shape, 8
-    kind = "fp8" if words.dtype == torch.float8_e4m3fn else f"int{bits}"
-    scales = matrix.take_scales(
-        "weight_scale_inv" if "weight_scale_inv" in matrix or scheme.inverse else "weight_scale"
-    )
-    if "weight_zero_point" not in matrix and scheme.asymmetric:
-        matrix.refuse("is quantised but lacks its weight_zero_point")
-    zeros = matrix.take("weight_zero_point", torch.int32, words.dtype) if "weight_zero_point" in matrix else None
+        scales = matrix.take_scales("weight_scale")
+    zero_points = None
+    if "weight_zero_point" in matrix or scheme.asymmetric:
+        zero_points = matrix.take("weight_zero_point", torch.int32, weight.dtype)
     for unused in _UNUSED_KINDS:
         if unused in matrix:
             matrix.take(unused)
 
-    # ModelOpt's scales for blocks are (down, 1, across, 1).
-    down, across = scales.shape[::2] if len(scales.shape) == 4 else (*scales.shape, 1, 1)[:2]
-    tall, group = scheme.block or (1 if down > 1 else outputs, -(-inputs // across))
-    if (down, across) != (-(-outputs // tall), -(-inputs // group)):
-        matrix.refuse(f"has scales of shape {scales.shape}, which do not suit its shape of {(outputs, inputs)}")
+    down, across = _scale_grid(scales)
+    if scheme.block:
+        rows_per_scale, group = scheme.block
+    else:
+        rows_per_scale = 1 if down > 1 else outputs
+        group = math.ceil(inputs / across)
+    if (down, across) != (math.ceil(outputs / rows_per_scale), math.ceil(inputs / group)):
+        matrix.refuse(f"has scales of shape {scales.shape}, which do not suit its shape of {shape}")
+    if across == 1:
+        group = _WHOLE_ROW
+
+    def read_codes(rows: slice) -> Tensor:
+        stored = weight.read()[rows]
+        if weight.dtype == torch.int32:
+            return unpack_words(stored, bits)[:, :inputs]
+        codes = stored.view(torch.uint8)
+        if kind == "int8":
+            return codes ^ 128  # signed to offset binary
+        if (codes & 127).amax() == 127:  # FP8's NaN
+            matrix.refuse("has weights that are not numbers")
+        return codes
+
+    def read_zeros(scale_rows: Tensor) -> Tensor:
+        if zero_points is None:
+            return torch.full((len(scale_rows), across), 128, dtype=torch.uint8, device="cpu")
+        if zero_points.dtype == torch.int32:  # packed down the rows
+            return unpack_words(zero_points.read().T, bits).T[scale_rows] << (8 - bits)
+        return zero_points.read().view(down, across).view(torch.uint8)[scale_rows] ^ 128
 
     def read(rows: slice) -> QuantizedRows:
-        codes, index = words.read()[rows], torch.arange(rows.start, rows.stop, device="cpu") // tall
-        if words.dtype == torch.int32:
-            codes = unpack_words(codes, bits)[:, :inputs]
-        elif kind == "int8":
-            codes = codes.view(torch.uint8) ^ 128
-        elif ((codes := codes.view(torch.uint8)) & 127).amax() == 127:
-            matrix.refuse("has weights that are not numbers")
-        zero = torch.full((len(index), across), 128, dtype=torch.uint8, device="cpu")
-        if zeros is not None and zeros.dtype == torch.int32:  # packed down the rows
-            zero = unpack_words(zeros.read().T, bits).T[index] << 8 - bits
-        elif zeros is not None:
-            zero = zeros.read().view(down, across).view(torch.uint8)[index] ^ 128
-        return QuantizedRows(codes, scales.read().view(down, across)[index], zero)
+        scale_rows = torch.arange(rows.start, rows.stop, device="cpu") // rows_per_scale
+        return QuantizedRows(read_codes(rows), scales.read().view(down, across)[scale_rows], read_zeros(scale_rows))
 
-    return matrix.stored(words, (outputs, inputs), kind, group if across > 1 else 1 << 30, scales, read, "weight_g_idx")
+    return matrix.join(weight, scales, read, shape=shape, kind=kind, group=group, g_idx="weight_g_idx")
 
 
 def with_expert_orders(experts: list[StoredQuantized]) -> list[StoredQuantized]:
@@ -182,15 +248,17 @@ def dequantised(matrix: StoredQuantized, dtype: torch.dtype) -> StoredTensor:
 def join_quantised(
     tensors: dict[str, StoredTensor], scheme: Scheme, where: str
 ) -> dict[str, StoredTensor | StoredQuantized]:
+    """Replace each quantised module's tensors with one `weight`. `where` names the checkpoint in errors."""
     joined: dict[str, StoredTensor | StoredQuantized] = dict(tensors)
     for name, tensor in tensors.items():
         if is_unused_part(name):
             continue
         module, _, kind = name.rpartition(".")
-        matrix, is_matrix = _Matrix(module, joined, where), len(tensor.shape) == 2
+        matrix = _Matrix(module, joined, where)
+        is_matrix = len(tensor.shape) == 2
         if scheme.method in ("gptq", "awq"):
             if kind == "qweight" and is_matrix:
                 joined[f"{module}.weight"] = _gptq_or_awq(matrix, scheme)
         elif is_matrix and (kind == "weight_packed" or (kind == "weight" and not tensor.is_float)):
-            joined[f"{module}.weight"] = _scaled(matrix, scheme)
+            joined[f"{module}.weight"] = _compressed_or_fp8(matrix, scheme)
     return joined

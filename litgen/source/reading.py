@@ -21,7 +21,7 @@ class YamlLoader(yaml.SafeLoader):
         super().__init__(text)
         self._sizes: dict[yaml.Node, int] = {}  # in characters, with every alias written out
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         """Refuse aliases that make a few lines stand for a huge value."""
         is_alias = self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)

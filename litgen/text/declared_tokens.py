@@ -34,7 +34,8 @@ class DeclaredTokens:
         declared._take_special_tokens(settings)
         if "added_tokens_decoder" in settings:  # it supersedes the two older files
             for index, stored in (settings["added_tokens_decoder"] or {}).items():
-                if token := _token(stored):
+                token = _token(stored)
+                if token:
                     declared.added[int(index)] = token
             return declared
 
@@ -75,11 +76,13 @@ class DeclaredTokens:
         for content in self.names().values():
             flags = {name: getattr(wanted[content], name) for name in _FLAGS}
             wanted[content] = AddedToken(content, **flags | {"special": True})
-        if changed := [token for content, token in wanted.items() if repr(token) != repr(present.get(content))]:
+        changed = [token for content, token in wanted.items() if repr(token) != repr(present.get(content))]
+        if changed:
             backend.add_tokens(changed)
 
         for index, token in sorted(self.added.items()):
-            if (actual := backend.token_to_id(token.content)) != index:
+            actual = backend.token_to_id(token.content)
+            if actual != index:
                 logging.getLogger("litgen").warning(
                     f"The tokenizer's files list {token.content!r} as token {index}, but transformers reads it as "
                     f"{actual}, and so does litgen."

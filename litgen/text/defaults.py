@@ -3,11 +3,10 @@
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from litgen.errors import LitgenError
 from litgen.options import SamplingParams
-from litgen.source import Source
+from litgen.source import Settings, Source
 
 _SAMPLING = (
     "max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "min_p",
@@ -39,18 +38,24 @@ class TokenBans:
 
 
 def end_ids(source: Source, tokenizer_end: int | None) -> frozenset[int]:
+    """Collect the end tokens that the configs and the tokenizer name."""
     config = source.settings("config.json")
     places = (source.settings("generation_config.json"), config, config.get("text_config") or {})
-    found = [settings.get("eos_token_id") for settings in places]
-    listed = (token for ids in (*found, tokenizer_end) for token in (ids if isinstance(ids, list) else [ids]))
-    return frozenset(_token_ids([token for token in listed if token is not None], f"eos_token_id of {source.name}"))
+    listed = []
+    for ids in [*(settings.get("eos_token_id") for settings in places), tokenizer_end]:
+        if isinstance(ids, list):
+            listed += ids
+        else:
+            listed.append(ids)
+    tokens = [token for token in listed if token is not None]
+    return frozenset(_token_ids(tokens, f"eos_token_id of {source.name}"))
 
 
 def _settings_file(source: Source) -> str:
     return "generation_config.json" if "generation_config.json" in source else "config.json"
 
 
-def generation_settings(source: Source) -> dict[str, Any]:
+def generation_settings(source: Source) -> Settings:
     """Read `generation_config.json`, or without one the generation settings in `config.json`, as transformers does."""
     file = _settings_file(source)
     settings = source.settings(file)
@@ -71,12 +76,13 @@ def generation_defaults(source: Source, ends: Collection[int], max_seq_length: i
             settings.pop("max_length", None)  # it would have no effect
     except LitgenError as error:
         raise LitgenError(f"In {file} of {source.name}: {error}") from None
-    if unused := [name for name, neutral in _NOT_FOLLOWED.items() if settings.get(name, neutral) != neutral]:
+    unused = [name for name, neutral in _NOT_FOLLOWED.items() if settings.get(name, neutral) != neutral]
+    if unused:
         warnings.warn(f"litgen does not apply {', '.join(unused)} from the checkpoint's {file}.", stacklevel=2)
     return defaults, bans
 
 
-def _sampling_params(settings: Mapping[str, Any]) -> SamplingParams:
+def _sampling_params(settings: Settings) -> SamplingParams:
     values = {name: settings[name] for name in _SAMPLING if name in settings}
     if settings.get("do_sample") is False:
         values["temperature"] = 0
@@ -85,7 +91,7 @@ def _sampling_params(settings: Mapping[str, Any]) -> SamplingParams:
     return SamplingParams(**values, stop=settings.get("stop_strings", ()))
 
 
-def _token_bans(settings: Mapping[str, Any], ends: Collection[int]) -> TokenBans:
+def _token_bans(settings: Settings, ends: Collection[int]) -> TokenBans:
     suppressed = _token_ids(settings.get("suppress_tokens", []), "suppress_tokens")
     words = settings.get("bad_words_ids", [])
     if not isinstance(words, list):
@@ -113,7 +119,7 @@ def _token_ids(value: object, name: str) -> tuple[int, ...]:
     return tuple(token for token in value if token >= 0)  # a negative id names no token
 
 
-def _count(settings: Mapping[str, Any], name: str) -> int:
+def _count(settings: Settings, name: str) -> int:
     value = settings.get(name, 0)
     if not isinstance(value, int | float) or value % 1:
         raise LitgenError(f"{name} must be a whole number, not {value!r:.60}.")

@@ -39,7 +39,8 @@ def plain_data(value: object, depth: int = 0) -> Any:
         return float(value)
     if isinstance(value, list | tuple):
         return [plain_data(item, depth + 1) for item in value]
-    if (fields := _fields(value)) is not None:
+    fields = _fields(value)
+    if fields is not None:
         return {plain_data(name, depth + 1): plain_data(item, depth + 1) for name, item in fields.items()}
     if hasattr(value, "tolist"):  # NumPy's scalars and arrays, as pandas gives them
         return plain_data(value.tolist(), depth + 1)

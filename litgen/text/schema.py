@@ -80,7 +80,8 @@ class _Subschemas:
 
     def _add_names(self, schema: Schema) -> None:
         for keyword in ("$id", "id", "$anchor", "$dynamicAnchor"):
-            if isinstance(name := schema.get(keyword), str):
+            name = schema.get(keyword)
+            if isinstance(name, str):
                 self._named.setdefault(name.strip("#").rpartition("/")[2], []).append(schema)
 
     def _targets(self, reference: str) -> Iterator[object]:
@@ -97,7 +98,7 @@ class _Subschemas:
             bases = [self._root]
         steps = [step.replace("~1", "/").replace("~0", "~") for step in unquote(fragment).split("/")[1:]]
         for base in bases:
-            target: Any = base
+            target: Any = base  # any JSON value; a step that does not suit it raises
             try:
                 for step in steps:
                     target = target[int(step) if isinstance(target, list) else step]

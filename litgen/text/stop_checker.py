@@ -34,7 +34,9 @@ class StopChecker:
             return settled, False
         self._held += settled
         text = self._held + tentative
-        if matches := [match for stop in self._stop if (match := self._find(stop, text))]:
+        found = (self._find(stop, text) for stop in self._stop)
+        matches = [match for match in found if match]
+        if matches:
             _, start = min(matches)  # the first to be completed, however the text was tokenised
             return text[:start], True
 

@@ -122,7 +122,8 @@ class ChatTemplate:
         return self._style is None
 
     def _required(self, *, with_tools: bool) -> str:
-        if text := self.select(with_tools=with_tools):
+        text = self.select(with_tools=with_tools)
+        if text:
             return text
         if self._style:
             raise LitgenError(

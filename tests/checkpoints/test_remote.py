@@ -133,7 +133,7 @@ def test_the_next_save_cleans_up_after_a_killed_one(s3, is_published):
         killed.publish(MANIFEST)
     else:
         s3.create_multipart_upload(Bucket="models", Key=f"{prefix}/{FILES[0]}")
-    killed._draft.close(keep=True)  # as a kill does: the lock goes and the folder stays
+    killed._staging.close(keep=True)  # as a kill does: the lock goes and the folder stays
     following = begin(prefix, "next", overwrite=is_published)
     if is_published:
         assert read(f"s3://models/{prefix}") == "killed"

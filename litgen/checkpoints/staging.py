@@ -9,14 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 
 LOCK = ".litgen-lock"
-DRAFT_PREFIX = "litgen-save-"
+STAGING_PREFIX = "litgen-save-"
 
 
 def _open_lock(folder: Path) -> int:
     return os.open(folder / LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
 
 
-class Draft:
+class StagingDir:
     """A new folder in `parent`, locked until it is closed or the process dies."""
 
     def __init__(self, parent: Path, prefix: str, mode: int = 0o777) -> None:
@@ -30,7 +30,7 @@ class Draft:
             except OSError:
                 self.path.rmdir()
                 raise
-            with suppress(OSError):  # on a file system without locks, no draft is ever taken for abandoned
+            with suppress(OSError):  # on a file system without locks, none is ever taken for abandoned
                 fcntl.flock(self._lock, fcntl.LOCK_EX)
             if (self.path / LOCK).exists():
                 return
@@ -44,8 +44,8 @@ class Draft:
             shutil.rmtree(self.path, ignore_errors=True)
 
 
-def find_drafts(parent: Path, prefix: str) -> list[Path]:
-    """List the drafts in a folder, whether they are in use or not."""
+def find_staging_dirs(parent: Path, prefix: str) -> list[Path]:
+    """List the staging folders in a folder, whether they are in use or not."""
     pattern = re.compile(re.escape(prefix) + "[0-9a-f]{8}")
     try:
         paths = [path for path in parent.iterdir() if pattern.fullmatch(path.name)]
@@ -54,20 +54,20 @@ def find_drafts(parent: Path, prefix: str) -> list[Path]:
     return [path for path in paths if path.is_dir() and not path.is_symlink()]
 
 
-def is_in_use(draft: Path) -> bool:
-    """Tell whether a running save holds a draft's lock."""
+def is_in_use(staging_dir: Path) -> bool:
+    """Tell whether a running save holds a staging folder's lock."""
     try:
-        with (draft / LOCK).open("rb") as lock:
+        with (staging_dir / LOCK).open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
 
 
-def remove_if_abandoned(draft: Path) -> None:
-    """Remove a draft, but only if its lock can be had."""
+def remove_if_abandoned(staging_dir: Path) -> None:
+    """Remove a staging folder, but only if its lock can be had."""
     with suppress(OSError):
-        with open(_open_lock(draft), "wb") as lock:
+        with open(_open_lock(staging_dir), "wb") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(draft, ignore_errors=True)
-        draft.rmdir()  # on NFS the open lock kept it
+            shutil.rmtree(staging_dir, ignore_errors=True)
+        staging_dir.rmdir()  # on NFS the open lock kept it
