@@ -9,8 +9,8 @@ from litgen.model.families import family_of
 from litgen.model.families.family import ORIGINAL_MAX_POSITIONS
 from litgen.model.families.limits import MAX_CONTEXT, check_limit, check_sizes
 from litgen.model.families.litgpt import without_unknown_keys
+from litgen.model.families.rope import check_scaling
 from litgen.model.presets import PRESETS
-from litgen.model.rotary import check_scaling
 from litgen.ops.batch import MOST_KEY_SIZE, MOST_TAPS, GatedDeltaSpec
 from litgen.ops.reference import ACTIVATIONS
 from litgen.options import LoadOptions
@@ -171,8 +171,8 @@ class Config:
         if scaling.get("rope_type") == "dynamic" and length > scaling[ORIGINAL_MAX_POSITIONS]:
             raise LitgenError(
                 f"A context of {length} tokens is too long: dynamic rotary scaling is supported up to the trained "
-                f"{scaling[ORIGINAL_MAX_POSITIONS]}. Past that, its result depends on which tokens were cached. For a longer context, "
-                "set the type of scaling in the config to yarn."
+                f"{scaling[ORIGINAL_MAX_POSITIONS]}. Past that, its result depends on which tokens were cached. "
+                "For a longer context, set the type of scaling in the config to yarn."
             )
 
     def _check_blocks(self) -> None:
@@ -194,6 +194,16 @@ class Config:
                 f"Recurrent blocks need whole groups of heads, keys of at most {MOST_KEY_SIZE} values and a "
                 f"convolution of at most {MOST_TAPS} taps, but the config has {shape}."
             )
+
+    def is_recurrent(self, block_index: int) -> bool:
+        """Tell whether a block keeps a recurrent state in place of keys and values."""
+        return self.block_kinds[block_index] == "recurrent"
+
+    def window_of(self, block_index: int) -> int | None:
+        """Return the size of a block's sliding window, or `None` if it has none."""
+        if self.block_kinds[block_index] != "sliding":
+            return None
+        return self.sliding_window_size
 
     @property
     def recurrence(self) -> GatedDeltaSpec:

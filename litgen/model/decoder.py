@@ -1,4 +1,4 @@
-"""What placement and the engine need of a model: ours, or one of transformers'."""
+"""What the loader, planner and executor need of a model, whether it is a `GPT` or one of transformers'."""
 
 import weakref
 from collections.abc import Mapping
@@ -14,11 +14,20 @@ from litgen.model.kv_cache import KVCacheSpec
 if TYPE_CHECKING:
     from litgen.model.gpt import GPT
 
-# By module, the engine that is using its cache. Kept outside the models, so that a copy of one is free.
-_BORROWERS: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
+
+class _CacheLease:
+    """Marks a module whose cache an engine is using. It lapses if the engine is garbage, and a copy does not get it."""
+
+    def __init__(self, holder: object) -> None:
+        self.holder = weakref.ref(holder)
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
 
 
 class Decoder:
+    """A decoder-only model. Its state is kept on `module`, which several `Decoder`s may wrap in turn."""
+
     config: Config
     supports_batching = True  # if not, it runs one sequence at a time
 
@@ -29,6 +38,7 @@ class Decoder:
 
     @property
     def blocks(self) -> list[Any]:
+        """The decoder layers, in order."""
         raise NotImplementedError
 
     @property
@@ -57,33 +67,41 @@ class Decoder:
         raise NotImplementedError
 
     def clear_kv_cache(self) -> None:
+        """Free the cache."""
         self.check_cache_is_free()
 
-    def acquire_kv_cache(self, borrower: object, pools: Mapping[str, int]) -> None:
-        """Hand fresh pools to an engine, until `release_kv_cache` or until the engine is garbage."""
-        self.clear_kv_cache()
-        self._build_pools(pools)
-        _BORROWERS[self.module] = weakref.ref(borrower)
+    def acquire_kv_cache(self, holder: object, num_pages: Mapping[str, int]) -> None:
+        """Allocate a cache for an engine, with so many pages for each cache group.
 
-    def rebuild_kv_cache(self, pools: Mapping[str, int]) -> None:
-        """For the borrower: build the pools anew if a change to the blocks has disturbed them."""
+        Nobody else may use the cache until `release_kv_cache`, or until `holder` is garbage.
+        """
+        self.clear_kv_cache()
+        self._allocate_kv_cache(num_pages)
+        vars(self.module)["_cache_lease"] = _CacheLease(holder)
+
+    def rebuild_kv_cache(self, num_pages: Mapping[str, int]) -> None:
+        """Allocate the engine's cache again, if a change to the blocks has disturbed it."""
 
     def release_kv_cache(self) -> None:
-        _BORROWERS.pop(self.module, None)
+        """Free the engine's cache, and let others use the model's cache again."""
+        vars(self.module).pop("_cache_lease", None)
         self.clear_kv_cache()
 
     def check_cache_is_free(self) -> None:
-        if self.module in _BORROWERS and _BORROWERS[self.module]() is not None:
+        """Raise if an engine is using the cache."""
+        lease = vars(self.module).get("_cache_lease")
+        if lease is not None and lease.holder() is not None:
             raise LitgenError("An open LLM is using this model's cache. Call its close() first.")
 
-    def _build_pools(self, pools: Mapping[str, int]) -> None:
-        """`pools` gives the pages for each kind of block."""
+    def _allocate_kv_cache(self, num_pages: Mapping[str, int]) -> None:
+        """Do nothing, for a model that allocates its own cache."""
 
     def _build_rotary_tables(self) -> None:
-        pass
+        """Do nothing, for a model that computes its own angles."""
 
 
 def check_length(length: int, config: Config) -> None:
+    """Refuse a `max_seq_length` that the model cannot take."""
     if isinstance(length, int):
         config.check_dynamic_rope(length)
     if not isinstance(length, int) or not 1 <= length <= config.block_size:

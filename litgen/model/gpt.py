@@ -1,6 +1,5 @@
-"""The one decoder that every family is."""
+"""`GPT`, the one decoder that every native family is."""
 
-import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -10,31 +9,48 @@ from torch import Tensor, nn
 
 from litgen import ops
 from litgen.errors import LitgenError
+from litgen.model.block import Block
 from litgen.model.config import Config
 from litgen.model.decoder import Decoder
+from litgen.model.forward_context import set_forward_context
+from litgen.model.inputs import check_token_range, check_token_tensor
 from litgen.model.kv_cache import KVCacheSpec
-from litgen.model.layers import Block, MoE
-from litgen.model.mixers import Mixer
-from litgen.model.modules import Embedding, Linear, Norm, through
-from litgen.model.replay_cache import RecordedCalls
-from litgen.model.rotary import rotary_tables
-from litgen.model.static_cache import Rows
+from litgen.model.kv_pools import KVPools, find_mixers
+from litgen.model.mlp import MoE
+from litgen.model.modules import Embedding, Linear, Norm, add_residual
+from litgen.model.replay_cache import ReplayCache
+from litgen.model.rotary import TABLE_NAMES, model_rotary_tables
+from litgen.model.static_cache import StaticCacheState
 from litgen.model.weights import Role
-from litgen.ops.batch import AttentionMetadata, ForwardBatch
+from litgen.ops.batch import ForwardBatch
 from litgen.ops.memory import memory_errors
 from litgen.ops.transfer import transfer
 
-_TABLES = ("cos", "sin", "local_cos", "local_sin")
-
-
-def _mixers_in(block: nn.Module) -> list[Mixer]:
-    """A user may have wrapped a block, or its attention, in a module of their own."""
-    if type(block) is Block and isinstance(mixer := block.attn, Mixer):
-        return [mixer]
-    return [module for module in block.modules() if isinstance(module, Mixer)]
-
 
 class GPT(Decoder, nn.Module):
+    """A decoder-only language model, as an ordinary `nn.Module` with LitGPT's parameter names.
+
+    `GPT(config)` has random weights. To get a checkpoint's, build it on the meta device and pass it to `sequential`,
+    which also splits it over devices. To generate text, pass it to `LLM.from_model`.
+
+    Example:
+        >>> import torch
+        >>> from litgen import GPT
+        >>> model = GPT.from_name("pythia-14m", n_layer=2)
+        >>> prompt = torch.tensor([[5, 6, 7]])
+        >>> with torch.no_grad():
+        ...     logits = model(prompt, torch.arange(3))  # fills the cache
+        ...     logits = model(logits[:, -1:].argmax(-1), torch.tensor([3]))  # continues from it
+        >>> logits.shape
+        torch.Size([1, 1, 50304])
+
+    Attributes:
+        config: The model's shape.
+        transformer: Holds the embedding `wte`, the blocks `h` and the final norm `ln_f`. Some families also have
+            `wpe`, `ln_e`, `project_in` or `project_out`.
+        lm_head: Turns hidden states into logits.
+    """
+
     weight_roles: ClassVar = {
         "transformer.wte": Role.EMBEDDING,
         "transformer.wpe": Role.POSITION_EMBEDDING,
@@ -62,29 +78,18 @@ class GPT(Decoder, nn.Module):
             self.transformer.ln_f = Norm(config)
         if config.tie_embeddings:
             self.tie_head()
-        self._rows: Rows | None = None
+        self._pools = KVPools()
+        self._static_cache: StaticCacheState | None = None
+        self._replay_cache = ReplayCache()
+        self._num_backward_passes = 0
         self.max_seq_length = config.block_size
 
     @classmethod
-    def from_name(cls, name: str, **overrides: Any) -> "GPT":
+    def from_name(cls, name: str, **overrides: object) -> "GPT":
+        """Build a preset with random weights and no download. The arguments are those of `Config.from_name`."""
         return cls(Config.from_name(name, **overrides))
 
-    @property
-    def module(self) -> nn.Module:
-        return self
-
-    @property
-    def blocks(self) -> list[Block]:
-        return list(self.transformer.h)
-
-    @property
-    def root(self) -> torch.device:
-        return self.transformer.wte.weight.device
-
-    @property
-    def rotary_tables(self) -> list[Tensor]:
-        """Cosines and sines, then those of sliding blocks if they have their own."""
-        return [getattr(self, name) for name in _TABLES if hasattr(self, name)]
+    # The forward pass. The engine calls `embed`, `forward_blocks` and `head` itself, so all maths belongs in those.
 
     def forward(
         self,
@@ -94,189 +99,246 @@ class GPT(Decoder, nn.Module):
         attention_mask: Tensor | None = None,
         batch: ForwardBatch | None = None,
     ) -> Tensor:
-        """Logits `(B, T, vocab)` for token ids `(B, T)`.
+        """Compute the logits of each token's successor.
 
-        With `input_pos`, `(T,)` or `(B, T)`, it continues from the cache; without, the cache is untouched.
-        `attention_mask` is 0 at padding, and covers the new tokens or all so far. `batch` is for the engine.
+        Args:
+            token_ids: `(B, T)` integers, on any device.
+            input_pos: The tokens' positions, `(T,)` or `(B, T)`. With it, the call continues from the cache and adds
+                to it. Without, the cache is untouched.
+            attention_mask: 1 for a token and 0 for padding. It covers the new tokens, or all so far.
+            batch: For the engine, which lays out the cache itself.
+
+        Returns:
+            `(B, T, padded_vocab_size)` logits on the root device.
         """
-        token_ids = self._checked(token_ids)
+        token_ids = self._prepare_token_ids(token_ids)
         with memory_errors("Pass fewer tokens at a time, or lower max_seq_length."):
             if batch is not None:
-                if not self._has_its_pools():
+                if not self._pools_are_intact():
                     raise LitgenError("A block was replaced, moved or cast in the middle of an answer.")
-                return self._logits(token_ids, batch)
-            layout, rows = self._lay_out(token_ids, input_pos, attention_mask)
+                return self._call_modules(token_ids, batch)
+            if self.cos.device != self.root:  # the weights were assigned, as `load_state_dict(assign=True)` does
+                self._build_rotary_tables()
             if input_pos is None:
-                return self._step(token_ids, ForwardBatch.on(self.root, layout, use_cache=False))
-            if (logits := self._recorded.run(self, self._step, token_ids, layout)) is None:
-                logits = self._step(token_ids, ForwardBatch.on(self.root, layout))
-            self._rows = rows
-            return logits
-
-    def _step(self, token_ids: Tensor, batch: ForwardBatch) -> Tensor:
-        return self._logits(token_ids, ops.with_rotary(batch, self.rotary_tables))
-
-    def _logits(self, token_ids: Tensor, batch: ForwardBatch) -> Tensor:
-        x = self.embed(token_ids, batch)
-        for block in self.transformer.h:
-            x = block(x, batch)
-        return self.head(x, batch)
+                logits = self._forward_uncached(token_ids, attention_mask)
+            else:
+                logits = self._forward_cached(token_ids, input_pos, attention_mask)
+        if logits.requires_grad and not torch.compiler.is_compiling():
+            logits.register_hook(self._count_backward_pass)
+        return logits
 
     def embed(self, token_ids: Tensor, batch: ForwardBatch) -> Tensor:
-        x = self._through("project_in", self._through("wte", token_ids, batch), batch)
-        if self.config.scale_embeddings:
-            x = ops.scale(x, self.config.n_embd**0.5)
-        if self.config.learned_positions:
-            x = ops.add(x, self._through("wpe", batch.device_metadata.positions.view(token_ids.shape), batch))
-        return self._through("ln_e", x, batch)
+        """Turn token ids into the first block's input."""
+        with set_forward_context(batch):
+            x = self.transformer.wte(token_ids)
+            x = self._optional_layer("project_in", x)
+            if self.config.scale_embeddings:
+                x = ops.scale(x, self.config.n_embd**0.5)
+            if self.config.learned_positions:
+                positions = batch.device_metadata.positions.view(token_ids.shape)
+                x = ops.add(x, self.transformer.wpe(positions))
+            return self._optional_layer("ln_e", x)
 
     def forward_blocks(self, x: Tensor, batch: ForwardBatch, blocks: range) -> Tensor:
-        """Run some blocks on flat tokens, past their hooks. The model's last returns only the rows that need logits."""
-        for index in blocks:
-            x = self.transformer.h[index].forward(x, batch, last=index == len(self.transformer.h) - 1)
-        return x
+        """Run some blocks on flat tokens, for the engine: past their hooks, and with each add fused into the next norm.
 
-    def kv_cache_specs(self) -> list[KVCacheSpec]:
-        return [mixer.kv_cache_spec for mixer in self._mixers()]
-
-    def require_native(self, feature: str) -> "GPT":
-        return self
+        The model's last block returns only the rows that need logits.
+        """
+        last_index = len(self.transformer.h) - 1
+        residual = None
+        with set_forward_context(batch, fuse_norms=True):
+            for index in blocks:
+                block = self.transformer.h[index]
+                x, residual = block.forward(x, batch, residual=residual, defer_add=True, last=index == last_index)
+        return add_residual(x, residual)
 
     def head(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        x = self._through("project_out", self._through("ln_f", x, batch), batch)
-        return through(self.lm_head, x, batch.lora_ids())
+        """Turn the last block's output into logits."""
+        with set_forward_context(batch):
+            x = self._optional_layer("ln_f", x)
+            x = self._optional_layer("project_out", x)
+            return self.lm_head(x)
 
-    def _through(self, name: str, x: Tensor, batch: ForwardBatch) -> Tensor:
-        return through(getattr(self.transformer, name, None), x, batch.lora_ids())
+    def _optional_layer(self, name: str, x: Tensor) -> Tensor:
+        layer = getattr(self.transformer, name, None)
+        if layer is None:
+            return x
+        return layer(x)
+
+    def _call_modules(self, token_ids: Tensor, batch: ForwardBatch) -> Tensor:
+        """Run the whole model with each block called as a module, so that hooks fire."""
+        with set_forward_context(batch):
+            x = self.embed(token_ids, batch)
+            for block in self.transformer.h:
+                x = block(x, batch)
+            return self.head(x, batch)
+
+    def _step(self, token_ids: Tensor, batch: ForwardBatch) -> Tensor:
+        return self._call_modules(token_ids, ops.with_rotary(batch, self.rotary_tables))
+
+    def _forward_uncached(self, token_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+        batch_size, num_tokens = token_ids.shape
+        scratch = self._empty_cache_state(batch_size, num_tokens)
+        metadata, _ = scratch.build_metadata((batch_size, num_tokens), None, attention_mask)
+        return self._step(token_ids, ForwardBatch.on(self.root, metadata, use_cache=False))
+
+    def _forward_cached(self, token_ids: Tensor, input_pos: Tensor, attention_mask: Tensor | None) -> Tensor:
+        batch_size, num_tokens = token_ids.shape
+        before = self._reserve_rows(batch_size)
+        metadata, after = before.build_metadata((batch_size, num_tokens), input_pos, attention_mask)
+        logits = self._replay_cache.run(self, self._step, token_ids, metadata)
+        if logits is None:
+            logits = self._step(token_ids, ForwardBatch.on(self.root, metadata))
+        self._static_cache = after
+        return logits
+
+    def _prepare_token_ids(self, token_ids: Tensor) -> Tensor:
+        """Check the ids, and that this process has the whole model. Return them on the root device."""
+        check_token_tensor(token_ids)
+        if self.root.type == "meta":
+            raise LitgenError("The model is on the meta device. Give it weights with sequential(..., checkpoint=...).")
+        last_block = self.transformer.h[-1]
+        if next(last_block.parameters(), token_ids).is_meta or getattr(last_block, "tp_group", None) is not None:
+            raise LitgenError(
+                "Part of this model is in other processes or on meta, so it cannot be called as a module."
+            )
+        token_ids = token_ids.long()
+        check_token_range(token_ids, vocab_size=len(self.transformer.wte.weight), max_seq_length=self.max_seq_length)
+        return transfer(token_ids, self.root)
+
+    def _count_backward_pass(self, gradient: Tensor) -> None:
+        # This changes the model's fingerprint. A fused step and `zero_grad` may leave no other trace of training.
+        self._num_backward_passes += 1
+
+    # The model's parts.
+
+    @property
+    def module(self) -> nn.Module:
+        """This model itself."""
+        return self
+
+    @property
+    def blocks(self) -> list[Block]:
+        """The blocks of `transformer.h`, in order."""
+        return list(self.transformer.h)
+
+    @property
+    def root(self) -> torch.device:
+        """The device of the embedding, the final norm and the head."""
+        return self.transformer.wte.weight.device
 
     @property
     def is_tied(self) -> bool:
+        """Whether the head and the embedding share one weight."""
         return self.lm_head.weight is self.transformer.wte.weight
 
-    def update_config(self) -> None:
-        """Follow blocks that were added or removed, and a head that was untied."""
-        kinds, dense = [], []
-        for index, block in enumerate(self.blocks):
-            if len(mixers := _mixers_in(block)) != 1:
-                raise LitgenError(
-                    f"transformer.h.{index} holds {len(mixers)} attention layers, and a block must hold one. "
-                    "To leave a block out, delete it."
-                )
-            kinds.append(mixers[0].kind)
-            if self.config.n_expert and not any(isinstance(module, MoE) for module in block.modules()):
-                dense.append(index)
-        self.config = replace(
-            self.config, n_layer=len(kinds), block_kinds=kinds, dense_blocks=dense, tie_embeddings=self.is_tied
-        )
+    @property
+    def rotary_tables(self) -> list[Tensor]:
+        """Cosines and sines, then those of sliding blocks if they have their own."""
+        return [getattr(self, name) for name in TABLE_NAMES if hasattr(self, name)]
+
+    def require_native(self, feature: str) -> "GPT":
+        """Return this model, which supports every feature."""
+        return self
 
     def tie_head(self) -> None:
+        """Make the head use the embedding's weight."""
         if type(self.lm_head.weight) is not type(self.transformer.wte.weight):  # a parameter and a packed matrix
             del self.lm_head.weight
         self.lm_head.weight = self.transformer.wte.weight
 
-    def set_kv_cache(self, batch_size: int) -> None:
-        """Build an empty cache beside each block. A call with `input_pos` does this by itself where it has to."""
-        self.clear_kv_cache()
-        rows = Rows(self.config, batch_size, self.max_seq_length)
-        self._build_pools(rows.pools)
-        self._rows = rows
-
-    def clear_kv_cache(self) -> None:
-        self.check_cache_is_free()
-        self._rows, self._recorded = None, RecordedCalls()
-        self._built: list[Tensor] = []
-        for mixer in self._mixers():
-            mixer.kv_cache = None
-
-    def _mixers(self) -> list[Mixer]:
-        return [mixer for block in self.transformer.h for mixer in _mixers_in(block)]
-
-    def _pools(self) -> list[Tensor]:
-        caches = [mixer.kv_cache for mixer in self._mixers()]
-        return [] if None in caches else [pool for cache in caches if cache for pool in (cache.k, cache.v)]
-
-    def _has_its_pools(self) -> bool:
-        """Kernels trust a pool's size and type, which a block that was swapped in, moved or cast may not have."""
-        pools = self._pools()
-        return len(pools) == len(self._built) > 0 and all(map(operator.is_, pools, self._built))
-
-    def _build_pools(self, pools: Mapping[str, int]) -> None:
-        if len(set(mixers := self._mixers())) < len(mixers):
-            raise LitgenError("A block occurs twice, and would share its cache. Use copy.deepcopy for the second.")
-        for mixer in mixers:
-            mixer.kv_cache = mixer.build_kv_cache(pools[mixer.kind])
-        self._built = self._pools()
-
-    def rebuild_kv_cache(self, pools: Mapping[str, int]) -> None:
-        if not self._has_its_pools():
-            self._build_pools(pools)
+    def update_config(self) -> None:
+        """Make `config` follow blocks that were added or removed, and a head that was untied."""
+        block_kinds = []
+        dense_blocks = []
+        for index, block in enumerate(self.blocks):
+            mixers = find_mixers([block])
+            if len(mixers) != 1:
+                raise LitgenError(
+                    f"transformer.h.{index} holds {len(mixers)} attention layers, and a block must hold one. "
+                    "To leave a block out, delete it."
+                )
+            block_kinds.append(mixers[0].kv_cache_spec.group)
+            if self.config.n_expert and not any(isinstance(module, MoE) for module in block.modules()):
+                dense_blocks.append(index)
+        self.config = replace(
+            self.config,
+            n_layer=len(block_kinds),
+            block_kinds=block_kinds,
+            dense_blocks=dense_blocks,
+            tie_embeddings=self.is_tied,
+        )
 
     def _build_rotary_tables(self) -> None:
-        config, length = self.config, self.max_seq_length
-        kinds = [(config.rope_base, config.rope_scaling)]
-        kinds += [(config.rope_local_base_freq, None)] if config.rope_local_base_freq else []
         # A process that holds only some blocks has no root.
         device = next((weight.device for weight in self.transformer.parameters() if not weight.is_meta), self.root)
         with torch.inference_mode(False):
-            if device.type == "meta":
-                tables = [torch.empty(length, config.rotary_size // 2, device="meta")] * 2 * len(kinds)
-            else:
-                tables = [table for kind in kinds for table in rotary_tables(length, config.rotary_size, *kind)]
-            for name, table in zip(_TABLES, tables, strict=False):
-                self.register_buffer(name, table.to(device), persistent=False)
+            for name, table in model_rotary_tables(self.config, self.max_seq_length, device).items():
+                self.register_buffer(name, table, persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "GPT":
         # `half()` must not round the rotary tables or the CPU's caches, and `to_empty()` must not leave them unset.
         self.clear_kv_cache()
-        tied = self.is_tied
+        was_tied = self.is_tied
         super()._apply(fn, recurse)
-        if tied:
+        if was_tied:
             self.tie_head()
         self._build_rotary_tables()
         return self
 
-    def _checked(self, token_ids: Tensor) -> Tensor:
-        if not isinstance(token_ids, Tensor) or token_ids.dim() != 2 or not token_ids.numel():
-            found = tuple(token_ids.shape) if isinstance(token_ids, Tensor) else type(token_ids).__name__
-            raise LitgenError(f"Token ids must be a tensor of shape (batch, tokens) that is not empty, not {found}.")
-        if token_ids.is_floating_point() or token_ids.dtype == torch.bool:
-            raise LitgenError(f"Token ids must be integers, not {token_ids.dtype}.")
-        if self.root.type == "meta":
-            raise LitgenError("The model is on the meta device. Give it weights with sequential(..., checkpoint=...).")
-        last = self.transformer.h[-1]
-        if next(last.parameters(), token_ids).is_meta or getattr(last, "ranks", None) is not None:
-            raise LitgenError(
-                "Part of this model is in other processes or on meta, so it cannot be called as a module."
-            )
-        if token_ids.shape[1] > self.max_seq_length:
-            raise LitgenError(
-                f"The input has {token_ids.shape[1]} tokens, but max_seq_length is {self.max_seq_length}."
-            )
-        token_ids, vocabulary = token_ids.long(), len(self.transformer.wte.weight)
-        for extreme in map(int, token_ids.aminmax()):
-            if not 0 <= extreme < vocabulary:
-                raise LitgenError(f"Token id {extreme} is outside the model's vocabulary of {vocabulary}.")
-        return transfer(token_ids, self.root)
+    # The KV cache. Its buffers serve either calls with `input_pos` or one engine.
 
-    def _lay_out(
-        self, token_ids: Tensor, input_pos: Tensor | None, mask: Tensor | None
-    ) -> tuple[AttentionMetadata, Rows]:
-        count, length = token_ids.shape
-        if self.cos.device != self.root:  # the weights were assigned, as `load_state_dict(assign=True)` does
-            self._build_rotary_tables()
-        rows = Rows(self.config, count, length) if input_pos is None else self._cache_for(count)
-        return rows.place((count, length), input_pos, mask)
+    def kv_cache_specs(self) -> list[KVCacheSpec]:
+        """Describe each block's cache."""
+        return [mixer.kv_cache_spec for mixer in find_mixers(self.transformer.h)]
 
-    def _cache_for(self, count: int) -> Rows:
+    def set_kv_cache(self, batch_size: int) -> None:
+        """Build an empty cache beside each block. A call with `input_pos` does this by itself where it has to."""
+        self.clear_kv_cache()
+        state = self._empty_cache_state(batch_size, self.max_seq_length)
+        self._allocate_kv_cache(state.num_pages)
+        self._static_cache = state
+
+    def clear_kv_cache(self) -> None:
+        """Free the cache. The next call with `input_pos` must start from position 0."""
         self.check_cache_is_free()
-        rows, old = self._rows, self._built
-        if rows is None or not self._has_its_pools():
-            self.set_kv_cache(count)
-        elif len(rows.slots) < count:
-            self.set_kv_cache(count)
-            self._rows = rows.grown(count)
-            if rows.slots.any():
-                for new, held in zip(self._built, old, strict=True):
-                    new[: len(held)] = held
-        assert self._rows is not None
-        return self._rows
+        self._pools = KVPools()
+        self._static_cache = None
+        self._replay_cache = ReplayCache()
+        for mixer in find_mixers(self.transformer.h):
+            mixer.kv_cache = None
+
+    def rebuild_kv_cache(self, num_pages: Mapping[str, int]) -> None:
+        """Allocate the engine's cache again, if a change to the blocks has disturbed it."""
+        if not self._pools_are_intact():
+            self._allocate_kv_cache(num_pages)
+
+    def _allocate_kv_cache(self, num_pages: Mapping[str, int]) -> None:
+        self._pools.allocate(find_mixers(self.transformer.h), num_pages)
+
+    def _pools_are_intact(self) -> bool:
+        return self._pools.are_intact(find_mixers(self.transformer.h))
+
+    def _empty_cache_state(self, batch_size: int, max_seq_length: int) -> StaticCacheState:
+        return StaticCacheState(
+            self.kv_cache_specs(),
+            batch_size=batch_size,
+            max_seq_length=max_seq_length,
+            longrope_threshold=self.config.longrope_threshold,
+        )
+
+    def _reserve_rows(self, batch_size: int) -> StaticCacheState:
+        """Make sure that the static cache has so many rows, keeping what it holds, and return its state."""
+        self.check_cache_is_free()
+        state = self._static_cache
+        if state is None or not self._pools_are_intact():
+            self.set_kv_cache(batch_size)
+        elif state.batch_size < batch_size:
+            old_buffers = self._pools.buffers
+            self.set_kv_cache(batch_size)
+            self._static_cache = state.with_batch_size(batch_size)
+            if not state.is_empty:
+                for new, old in zip(self._pools.buffers, old_buffers, strict=True):
+                    new[: len(old)] = old
+        assert self._static_cache is not None
+        return self._static_cache

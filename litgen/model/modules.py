@@ -1,42 +1,64 @@
-"""The modules that hold weights and caches."""
-
-from typing import Any
+"""The layers that hold weights: linear, embedding and norm. Each applies the step's LoRA adapters by itself."""
 
 import torch
 from torch import Tensor, nn
 
 from litgen import ops
 from litgen.model.config import Config
+from litgen.model.forward_context import forward_context
 from litgen.ops.lora import StackedLoRA
+from litgen.ops.transfer import transfer
+
+_INIT_STD = 0.02
 
 
 class LoRALayer(nn.Module):
-    """A layer that adapters may change. `slots` gives each row's adapter."""
+    """A layer that adapters may change. The forward context says which adapter each row takes."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.merged: StackedLoRA | None = None  # for every row
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__(*args, **kwargs)
+        self.merged: StackedLoRA | None = None  # for every row, where quantised weights would round it away
         self.adapters: StackedLoRA | None = None
-        self.modules_to_save: nn.ModuleDict | None = None  # by slot, copies of the layer with an adapter's own weights
+        self.modules_to_save: nn.ModuleDict | None = None  # by LoRA id, copies of the layer with an adapter's weights
 
-    def forward(self, x: Tensor, slots: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
+        out = self._forward_without_adapters(x)
+        if not self.applies_adapters:
+            return out
+        lora_ids = _lora_ids_for(out)
+        for lora_id, replacement in (self.modules_to_save or {}).items():
+            assert isinstance(replacement, LoRALayer)
+            out = ops.where_lora(out, replacement._forward_without_adapters(x), lora_ids, int(lora_id))
+        if self.adapters is not None:
+            out = ops.add_lora(out, x, self.adapters, lora_ids)
+        return out
+
+    @property
+    def applies_adapters(self) -> bool:
+        """Whether a request's adapter may change this layer in the current forward pass."""
+        if forward_context.lora_ids is None:
+            return False
+        return self.adapters is not None or self.modules_to_save is not None
+
+    def _forward_without_adapters(self, x: Tensor) -> Tensor:
         out = self._apply_weights(x)
         if self.merged is not None:
             out = ops.add_lora(out, x, self.merged, None)
-        if slots is not None:
-            for slot, twin in (self.modules_to_save or {}).items():
-                out = ops.where_lora(out, twin.forward(x), slots, int(slot))
-            if self.adapters is not None:
-                out = ops.add_lora(out, x, self.adapters, slots)
         return out
 
     def _apply_weights(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
 
-def through(module: nn.Module | None, x: Tensor, slots: Tensor | None) -> Tensor:
-    """Call a layer, if there is one. Without adapters it gets `x` alone, so a user's module can take its place."""
-    return x if module is None else module(x) if slots is None else module(x, slots)
+def _lora_ids_for(out: Tensor) -> Tensor:
+    """Return the adapter of each row of a layer's output, on its device."""
+    lora_ids = forward_context.lora_ids
+    assert lora_ids is not None
+    num_rows = out.shape[:-1].numel()
+    if len(lora_ids) == num_rows and lora_ids.device == out.device:
+        return lora_ids
+    # Only an eager call crosses devices, or has a hook that passes rows of its own. It serves one request.
+    return transfer(lora_ids[:1], out.device).repeat(num_rows)
 
 
 class Linear(LoRALayer, nn.Linear):
@@ -51,29 +73,59 @@ class Linear(LoRALayer, nn.Linear):
 class Embedding(LoRALayer, nn.Embedding):
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:
-            nn.init.normal_(self.weight, std=0.02)
+            nn.init.normal_(self.weight, std=_INIT_STD)
 
     def _apply_weights(self, x: Tensor) -> Tensor:
         return ops.embedding(self.weight, x)
 
 
-class Weights(nn.Module):
-    """A weight that its owner hands to an operation."""
+class ParameterHolder(nn.Module):
+    """Holds a `weight` that its parent passes to an op. It starts as `fill`, or else random."""
 
     def __init__(self, *shape: int, fill: float | None = None) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(shape))
-        if not self.weight.is_meta:
-            nn.init.normal_(self.weight, std=0.02) if fill is None else nn.init.constant_(self.weight, fill)
+        if self.weight.is_meta:
+            return
+        if fill is None:
+            nn.init.normal_(self.weight, std=_INIT_STD)
+        else:
+            nn.init.constant_(self.weight, fill)
 
 
-class Norm(LoRALayer, Weights):
+class Norm(LoRALayer, ParameterHolder):
     """Layer norm or RMS norm, as the config says."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config.n_embd, fill=1 - config.norm_offset)
-        self.eps, self.centre, self.offset = config.norm_eps, config.norm_class_name == "LayerNorm", config.norm_offset
+        self.eps = config.norm_eps
+        self.centre = config.norm_class_name == "LayerNorm"
+        self.offset = config.norm_offset
         self.bias = nn.Parameter(torch.zeros(config.n_embd)) if self.centre else None
 
+    # The engine takes the second of these two in place of the first, so they must do the same maths.
     def _apply_weights(self, x: Tensor) -> Tensor:
         return ops.norm(x, self.weight, self.bias, self.eps, self.centre, self.offset)
+
+    def _add_and_apply_weights(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        return ops.add_norm(x, residual, self.weight, self.bias, self.eps, self.centre, self.offset)
+
+
+def add_residual(x: Tensor, residual: Tensor | None) -> Tensor:
+    """Return `x + residual`, or `x` if there is nothing to add."""
+    if residual is None:
+        return x
+    return ops.add(residual, x)
+
+
+def add_norm(norm: nn.Module | None, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return `norm(x + residual)` and `x + residual`.
+
+    The engine's stages do both in one kernel. An eager call runs the norm as a module, so that its hooks fire.
+    """
+    if forward_context.fuse_norms and residual is not None and isinstance(norm, Norm) and not norm.applies_adapters:
+        return norm._add_and_apply_weights(x, residual)
+    total = add_residual(x, residual)
+    if norm is None:
+        return total, total
+    return norm(total), total

@@ -88,3 +88,22 @@ def rotary(settings: Settings, base: float, fraction: float) -> Settings:
         "rotary_percentage": fraction,
         "rope_scaling": None if kind == "default" else scaling,
     }
+
+
+def check_scaling(scaling: Settings, rotary_size: int) -> None:
+    """Refuse a `Config.rope_scaling` of an unknown type, or with a key missing or too many."""
+    kind = scaling.get("rope_type")
+    if kind not in SCALING_KEYS:
+        raise LitgenError(f"Rotary scaling of type {kind!r} is not supported; it can be {', '.join(SCALING_KEYS)}.")
+    required, optional = SCALING_KEYS[kind]
+    missing = {name for name in required if not isinstance(scaling.get(name), int | float) or scaling[name] <= 0}
+    if missing:
+        raise LitgenError(f"Rotary scaling of type {kind} needs a positive {', '.join(sorted(missing))}.")
+    unknown = scaling.keys() - required - optional - {"rope_type"}
+    if unknown:
+        raise LitgenError(f"Rotary scaling of type {kind} does not support {', '.join(sorted(unknown))}.")
+    if kind == "longrope":
+        num_pairs = rotary_size // 2
+        for name in ("short_factor", "long_factor"):
+            if not isinstance(scaling.get(name), list) or len(scaling[name]) != num_pairs:
+                raise LitgenError(f"Rotary scaling of type longrope needs a {name} for each of its {num_pairs} pairs.")

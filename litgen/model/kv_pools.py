@@ -1,0 +1,57 @@
+"""Attach a cache to each block, and notice when a user has disturbed one."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+
+from torch import Tensor, nn
+
+from litgen.errors import LitgenError
+from litgen.model.block import Block
+from litgen.model.mixers import Mixer
+
+
+def find_mixers(blocks: Iterable[nn.Module]) -> list[Mixer]:
+    """Return the blocks' mixers in order. A user may have wrapped a block, or its mixer, in a module of their own."""
+    mixers = []
+    for block in blocks:
+        if type(block) is Block and isinstance(block.attn, Mixer):
+            mixers.append(block.attn)
+        else:
+            mixers += [module for module in block.modules() if isinstance(module, Mixer)]
+    return mixers
+
+
+class KVPools:
+    """Remembers the buffers that a model's mixers were given."""
+
+    def __init__(self) -> None:
+        self.buffers: list[Tensor] = []
+
+    def allocate(self, mixers: Sequence[Mixer], num_pages: Mapping[str, int]) -> None:
+        """Give each mixer an empty cache, with the number of pages of its cache group."""
+        if len(set(mixers)) < len(mixers):
+            raise LitgenError("A block occurs twice, and would share its cache. Use copy.deepcopy for the second.")
+        for mixer in mixers:
+            mixer.kv_cache = mixer.build_kv_cache(num_pages[mixer.kv_cache_spec.group])
+        self.buffers = _buffers(mixers)
+
+    def are_intact(self, mixers: Sequence[Mixer]) -> bool:
+        """Tell whether the mixers still hold the buffers that they were given.
+
+        Kernels trust a pool's size and type, which a block that was swapped in, moved or cast may not have.
+        """
+        held = _buffers(mixers)
+        if not held or len(held) != len(self.buffers):
+            return False
+        return all(map(operator.is_, held, self.buffers))
+
+
+def _buffers(mixers: Sequence[Mixer]) -> list[Tensor]:
+    """Return every mixer's buffers, or none if any mixer has no cache."""
+    buffers: list[Tensor] = []
+    for mixer in mixers:
+        cache = mixer.kv_cache
+        if cache is None:
+            return []
+        buffers += (cache.k, cache.v)
+    return buffers
