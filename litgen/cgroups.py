@@ -15,11 +15,15 @@ def available_memory() -> int | None:
     for group in _groups("memory"):
         stat = {name: int(value) for name, value in map(str.split, _read(group / "memory.stat").splitlines())}
         reclaimable: tuple[str, ...]
-        if limit := _number(group / "memory.max"):
+        v2_limit = _number(group / "memory.max")
+        v1_limit = _number(group / "memory.limit_in_bytes")
+        if v2_limit:
+            limit = v2_limit
             usage = _number(group / "memory.current")
             reclaimable = ("active_file", "inactive_file", "slab_reclaimable")
-        elif limit := _number(group / "memory.limit_in_bytes"):
-            limit = min(limit, stat.get("hierarchical_memory_limit", limit))  # of ancestors that a container hides
+        elif v1_limit:
+            inherited_limit = stat.get("hierarchical_memory_limit", v1_limit)  # of ancestors that a container hides
+            limit = min(v1_limit, inherited_limit)
             usage = _number(group / "memory.usage_in_bytes")
             reclaimable = ("total_active_file", "total_inactive_file")
         else:

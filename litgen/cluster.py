@@ -1,4 +1,7 @@
-"""Whether `torchrun` or SLURM started this process as one of several. Fabric is imported only if one seems to have."""
+"""Detect whether `torchrun` or SLURM started this process as one of several.
+
+Fabric is imported only if one of them seems to have.
+"""
 
 import os
 from functools import cache
@@ -8,6 +11,8 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM numbers a batch script and the shell o
 
 
 class Cluster(NamedTuple):
+    """This process's place among a launcher's ranks, and where they meet."""
+
     rank: int
     size: int
     local_rank: int
@@ -30,17 +35,21 @@ def detect() -> Cluster | None:
 def _from_torchrun() -> Cluster | None:
     from lightning.fabric.plugins.environments import TorchElasticEnvironment
 
-    found = TorchElasticEnvironment()
-    if found.world_size() == 1:
+    environment = TorchElasticEnvironment()
+    if environment.world_size() == 1:
         return None
     is_one_host = os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]
     has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if is_one_host and not has_store:
+        address = "127.0.0.1"
+    else:
+        address = environment.main_address
     return Cluster(
-        rank=found.global_rank(),
-        size=found.world_size(),
-        local_rank=found.local_rank(),
-        address="127.0.0.1" if is_one_host and not has_store else found.main_address,
-        port=found.main_port,
+        rank=environment.global_rank(),
+        size=environment.world_size(),
+        local_rank=environment.local_rank(),
+        address=address,
+        port=environment.main_port,
         is_one_host=is_one_host,
         has_store=has_store,
     )
@@ -60,13 +69,17 @@ def _from_slurm() -> Cluster | None:
     if size == 1:
         return None
     is_one_host = (os.environ.get("SLURM_STEP_NUM_NODES") or os.environ.get("SLURM_NNODES")) == "1"
+    if is_one_host:
+        address = "127.0.0.1"
+    else:
+        address = os.environ.get("MASTER_ADDR") or _first_slurm_host()
     # Steps of one job may run side by side, so each has a port of its own.
     port = 15000 + (int(os.environ.get("SLURM_JOB_ID", 0)) + 997 * int(step)) % 10000
     return Cluster(
         rank=int(os.environ["SLURM_PROCID"]),
         size=size,
         local_rank=int(os.environ["SLURM_LOCALID"]),
-        address="127.0.0.1" if is_one_host else os.environ.get("MASTER_ADDR") or _first_slurm_host(),
+        address=address,
         port=int(os.environ.get("MASTER_PORT", port)),
         is_one_host=is_one_host,
         has_store=False,

@@ -18,7 +18,7 @@ class SchemaError(RequestError):
 
 @contextmanager
 def needs_extra(extra: str, what: str) -> Iterator[None]:
-    """Around the imports of an optional library."""
+    """Turn an `ImportError` in the body into advice to install an extra. `what` names the feature that needs it."""
     try:
         yield
     except ImportError:

@@ -1,82 +1,140 @@
-"""Check the values that users give, and spell sizes for them."""
+"""Check the values that users give, and parse and format sizes."""
 
 import json
 import math
 import numbers
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from litgen.errors import LitgenError
 
-MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH = 100_000, 32
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+JsonObject = dict[str, Any]
+
+_MAX_MAGNITUDE = 1e30
+_MAX_SCHEMA_CHARACTERS = 100_000
+_MAX_SCHEMA_DEPTH = 32
+_SIZE_PREFIXES = "KMGT"
+_SIZE = re.compile(r"(?P<number>\d{1,20}(?:\.\d+)?(?:e\+?\d\d?)?) *(?:(?P<prefix>[kmgt])(?P<binary>i?)b|b)?")
 
 
-def check_names(given: Sequence[Any], known: Sequence[str]) -> None:
+def check_names(given: Iterable[object], known: Sequence[str]) -> None:
+    """Raise an error for the first name that is not a known option, and suggest the closest one."""
     for name in given:
-        if name not in known:
-            close = get_close_matches(str(name), known, 1)
-            advice = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(known)}."
-            raise LitgenError(f"There is no option {name!r} here. {advice}")
+        if name in known:
+            continue
+        close = get_close_matches(str(name), known, 1)
+        if close:
+            advice = f"Did you mean {close[0]}?"
+        else:
+            advice = f"The options are {', '.join(known)}."
+        raise LitgenError(f"There is no option {name!r} here. {advice}")
 
 
-def check_number(owner: Any, name: str, kind: type, low: float, high: float = math.inf) -> None:
-    """Check a number, which may be unset if its type allows, and make it a plain `int` or `float`."""
+def check_switches(owner: object, *names: str) -> None:
+    """Raise an error unless each of these attributes is a `bool`."""
+    for name in names:
+        value = getattr(owner, name)
+        if not isinstance(value, bool):
+            raise LitgenError(f"{name} must be true or false, not {value!r}.")
+
+
+def check_number(owner: "DataclassInstance", name: str, kind: type, low: float, high: float = math.inf) -> None:
+    """Check a dataclass's numeric field, and make it a plain `int` or `float`.
+
+    Args:
+        owner: The instance, which may be frozen.
+        name: The field. It may be `None` if its annotation allows that.
+        kind: `int` or `float`.
+        low: The least value allowed.
+        high: The greatest value allowed.
+    """
     value = getattr(owner, name)
-    if value is None and owner.__dataclass_fields__[name].type is not kind:
+    is_optional = owner.__dataclass_fields__[name].type is not kind
+    if value is None and is_optional:
         return
-    if kind is int and isinstance(value, float) and value.is_integer():  # as tables with gaps hold whole numbers
-        value = int(value)
-    is_number = isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool)
-    if not (is_number and low <= value <= high and abs(value) < 1e30):
-        wanted = "a whole number" if kind is int else "a number"
-        if low > -math.inf:
-            wanted += f" of at least {low}" + (f" and at most {high}" * (high < math.inf))
-        wanted += " and of an ordinary size" * (is_number and not abs(value) < 1e30)
-        raise LitgenError(f"{name} must be {wanted}, not {value!r}.")
-    object.__setattr__(owner, name, kind(value))
+    if kind is int:
+        value = whole_float_to_int(value)
+        wanted = "a whole number"
+        is_number = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    else:
+        wanted = "a number"
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    is_ordinary = is_number and abs(value) < _MAX_MAGNITUDE  # false for NaN too
+    if is_ordinary and low <= value <= high:
+        object.__setattr__(owner, name, kind(value))
+        return
+
+    if low > -math.inf:
+        wanted += f" of at least {low}"
+        if high < math.inf:
+            wanted += f" and at most {high}"
+    if is_number and not is_ordinary:
+        wanted += " and of an ordinary size"
+    raise LitgenError(f"{name} must be {wanted}, not {value!r}.")
 
 
-def parse_size(given: Any, option: str = "max_memory") -> int:
-    """Bytes, from a count of them or from text such as 24GiB or 1.5 GB."""
-    found = re.fullmatch(r"(\d{1,20}(?:\.\d+)?(?:e\+?\d\d?)?) *(?:([kmgt])(i?)b|b)?", str(given).strip(" '\"").lower())
-    if not found or not float(found[1]):
+def whole_float_to_int(value: Any) -> Any:
+    """Turn 9.0 into 9, since tables with gaps hold whole numbers that way. Return anything else as it is."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
+
+
+def without_nulls(fields: JsonObject) -> JsonObject:
+    """Drop the fields that are null, which is how clients and tables write one that is unset."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def parse_size(given: object, option: str = "max_memory") -> int:
+    """Return a number of bytes, from a count of them or from text such as 24GiB or 1.5 GB."""
+    size = _SIZE.fullmatch(str(given).strip(" '\"").lower())
+    if not size or float(size["number"]) == 0:
         raise LitgenError(f"{option} takes sizes such as 24GiB or 500MB, not {given!r}.")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+    unit = 1
+    if size["prefix"]:
+        base = 1024 if size["binary"] else 1000
+        unit = base ** (_SIZE_PREFIXES.index(size["prefix"].upper()) + 1)
+    return int(float(size["number"]) * unit)
 
 
 def format_bytes(size: int) -> str:
-    power = min(max(size.bit_length() - 1, 0) // 10, 4)
-    return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size} B"
+    """Write a size in the largest binary unit that it reaches, such as 1.5 GiB."""
+    for power in range(len(_SIZE_PREFIXES), 0, -1):
+        if abs(size) >= 1024**power:
+            return f"{size / 1024**power:.1f} {_SIZE_PREFIXES[power - 1]}iB"
+    return f"{size} B"
 
 
-def _finite(digits: str) -> float:
-    if not math.isfinite(number := float(digits)):
-        raise ValueError(f"{digits:.30} is not a finite number")
-    return number
-
-
-def check_schema(given: Any) -> dict[str, Any]:
-    """A JSON schema, from an object or its text."""
+def check_schema(given: object) -> JsonObject:
+    """Return a JSON schema as an object, from an object or its text, unless it is too long or too deep."""
     try:
         text = given if isinstance(given, str) else json.dumps(given, allow_nan=False)
-        if len(text) > MAX_SCHEMA_CHARACTERS:
-            raise ValueError(f"it is longer than {MAX_SCHEMA_CHARACTERS} characters")
-        level = [schema := json.loads(text, parse_float=_finite, parse_constant=_finite)]
-        for _ in range(MAX_SCHEMA_DEPTH):
-            inner = (
-                item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-            )
-            level = [value for values in inner for value in values]
-        if level or not isinstance(schema, dict):
-            raise ValueError(f"it must be an object, nested at most {MAX_SCHEMA_DEPTH} deep")
+        if len(text) > _MAX_SCHEMA_CHARACTERS:
+            raise ValueError(f"it is longer than {_MAX_SCHEMA_CHARACTERS} characters")
+        schema = json.loads(text, parse_float=_parse_finite, parse_constant=_parse_finite)
+        if not isinstance(schema, dict) or _is_deeper_than(schema, _MAX_SCHEMA_DEPTH - 1):
+            raise ValueError(f"it must be an object, nested at most {_MAX_SCHEMA_DEPTH} deep")
     except (ValueError, TypeError, RecursionError) as error:
         raise LitgenError(f"The json_schema cannot be used: {error}.") from None
     return schema
 
 
-def check_switches(owner: Any, *names: str) -> None:
-    for name in names:
-        if not isinstance(getattr(owner, name), bool):
-            raise LitgenError(f"{name} must be true or false, not {getattr(owner, name)!r}.")
+def _parse_finite(digits: str) -> float:
+    number = float(digits)
+    if not math.isfinite(number):
+        raise ValueError(f"{digits:.30} is not a finite number")
+    return number
+
+
+def _is_deeper_than(value: object, num_levels: int) -> bool:
+    """Tell whether a JSON value holds anything more than so many levels below itself."""
+    if num_levels < 0:
+        return True
+    if isinstance(value, dict):
+        value = list(value.values())
+    return isinstance(value, list) and any(_is_deeper_than(item, num_levels - 1) for item in value)

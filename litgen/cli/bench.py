@@ -4,12 +4,21 @@ Speculation and prefix reuse are off, and the prompts are random tokens.
 """
 
 import json
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING
 
-from litgen.cli.common import say
-from litgen.options import LoadOptions, ParallelOptions, llm_options
+from litgen.cli.arguments import option_names
+from litgen.cli.common import log
+from litgen.generate.batch import interim
+from litgen.generate.batch.interim import EngineOptions, LLMOptions
+from litgen.options import AdapterOptions, ContextOptions, TextOptions
+from litgen.source import as_source
 from litgen.validation import check_number
+
+if TYPE_CHECKING:
+    from litgen.generate.bench import Speed
+
+LEFT_OUT = option_names(AdapterOptions, TextOptions, ContextOptions, EngineOptions)
 
 
 @dataclass(frozen=True)
@@ -33,31 +42,46 @@ class BenchOptions:
     json: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("prompt_tokens", "new_tokens", "streams", "repeats"):
-            check_number(self, name, int, 1, 4096 if name == "streams" else 1 << 24)
+        for name in ("prompt_tokens", "new_tokens", "repeats"):
+            check_number(self, name, int, 1, 1 << 24)
+        check_number(self, "streams", int, 1, 4096)
 
 
-OPTIONS = (BenchOptions, LoadOptions, ParallelOptions)
-DEFAULTS: dict[str, Any] = {}
-
-
-def run(values: dict[str, Any]) -> None:
+def run(checkpoint: str, *, options: BenchOptions, llm_options: LLMOptions) -> None:
     from litgen.generate import bench
-    from litgen.generate.llm import LLM
 
-    options = llm_options(values) | bench.PLAIN | {"max_batch_size": values["streams"]}
-    opener = bench.random_llm if values["random_weights"] else LLM
-    with opener(values["checkpoint"], **options) as llm:
-        say(f"Placement: {llm.plan}")
-        speed = bench.measure(llm, *(values[name] for name in ("prompt_tokens", "new_tokens", "streams", "repeats")))
-    if values["json"]:
-        print(json.dumps(asdict(speed)))
-        return
-    bandwidth = speed.decode_bytes_per_second / 1e9
-    print(f"{'Decode':28}{speed.decode_tokens_per_second:10.1f} tokens/s, reading weights at {bandwidth:.1f} GB/s")
-    print(
-        f"Prefill of {values['prompt_tokens']} tokens".ljust(28) + f"{speed.prefill_tokens_per_second:10.1f} tokens/s"
+    llm_options = replace(
+        llm_options,
+        context=ContextOptions(max_batch_size=options.streams),
+        engine=EngineOptions(**bench.PLAIN),
     )
-    print(f"Decode of {values['streams']} streams".ljust(28) + f"{speed.streams_tokens_per_second:10.1f} tokens/s")
+    if options.random_weights:
+        llm = bench.random_llm(checkpoint, **interim.flat(llm_options))
+    else:
+        llm = interim.from_options(as_source(checkpoint, llm_options.load), llm_options)
+    with llm:
+        log(f"Placement: {llm.plan}")
+        speed = bench.measure(
+            llm,
+            prompt_tokens=options.prompt_tokens,
+            new_tokens=options.new_tokens,
+            streams=options.streams,
+            repeats=options.repeats,
+        )
+    if options.json:
+        print(json.dumps(asdict(speed)))
+    else:
+        _print_table(speed, options)
+
+
+def _print_table(speed: "Speed", options: BenchOptions) -> None:
+    bandwidth = f"reading weights at {speed.decode_bytes_per_second / 1e9:.1f} GB/s"
+    rows = [
+        ("Decode", f"{speed.decode_tokens_per_second:10.1f} tokens/s, {bandwidth}"),
+        (f"Prefill of {options.prompt_tokens} tokens", f"{speed.prefill_tokens_per_second:10.1f} tokens/s"),
+        (f"Decode of {options.streams} streams", f"{speed.streams_tokens_per_second:10.1f} tokens/s"),
+    ]
     for stage in speed.stages:
-        print(f"  {stage['name']} on {stage['device']}".ljust(28) + f"{stage['busy']:10.0%} busy")
+        rows.append((f"  {stage['name']} on {stage['device']}", f"{stage['busy']:10.0%} busy"))
+    for label, figure in rows:
+        print(f"{label:28}{figure}")

@@ -4,17 +4,29 @@ Ctrl-C stops an answer. /clear forgets the conversation, and /exit or Ctrl-D lea
 """
 
 import contextlib
-import json
 import sys
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from litgen.cli.common import open_llm, open_text, say
+from litgen.cli.common import (
+    check_adapter_is_loaded,
+    check_logprobs_are_printed,
+    completion_json,
+    log,
+    open_llm,
+    open_text,
+)
 from litgen.errors import LitgenError
-from litgen.options import LLM_OPTIONS, SamplingParams, pick
+from litgen.generate.batch.interim import LLMOptions
+from litgen.options import SamplingParams
 
 if TYPE_CHECKING:
     from litgen.generate.completion import Generation
+    from litgen.generate.llm import LLM
+
+DEFAULTS = {"max_batch_size": 1}
+_HELP = "Ctrl-C stops an answer. /clear forgets the conversation, and /exit or Ctrl-D leaves."
 
 
 @dataclass(frozen=True)
@@ -30,71 +42,90 @@ class ChatOptions:
     json: bool = False
 
 
-OPTIONS = (ChatOptions, SamplingParams, *LLM_OPTIONS)
-DEFAULTS = {"max_batch_size": 1}
-_HELP = "Ctrl-C stops an answer. /clear forgets the conversation, and /exit or Ctrl-D leaves."
+def run(checkpoint: str, *, options: ChatOptions, params: SamplingParams, llm_options: LLMOptions) -> None:
+    if params.num_samples != 1:
+        raise LitgenError("A conversation has one answer at a time, so num_samples must be 1.")
+    check_logprobs_are_printed(params, as_json=options.json)
+    check_adapter_is_loaded(params, llm_options)
+    source, tokenizer = open_text(checkpoint, llm_options)
+    tokenizer.template.check()
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  # gives `input` line editing and a history
+    with open_llm(source, tokenizer, llm_options) as llm:
+        log(_HELP)
+        _converse(llm, params, options)
 
 
-def _next_line() -> str | None:
-    """What the user typed, or `None` at the end of input."""
+def _converse(llm: "LLM", params: SamplingParams, options: ChatOptions) -> None:
+    opening = []
+    if options.sys_prompt is not None:
+        opening.append({"role": "system", "content": options.sys_prompt})
+    history = opening
+
+    for line in _input_lines():
+        match line.strip():
+            case "/exit" | "/quit":
+                return
+            case "/help":
+                log(_HELP)
+            case "/clear":
+                history = opening
+            case "":
+                pass
+            case _:
+                messages = [*history, {"role": "user", "content": line}]
+                try:
+                    (generation,) = llm.start(messages, params)
+                    answer = _print_answer(generation, as_json=options.json)
+                except LitgenError as error:
+                    if not sys.stdin.isatty():
+                        raise
+                    log(f"{error} That message was left out; /clear starts afresh.")
+                else:
+                    history = [*messages, {"role": "assistant", "content": answer}]
+
+
+def _input_lines() -> Iterator[str]:
+    """Yield each line that the user types, until the end of input."""
     while True:
         try:
-            if sys.stdin.isatty() and not sys.stdout.isatty():
-                print("> ", end="", file=sys.stderr, flush=True)
-            return input("> " if sys.stdin.isatty() and sys.stdout.isatty() else "").removeprefix("\ufeff").rstrip("\r")
+            line = _prompt_for_line()
         except EOFError:
-            return None
+            return
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
-            say("\n/exit or Ctrl-D leaves.")
+            log("\n/exit or Ctrl-D leaves.")
+        else:
+            yield line.removeprefix("\ufeff").rstrip("\r")
 
 
-def _answer(generation: "Generation", as_json: bool) -> str:
+def _prompt_for_line() -> str:
+    if not sys.stdin.isatty():
+        return input()
+    if sys.stdout.isatty():
+        return input("> ")
+    print("> ", end="", file=sys.stderr, flush=True)  # to keep it out of the redirected answers
+    return input()
+
+
+def _print_answer(generation: "Generation", *, as_json: bool) -> str:
     """Print the answer, and return as much of it as came before any Ctrl-C."""
     pieces = []
     try:
         for piece in generation:
             pieces.append(piece)
-            print("" if as_json else piece, end="", flush=True)
-        print(json.dumps(asdict(generation.result()), ensure_ascii=False) if as_json else "", flush=True)
-        if generation.result().finish_reason == "length":
-            say("The answer was cut off at max_new_tokens or the end of the context.")
+            if not as_json:
+                print(piece, end="", flush=True)
+        completion = generation.result()
+        if as_json:
+            print(completion_json(completion), end="")
+        print(flush=True)
+        if completion.finish_reason == "length":
+            log("The answer was cut off at max_new_tokens or the end of the context.")
     except KeyboardInterrupt:
         print(file=sys.stderr if as_json else sys.stdout, flush=True)
     finally:
         generation.cancel()
     return "".join(pieces)
-
-
-def run(values: dict[str, Any]) -> int:
-    params = pick(SamplingParams, values)
-    if params.num_samples != 1:
-        raise LitgenError("A conversation has one answer at a time, so num_samples must be 1.")
-    if not values["json"] and (params.logprobs is not None or params.prompt_logprobs is not None):
-        raise LitgenError("Log-probabilities are printed only with --json.")
-    source, tokenizer = open_text(values)
-    tokenizer.template.check()
-    if sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  # gives `input` line editing and a history
-    opening = [] if values["sys_prompt"] is None else [{"role": "system", "content": values["sys_prompt"]}]
-    messages = opening
-    with open_llm(values, source, tokenizer) as llm:
-        say(_HELP)
-        while (line := _next_line()) is not None and line.strip() not in ("/exit", "/quit"):
-            if line.strip() == "/help":
-                say(_HELP)
-            elif line.strip() == "/clear":
-                messages = opening
-            elif line.strip():
-                asked = [*messages, {"role": "user", "content": line}]
-                try:
-                    answer = _answer(llm.start(asked, params)[0], values["json"])
-                except LitgenError as error:
-                    if not sys.stdin.isatty():
-                        raise
-                    say(f"{error} That message was left out; /clear starts afresh.")
-                else:
-                    messages = [*asked, {"role": "assistant", "content": answer}]
-    return 0

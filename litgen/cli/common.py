@@ -1,16 +1,20 @@
 """What several commands do alike: open the model, style a prompt and report on stderr."""
 
+import json
 import os
 import sys
 import time
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TextIO
+from dataclasses import asdict
+from typing import TYPE_CHECKING, TextIO
 
 from litgen.errors import LitgenError
-from litgen.options import EngineOptions, LoadOptions, llm_options, names_of, pick
+from litgen.generate.batch import interim
+from litgen.generate.batch.interim import LLMOptions
+from litgen.options import SamplingParams
 from litgen.source import Source, as_source
 
 if TYPE_CHECKING:
+    from litgen.generate.completion import Completion
     from litgen.generate.llm import LLM
     from litgen.text.tokenizer import Tokenizer
 
@@ -21,7 +25,7 @@ def discard(stream: TextIO) -> None:
         os.dup2(null.fileno(), stream.fileno())
 
 
-def say(message: str) -> None:
+def log(message: str) -> None:
     """Report on stderr. The work goes on if nobody can read it."""
     try:
         print(message, file=sys.stderr, flush=True)
@@ -29,45 +33,47 @@ def say(message: str) -> None:
         discard(sys.stderr)
 
 
-def open_source(values: Mapping[str, Any]) -> Source:
-    """Open the checkpoint, without fetching any weight."""
-    if values.get("adapter") not in (None, *(values.get("adapters") or ())):
-        raise LitgenError(
-            f"There is no adapter {values['adapter']!r}. Load it with --adapters {values['adapter']}=PATH."
-        )
-    return as_source(values["checkpoint"], pick(LoadOptions, values))
+def completion_json(completion: "Completion") -> str:
+    return json.dumps(asdict(completion), ensure_ascii=False)
 
 
-def open_text(values: Mapping[str, Any]) -> tuple[Source, "Tokenizer"]:
-    """The checkpoint and its tokenizer, with which input can be checked before any weight is fetched."""
+def check_logprobs_are_printed(params: SamplingParams, *, as_json: bool) -> None:
+    """Raise an error if log-probabilities are asked for and only text would be printed."""
+    if not as_json and (params.logprobs is not None or params.prompt_logprobs is not None):
+        raise LitgenError("Log-probabilities are printed only with --json.")
+
+
+def check_adapter_is_loaded(params: SamplingParams, options: LLMOptions) -> None:
+    """Raise an error, before the long load, if the sampling options name an adapter that will not be there."""
+    name = params.adapter
+    if name is not None and name not in (options.adapters.adapters or ()):
+        raise LitgenError(f"There is no adapter {name!r}. Load it with --adapters {name}=PATH.")
+
+
+def open_text(checkpoint: str, options: LLMOptions) -> tuple[Source, "Tokenizer"]:
+    """Open the checkpoint and its tokenizer, with which input can be checked before any weight is fetched."""
     from litgen.text.tokenizer import Tokenizer
 
-    source = open_source(values)
-    return source, Tokenizer(values["tokenizer"] or source, chat_template=values["chat_template"])
+    source = as_source(checkpoint, options.load)
+    tokenizer = Tokenizer(options.text.tokenizer or source, chat_template=options.text.chat_template)
+    return source, tokenizer
 
 
-def open_llm(values: Mapping[str, Any], source: Source, tokenizer: "Tokenizer") -> "LLM":
-    from litgen.generate.llm import LLM
+def open_llm(source: Source, tokenizer: "Tokenizer", options: LLMOptions) -> "LLM":
+    """Load the model, and report where it went."""
 
     start = time.perf_counter()
-    # A model may be unable to use these, which is an error only if they were asked for.
-    options = {
-        name: value
-        for name, value in llm_options(values).items()
-        if name in values["given"] or name not in names_of(EngineOptions)
-    }
-    llm = LLM(source, **options | {"tokenizer": tokenizer, "chat_template": None})
-    say(f"Placement: {llm.plan}; context of {llm.max_seq_length} tokens")
-    say(f"Loaded in {time.perf_counter() - start:.2f} s")
+    llm = interim.from_options(source, options, tokenizer)
+    log(f"Placement: {llm.plan}; context of {llm.max_seq_length} tokens")
+    log(f"Loaded in {time.perf_counter() - start:.2f} s")
     return llm
 
 
-def uses_template(values: Mapping[str, Any], tokenizer: "Tokenizer") -> bool:
-    """Whether a plain prompt goes through the chat template."""
-    style = values["prompt_style"]
-    if style == "chat" or (style == "auto" and tokenizer.template):
+def uses_template(tokenizer: "Tokenizer", prompt_style: str, sys_prompt: str | None) -> bool:
+    """Decide whether a plain prompt goes through the chat template."""
+    if prompt_style == "chat" or (prompt_style == "auto" and tokenizer.template):
         tokenizer.template.check()
         return True
-    if values["sys_prompt"] is not None:
+    if sys_prompt is not None:
         raise LitgenError("sys_prompt needs a chat template: use --prompt_style chat, with --chat_template if need be.")
     return False

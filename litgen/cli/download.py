@@ -6,7 +6,6 @@ Only the files that litgen reads are fetched.
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from litgen.source import Source
 
@@ -28,12 +27,13 @@ class DownloadOptions:
     json: bool = False
 
 
-OPTIONS = (DownloadOptions,)
-DEFAULTS: dict[str, Any] = {}
-
-
-def run(values: dict[str, Any]) -> None:
-    into = None if values["checkpoint_dir"] is None else Path(values["checkpoint_dir"]).expanduser()
-    source = Source(values["checkpoint"], values["revision"])
-    folder = source.download(tokenizer_only=values["tokenizer_only"], into=into)
-    print(json.dumps({"folder": str(folder)}, ensure_ascii=False) if values["json"] else folder)
+def run(checkpoint: str, *, options: DownloadOptions) -> None:
+    into = None
+    if options.checkpoint_dir is not None:
+        into = Path(options.checkpoint_dir).expanduser()
+    source = Source(checkpoint, options.revision)
+    folder = source.download(tokenizer_only=options.tokenizer_only, into=into)
+    if options.json:
+        print(json.dumps({"folder": str(folder)}, ensure_ascii=False))
+    else:
+        print(folder)

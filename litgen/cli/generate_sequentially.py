@@ -3,16 +3,29 @@
 The prompt and its completion go to stdout. The placement, timings and memory go to stderr.
 """
 
-import json
 import sys
 import time
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
 
-from litgen.cli.common import open_llm, open_text, say, uses_template
+from litgen.cli.common import (
+    check_adapter_is_loaded,
+    check_logprobs_are_printed,
+    completion_json,
+    log,
+    open_llm,
+    open_text,
+    uses_template,
+)
 from litgen.errors import LitgenError
-from litgen.options import LLM_OPTIONS, SamplingParams, pick
+from litgen.generate.batch import interim
+from litgen.generate.batch.interim import LLMOptions
+from litgen.options import SamplingParams
 
+if TYPE_CHECKING:
+    from litgen.generate.completion import Generation
+
+DEFAULTS = {"max_new_tokens": 50, "top_k": 50, "top_p": 1.0, "temperature": 0.8, "seed": 1234}  # LitGPT's
 _MAX_STDIN_CHARACTERS = 1 << 26
 
 
@@ -37,8 +50,56 @@ class PromptOptions:
             raise LitgenError("prompt has no value. In a run file, text that starts with # needs quotes.")
 
 
-OPTIONS = (PromptOptions, SamplingParams, *LLM_OPTIONS)
-DEFAULTS = {"max_new_tokens": 50, "top_k": 50, "top_p": 1.0, "temperature": 0.8, "seed": 1234}
+def run(checkpoint: str, *, options: PromptOptions, params: SamplingParams, llm_options: LLMOptions) -> None:
+    from litgen.text.template import conversation
+
+    check_logprobs_are_printed(params, as_json=options.json)
+    check_adapter_is_loaded(params, llm_options)
+    text = _read_stdin() if options.prompt == "-" else options.prompt
+    source, tokenizer = open_text(checkpoint, llm_options)
+    is_chat = uses_template(tokenizer, options.prompt_style, options.sys_prompt)
+    if not is_chat and llm_options.text.chat_template is not None:
+        raise LitgenError("chat_template has no effect with --prompt_style raw.")
+
+    max_batch_size = min(llm_options.context.max_batch_size, params.num_samples)  # no cache for sequences never run
+    llm_options = replace(llm_options, context=replace(llm_options.context, max_batch_size=max_batch_size))
+    with open_llm(source, tokenizer, llm_options) as llm:
+        start_time = time.perf_counter()
+        if is_chat:
+            generations = llm.start(conversation(text, options.sys_prompt), params)
+            echo = text + "\n"
+        else:
+            generations = llm.start(text, params)
+            echo = text
+        generations[0].wait_for_tokens(1)
+        first_token_time = time.perf_counter()
+        num_first_tokens = _count_tokens(generations)
+
+        for generation in generations:
+            if options.json:
+                print(completion_json(generation.result()), flush=True)
+            else:
+                _print_stream(echo, generation)
+        decode_seconds = time.perf_counter() - first_token_time
+
+        num_tokens = _count_tokens(generations)
+        timing = f"{num_tokens} tokens: the first after {first_token_time - start_time:.2f} s"
+        if num_tokens > num_first_tokens:
+            timing += f", then {(num_tokens - num_first_tokens) / decode_seconds:.1f} tokens/s"
+        log(timing)
+        peaks = [f"{size / 2**30:.2f} GiB on {device}" for device, size in interim.peak_memory(llm).items()]
+        log(f"Peak memory: {', '.join(peaks)}")
+
+
+def _count_tokens(generations: list["Generation"]) -> int:
+    return sum(generation.token_count for generation in generations)
+
+
+def _print_stream(echo: str, generation: "Generation") -> None:
+    print(echo, end="", flush=True)
+    for piece in generation:
+        print(piece, end="", flush=True)
+    print(flush=True)
 
 
 def _read_stdin() -> str:
@@ -50,38 +111,3 @@ def _read_stdin() -> str:
     if len(text) > _MAX_STDIN_CHARACTERS:
         raise LitgenError(f"The prompt on stdin is longer than the limit of {_MAX_STDIN_CHARACTERS} characters.")
     return text.removesuffix("\n")
-
-
-def run(values: dict[str, Any]) -> None:
-    from litgen.text.template import conversation
-
-    params = pick(SamplingParams, values)
-    if not values["json"] and (params.logprobs is not None or params.prompt_logprobs is not None):
-        raise LitgenError("Log-probabilities are printed only with --json.")
-    text = _read_stdin() if values["prompt"] == "-" else values["prompt"]
-    source, tokenizer = open_text(values)
-    styled = uses_template(values, tokenizer)
-    if not styled and values["chat_template"] is not None:
-        raise LitgenError("chat_template has no effect with --prompt_style raw.")
-    values["max_batch_size"] = min(values["max_batch_size"], params.num_samples)  # no cache for sequences never run
-
-    with open_llm(values, source, tokenizer) as llm:
-        from litgen.ops.memory import peak_memory
-
-        start = time.perf_counter()
-        generations = llm.start(conversation(text, values["sys_prompt"]) if styled else text, params)
-        generations[0].wait_for_tokens(1)
-        first, early = time.perf_counter(), sum(generation.token_count for generation in generations)
-        for generation in generations:
-            if values["json"]:
-                print(json.dumps(asdict(generation.result()), ensure_ascii=False), flush=True)
-                continue
-            print(text, end="\n" if styled else "", flush=True)
-            for piece in generation:
-                print(piece, end="", flush=True)
-            print(flush=True)
-        tokens, seconds = sum(generation.token_count for generation in generations), time.perf_counter() - first
-        rate = f", then {(tokens - early) / seconds:.1f} tokens/s" if tokens > early else ""
-        say(f"{tokens} tokens: the first after {first - start:.2f} s{rate}")
-        peaks = peak_memory([llm.plan.root, *llm.plan.block_devices])
-        say("Peak memory: " + ", ".join(f"{size / 2**30:.2f} GiB on {device}" for device, size in peaks.items()))

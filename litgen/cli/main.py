@@ -1,4 +1,9 @@
-"""Pick a command, run it, and turn what goes wrong into a line on stderr."""
+"""Pick a command, run it, and turn what goes wrong into a line on stderr.
+
+A command is a module of this package. Its docstring opens its help, and `run(checkpoint, *, ...)` does its work. Each
+keyword parameter of `run` is annotated with a dataclass, whose fields become flags. The module may also define
+`DEFAULTS`, which override those fields' own, and `LEFT_OUT`, the fields that get no flag.
+"""
 
 import gc
 import importlib
@@ -8,14 +13,15 @@ import select
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
-from typing import NoReturn
+from typing import NoReturn, get_type_hints
 
 from litgen import cluster
-from litgen.cli.arguments import parse
-from litgen.cli.common import discard, say
+from litgen.cli.arguments import option_names, parse
+from litgen.cli.common import discard, log
 from litgen.errors import LitgenError
-from litgen.options import ParallelOptions, pick
+from litgen.generate.batch.interim import LLMOptions
 
 COMMANDS = {
     "generate_sequentially": "Continue a prompt, with the model's layers split across devices.",
@@ -34,37 +40,56 @@ def _overview() -> str:
     return f"usage: litgen COMMAND CHECKPOINT [options]\n\n{commands}\n\n`litgen COMMAND -h` lists a command's options."
 
 
-def _command(name: str) -> ModuleType:
+def _import_command(name: str) -> ModuleType:
     return importlib.import_module(f"litgen.cli.{name}")
 
 
-def _dispatch(arguments: Sequence[str]) -> int:
-    if not arguments or arguments[0] in ("-h", "--help"):
-        print(_overview())
-        return 0
-    name = arguments[0].replace("-", "_")
-    if name not in COMMANDS:
-        raise LitgenError(f"There is no command {arguments[0]!r}. The commands are {', '.join(COMMANDS)}.")
-    command = _command(name)
-    others = [group for other in COMMANDS if name == "plan" for group in _command(other).OPTIONS]  # it plans their runs
-    values = parse(
-        name,
-        command.__doc__ or "",
-        command.OPTIONS,
-        command.DEFAULTS,
-        arguments[1:],
-        others,
-        getattr(command, "LEFT_OUT", ()),
-    )
-    if values is None:
-        return 0
-    parallel = pick(ParallelOptions, values)
-    if parallel.ranks == 1 or name in ("plan", "save") or cluster.detect() is None:
-        return command.run(values) or 0
+def _option_groups(command: ModuleType) -> dict[str, type]:
+    """Return the dataclass that each keyword parameter of a command's `run` takes."""
+    annotations = get_type_hints(command.run)
+    return {name: group for name, group in annotations.items() if name not in ("checkpoint", "return")}
+
+
+def _all_option_names() -> list[str]:
+    groups = [group for name in COMMANDS for group in _option_groups(_import_command(name)).values()]
+    return option_names(*groups)
+
+
+def _join_cluster(name: str, llm_options: object) -> AbstractContextManager[object]:
+    """Return a context that only rank 0 enters, if a launcher started several. The others serve it as workers."""
+    if name in ("plan", "save") or not isinstance(llm_options, LLMOptions):  # these start no workers
+        return nullcontext()
+    if llm_options.parallel.ranks == 1 or cluster.detect() is None:
+        return nullcontext()
     from litgen.executor.distributed.executor import launched_ranks
 
-    with launched_ranks(parallel):  # only the first gets past this
-        return command.run(values) or 0
+    return launched_ranks(llm_options.parallel)
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help"):
+        print(_overview())
+        return 0
+    name = argv[0].replace("-", "_")
+    if name not in COMMANDS:
+        raise LitgenError(f"There is no command {argv[0]!r}. The commands are {', '.join(COMMANDS)}.")
+
+    command = _import_command(name)
+    groups = _option_groups(command)
+    arguments = parse(
+        command=name,
+        description=command.__doc__ or "",
+        groups=list(groups.values()),
+        defaults=getattr(command, "DEFAULTS", {}),
+        argv=argv[1:],
+        left_out=getattr(command, "LEFT_OUT", ()),
+        ignored_in_files=_all_option_names() if name == "plan" else (),  # it takes any command's run file
+    )
+    if arguments is None:
+        return 0
+    keywords = dict(zip(groups, arguments.groups, strict=True))
+    with _join_cluster(name, keywords.get("llm_options")):
+        return command.run(arguments.checkpoint, **keywords) or 0
 
 
 def _stdout_has_no_reader() -> bool:
@@ -82,25 +107,26 @@ def _open_closed_streams() -> None:
             setattr(sys, name, null)
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(argv: Sequence[str]) -> int:
     """Run a command line and return its exit status."""
     status = 0
     try:
-        status = _dispatch(arguments)
+        status = _dispatch(argv)
         sys.stdout.flush()
         return status
     except (LitgenError, OSError) as error:
         if isinstance(error, BrokenPipeError) and _stdout_has_no_reader():  # it has what it wanted, as with `| head`
             discard(sys.stdout)
             return status
-        say(f"litgen: error: {error}")
+        log(f"litgen: error: {error}")
         return 1
     except KeyboardInterrupt:
-        say("")
+        log("")
         return 130
 
 
 def run() -> NoReturn:
+    """Set up the process, run its command line and exit. This is the `litgen` program."""
     _open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")

@@ -7,11 +7,15 @@ import json
 import signal
 import sys
 from dataclasses import dataclass
-from typing import Any
 
-from litgen.cli.common import open_text, say
+from litgen.cli.arguments import option_names
+from litgen.cli.common import log, open_text
 from litgen.errors import LitgenError
-from litgen.options import LoadOptions, ParallelOptions, SaveOptions, TextOptions, pick
+from litgen.generate.batch.interim import EngineOptions, LLMOptions
+from litgen.options import AdapterOptions, ContextOptions, SaveOptions
+
+# A save does not depend on where or how it will run.
+LEFT_OUT = ("devices", "split", "max_memory", "processes", *option_names(AdapterOptions, ContextOptions, EngineOptions))
 
 
 @dataclass(frozen=True)
@@ -27,23 +31,19 @@ class OutputOptions:
     json: bool = False
 
 
-OPTIONS = (OutputOptions, SaveOptions, LoadOptions, ParallelOptions, TextOptions)
-DEFAULTS: dict[str, Any] = {}
-LEFT_OUT = ("devices", "split", "max_memory", "processes")  # a save does not depend on where it will run
-
-
-def run(values: dict[str, Any]) -> None:
-    if values["output"] is None:
+def run(checkpoint: str, *, options: OutputOptions, save_options: SaveOptions, llm_options: LLMOptions) -> None:
+    if options.output is None:
         raise LitgenError("Say where to save with --output DIR.")
-    source, tokenizer = open_text(values)
+    source, tokenizer = open_text(checkpoint, llm_options)
     from litgen.generate.saving import save_checkpoint
 
-    loading, saving = pick(LoadOptions, values), pick(SaveOptions, values)
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
+    previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
     try:
-        save_checkpoint(source, tokenizer, loading, values["tensor_parallel"], values["output"], saving)
+        save_checkpoint(
+            source, tokenizer, llm_options.load, llm_options.parallel.tensor_parallel, options.output, save_options
+        )
     finally:
-        signal.signal(signal.SIGTERM, previous)
-    say(f"Saved to {values['output']}")
-    if values["json"]:
-        print(json.dumps({"output": values["output"]}, ensure_ascii=False))
+        signal.signal(signal.SIGTERM, previous_handler)
+    log(f"Saved to {options.output}")
+    if options.json:
+        print(json.dumps({"output": options.output}, ensure_ascii=False))

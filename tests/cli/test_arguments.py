@@ -33,6 +33,22 @@ def test_a_flag_beats_the_file_which_beats_the_default(settings):
     assert flagged.items() >= dict(speculate=True, temperature=0, max_new_tokens=9).items()
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [([], None), (["--speculate"], True), (["--no-speculate"], False), (["--speculate", "false"], False)],
+)
+def test_a_switch_that_may_be_left_to_the_model(settings, flags, expected):
+    found = settings(*flags, "org/model")
+    assert found["speculate"] is expected
+    assert found["checkpoint"] == "org/model"
+    assert settings(file=yaml.safe_dump(found)) == found
+
+
+def test_help_says_that_such_a_switch_is_on(litgen):
+    text = " ".join(litgen("serve", "-h").out.split())
+    assert text.count("(default: on, where the model supports it)") == 2
+
+
 @pytest.mark.parametrize("text", ["a: b", "42", "[", "###", "null", "[INST]", "-x", "", "naïve\n🦙"])
 def test_text_is_taken_literally(settings, text):
     found = settings("--prompt", text, "--sys_prompt", text, f"--stop={text or 'x'}")
@@ -70,8 +86,8 @@ def test_the_run_files_parse(litgen, path):
     assert yaml.safe_load(litgen("plan", "--config", path, "--print_config").out)["checkpoint"]
 
 
-def test_help_does_without_pytorch():
+def test_help_does_without_pytorch_or_pydantic():
     script = f"import sys, litgen.cli.main as m\nfor c in {list(COMMANDS)}: m.main([c, '-h'])\n"
-    script += "assert 'torch' not in sys.modules"
+    script += "assert not {'torch', 'pydantic'} & set(sys.modules)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert result.stdout.startswith("Generation script that partitions layers across devices")

@@ -7,7 +7,7 @@ from starlette.testclient import TestClient
 
 from litgen import LLM
 from litgen.serve.app import build_app
-from litgen.serve.driver import Driver
+from litgen.serve.async_engine import AsyncEngine
 from litgen.text import grammar
 
 NUM_SLOW = 34  # more than asyncio's own pool ever has threads
@@ -32,11 +32,11 @@ def test_other_requests_finish_while_slow_grammars_compile(checkpoint, monkeypat
         return client.post("/v1/completions", json=body).status_code
 
     monkeypatch.setattr(grammar, "_compiles_within", compiles_within)
-    driver = Driver(lambda: LLM(checkpoint()), may_finish.set)
-    driver.start()
-    while driver.problem:
-        assert not may_finish.wait(0.02), driver.load_error
-    app = build_app(driver, "tiny", max_queue=100, api_key=None, is_local=False)
+    engine = AsyncEngine(lambda: LLM(checkpoint()), may_finish.set)
+    engine.start()
+    while not engine.is_healthy():
+        assert not may_finish.wait(0.02), engine.load_error
+    app = build_app(engine, served_name="tiny", max_queue=100)
     with TestClient(app) as client, ThreadPoolExecutor(NUM_SLOW + 1) as pool:
         try:
             slow = [pool.submit(complete, f"slow {index}") for index in range(NUM_SLOW)]
@@ -47,4 +47,4 @@ def test_other_requests_finish_while_slow_grammars_compile(checkpoint, monkeypat
         finally:
             may_finish.set()
         assert [future.result() for future in slow] == [200] * NUM_SLOW
-    driver.stop()
+    engine.stop()

@@ -1,11 +1,18 @@
 import pytest
 
 from litgen import LLM, LitgenError, SamplingParams, Tokenizer
-from litgen.serve.fields import chat_job
-from litgen.serve.tools import Splitter, Tools
+from litgen.serve.output_parser import ToolAndReasoningParser
+from litgen.serve.parsing import parse_chat
+from litgen.serve.protocol import ChatCompletionRequest
+from litgen.serve.tools import Tools
 from tests.support.tiny import TEMPLATE
 
 CALL = '<tool_call>\n{"name": "feed", "arguments": {"hay": 2}}\n</tool_call>'
+ANY_TOOLS = Tools(definitions=[], required=[], parallel=True)
+
+
+def parsed(body, llm):
+    return parse_chat(ChatCompletionRequest.from_json(body), llm, "model")
 
 
 @pytest.mark.parametrize("size", [1, 3, 1000])
@@ -20,8 +27,10 @@ CALL = '<tool_call>\n{"name": "feed", "arguments": {"hay": 2}}\n</tool_call>'
     ],
 )
 def test_text_is_sorted_alike_however_it_comes(text, thinking, expected, size):
-    splitter = Splitter(Tools([], [], True), thinking)
-    added = [splitter.feed(text[i : i + size], last=i + size >= len(text)) for i in range(0, len(text), size)]
+    parser = ToolAndReasoningParser(ANY_TOOLS, starts_thinking=thinking)
+    added = [
+        parser.feed(text[i : i + size], is_last=i + size >= len(text)).to_json() for i in range(0, len(text), size)
+    ]
     thought, content = ("".join(part.get(name, "") for part in added) for name in ("reasoning_content", "content"))
     calls = [call["function"] for part in added for call in part.get("tool_calls", ())]
     assert (thought, content, calls) == (*expected[:2], [{"name": "feed", "arguments": '{"hay": 2}'}] * expected[2])
@@ -30,16 +39,17 @@ def test_text_is_sorted_alike_however_it_comes(text, thinking, expected, size):
 def test_a_schema_lets_an_opened_thought_finish_first(checkpoint):
     wanted = {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}
     with LLM(checkpoint(), chat_template=TEMPLATE + "<think>\n") as llm:
-        job = chat_job({"messages": [{"role": "user", "content": "Hi"}], "response_format": wanted}, llm, "m")
-        guide = llm.grammars.guide(job.grammar)
+        request = parsed({"messages": [{"role": "user", "content": "Hi"}], "response_format": wanted}, llm)
+        guide = llm.grammars.guide(request.grammar)
         ended = [guide.advance(token) for token in llm.tokenizer.encode("Any words.</think>\n\n7")]
-        assert job.starts_thinking and ended[-1] and not any(ended[:-1])
+        assert request.starts_thinking and ended[-1] and not any(ended[:-1])
         assert llm.generate("Hi", SamplingParams(json_schema='{"const": [1, "é"]}'))[0].text == '[1, "é"]'
 
 
 def test_a_closing_tag_in_an_argument_is_text():
-    splitter, text = Splitter(Tools([], [], True), False), CALL.replace("2", r'"a \"</tool_call>"')
-    added = [splitter.feed(letter, last=False) for letter in text]
+    parser = ToolAndReasoningParser(ANY_TOOLS, starts_thinking=False)
+    text = CALL.replace("2", r'"a \"</tool_call>"')
+    added = [parser.feed(letter, is_last=False).to_json() for letter in text]
     assert [part["tool_calls"][0]["function"]["arguments"] for part in added if part] == [
         r'{"hay": "a \"</tool_call>"}'
     ]
@@ -51,15 +61,17 @@ def test_only_templates_whose_calls_are_json_take_tools(checkpoint):
         Tokenizer(checkpoint(), chat_template="{{ call.arguments }}" + text)
         for text in (CALL, '<tool_call>{{ name }}<arg_key>{"name"}</arg_key></tool_call>')
     )
-    assert Tools.offered(tools, "required", True, json_calls).forced[0]["parameters"] == {"type": "object"}
+    assert Tools.from_request(ChatCompletionRequest(tools=tools, tool_choice="required"), json_calls).required[0][
+        "parameters"
+    ] == {"type": "object"}
     with pytest.raises(LitgenError, match="JSON convention"):
-        Tools.offered(tools, "auto", True, xml_calls)
+        Tools.from_request(ChatCompletionRequest(tools=tools), xml_calls)
 
 
 def test_a_schema_lets_a_request_ask_for_thought(checkpoint):
     body = {"messages": [{"role": "user", "content": "Hi"}], "response_format": {"type": "json_object"}}
     with LLM(checkpoint(), chat_template=TEMPLATE + "{% if enable_thinking %}{% endif %}") as llm:
-        grammar = chat_job(body | {"chat_template_kwargs": {"enable_thinking": True}}, llm, "m").grammar
+        grammar = parsed(body | {"chat_template_kwargs": {"enable_thinking": True}}, llm).grammar
         for text in ("<think>Hm.</think>\n\n{}", "{}"):
             guide = llm.grammars.guide(grammar)
             assert [guide.advance(token) for token in llm.tokenizer.encode(text)][-1]
@@ -72,7 +84,7 @@ def test_tools_take_the_template_named_tool_use(folder):
     question = {"role": "user", "content": "Hi"}
     messages = [question, {"role": "assistant", "content": None, "tool_calls": []}, question]
     with LLM(folder) as llm:
-        job = chat_job({"messages": messages, "tools": [{"type": "function", "function": {"name": "feed"}}]}, llm, "m")
-        prompt = llm.tokenizer.decode(job.prompts[0])
+        request = parsed({"messages": messages, "tools": [{"type": "function", "function": {"name": "feed"}}]}, llm)
+        prompt = llm.tokenizer.decode(request.prompts[0])
     assert prompt.startswith('<tool_call>{"name": "feed"}')
     assert "None" not in prompt

@@ -8,16 +8,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from litgen.errors import LitgenError
 from litgen.generate.batch.rows import InputFile, Row
+from litgen.validation import JsonObject
 
-RpcChannel = dict[str, Any]  # a completion or an error, as JSON
+OutputLine = JsonObject  # a completion or an error, as JSON
 
 
 class OutputFile:
-    """Holds an exclusive lock while it is open. The system drops the lock when the process dies, however it dies."""
+    """Appends rows to a JSON Lines file.
+
+    It holds an exclusive lock while it is open. The system drops the lock when the process dies, however it dies.
+    """
 
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_file():
@@ -48,7 +51,7 @@ class OutputFile:
     def is_empty(self) -> bool:
         return not os.fstat(self._file.fileno()).st_size
 
-    def done_rows(self, rows: InputFile) -> Iterator[tuple[Row, list[RpcChannel]]]:
+    def done_rows(self, rows: InputFile) -> Iterator[tuple[Row, list[OutputLine]]]:
         """Read the rows that are complete, each with its lines."""
         return ((row, lines) for row, lines, _ in self._read(rows))
 
@@ -59,7 +62,7 @@ class OutputFile:
         self._file.truncate(self._size)
         return islice(rows, self.num_rows, None)
 
-    def write(self, lines: list[RpcChannel]) -> None:
+    def write(self, lines: list[OutputLine]) -> None:
         """Append all the lines of one row."""
         text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
         data = text.encode(errors="backslashreplace")  # which spells a lone surrogate as JSON does
@@ -75,23 +78,24 @@ class OutputFile:
         if not self.path.exists() or not os.path.samestat(opened, self.path.stat()):
             raise LitgenError(f"{self.path} was removed or replaced while the job was running. Run the job again.")
         if opened.st_size != self._size:
-            raise self._overwritten()
+            raise self._overwritten_error()
 
     def check_contents(self) -> None:
         """Raise an error unless the file holds exactly the rows that were counted."""
         self.check_unchanged()
         with self.path.open("rb") as file:
             if hashlib.file_digest(file, "sha256").digest() != self._digest.digest():
-                raise self._overwritten()
+                raise self._overwritten_error()
 
-    def _count(self, lines: list[RpcChannel], data: bytes) -> None:
+    def _count(self, lines: list[OutputLine], data: bytes) -> None:
         self.num_rows += 1
         if "error" in lines[-1]:
             self.num_errors += 1
         self._size += len(data)
         self._digest.update(data)
 
-    def _read(self, rows: InputFile) -> Iterator[tuple[Row, list[RpcChannel], bytes]]:
+    def _read(self, rows: InputFile) -> Iterator[tuple[Row, list[OutputLine], bytes]]:
+        """Yield each complete row, with its lines and their bytes."""
         # Through the locked descriptor: on NFS, closing another one may drop the lock.
         with open(self._file.fileno(), "rb", closefd=False) as file:
             file.seek(0)
@@ -110,15 +114,15 @@ class OutputFile:
                 yield row, lines, bytes(data)
                 num_read += 1
             if file.read(1):
-                raise self._edited(num_read)
+                raise self._edited_error(num_read)
 
-    def _parse(self, raw: bytes, row: Row, num_read: int) -> RpcChannel:
+    def _parse(self, raw: bytes, row: Row, num_read: int) -> OutputLine:
         try:
             values = json.loads(raw)
         except (ValueError, RecursionError):
-            raise self._edited(num_read) from None
+            raise self._edited_error(num_read) from None
         if not isinstance(values, dict) or values.get("id") != row.id:
-            raise self._edited(num_read)
+            raise self._edited_error(num_read)
         return values
 
     @contextmanager
@@ -128,10 +132,10 @@ class OutputFile:
         except OSError as error:
             raise LitgenError(f"Cannot write {self.path}: {error.strerror}. The same command resumes.") from None
 
-    def _overwritten(self) -> LitgenError:
+    def _overwritten_error(self) -> LitgenError:
         return LitgenError(f"Another program changed {self.path} while the job was running. It is left as it is.")
 
-    def _edited(self, num_read: int) -> LitgenError:
+    def _edited_error(self, num_read: int) -> LitgenError:
         return LitgenError(
             f"{self.path} does not follow the input after row {num_read}. Was it edited? It is left as it is."
         )

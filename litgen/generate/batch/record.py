@@ -9,15 +9,17 @@ from pathlib import Path
 from litgen.errors import LitgenError
 from litgen.source import read_settings
 
-FORMAT = 2
+_FORMAT = 2
 
 
 @dataclass(frozen=True)
 class JobRecord:
+    """What a resumed job must know of the run that began it."""
+
     identity: Mapping[str, object]  # digests and options, all of which a resumed job must share
     max_seq_length: int | None = None  # the context that the job began with, if that is known
     keeps_inner_boms: bool = False  # see `InputFile`
-    format: int = FORMAT
+    format: int = _FORMAT
 
     def differences(self, identity: Mapping[str, object]) -> list[str]:
         """Name the entries in which another job differs from this one."""
@@ -26,7 +28,7 @@ class JobRecord:
 
 
 class RecordFile:
-    """`OUTPUT.job.json`. Only the process that holds the output's lock may write it."""
+    """Reads and writes `OUTPUT.job.json`. Only the process that holds the output's lock may write it."""
 
     def __init__(self, output: Path) -> None:
         self._output = output
@@ -34,6 +36,7 @@ class RecordFile:
         self._contents = b""
 
     def read(self) -> JobRecord:
+        """Read the record of an output that is not empty."""
         if not self.path.exists():
             raise LitgenError(f"{self._output} exists and no job is recorded beside it. Choose another output.")
         self._contents = self.path.read_bytes()
@@ -41,13 +44,14 @@ class RecordFile:
         version = values.pop("format", None)
         max_seq_length = values.pop("max_seq_length", None)
         keeps_inner_boms = values.pop("keeps_inner_boms", False)
-        if type(version) is int and version > FORMAT:
+        if type(version) is int and version > _FORMAT:
             raise LitgenError(f"{self.path} has format {version}, which needs a newer litgen.")
-        if version not in (1, FORMAT) or not isinstance(max_seq_length, int | None):
+        if version not in (1, _FORMAT) or not isinstance(max_seq_length, int | None):
             raise LitgenError(f"{self.path} is damaged. Put it back, or choose another output.")
         return JobRecord(values, max_seq_length, keeps_inner_boms=keeps_inner_boms is True, format=version)
 
     def write(self, record: JobRecord) -> None:
+        """Replace the record atomically."""
         values = {"format": record.format, **record.identity, "max_seq_length": record.max_seq_length}
         if record.keeps_inner_boms:
             values["keeps_inner_boms"] = True
@@ -61,14 +65,14 @@ class RecordFile:
         raise LitgenError(f"{self.path} changed while the job was running. It is restored, so run the job again.")
 
     def _replace(self, contents: bytes) -> None:
-        draft = self.path.with_suffix(".tmp")
+        temporary = self.path.with_suffix(".tmp")
         try:
-            with draft.open("wb") as file:
+            with temporary.open("wb") as file:
                 file.write(contents)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(self.path)
+            temporary.replace(self.path)
         except OSError as error:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
             raise LitgenError(f"Cannot write {self.path}: {error.strerror}.") from None
         self._contents = contents

@@ -1,46 +1,36 @@
 """Decide whether a started output belongs to the job that a command describes."""
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
 from litgen.errors import LitgenError
 from litgen.generate.batch import format_1
 from litgen.generate.batch.output import OutputFile
 from litgen.generate.batch.record import JobRecord, RecordFile
 from litgen.generate.batch.rows import InputFile
-from litgen.source import Source
-
-if TYPE_CHECKING:
-    from litgen.text.tokenizer import Tokenizer
+from litgen.generate.batch.spec import JobSpec
 
 
 def resume(
-    *,
-    output: OutputFile,
-    record_file: RecordFile,
-    identity: Mapping[str, object],
-    values: Mapping[str, Any],
-    rows: InputFile,
-    source: Source,
-    tokenizer: "Tokenizer",
-    styled: bool,
+    spec: JobSpec, rows: InputFile, *, output: OutputFile, record_file: RecordFile
 ) -> tuple[JobRecord, InputFile]:
     """Check a started job against the present one. Return its record in today's format, and the input as it read it."""
     record = record_file.read()
-    if record.keeps_inner_boms or (record.format == 1 and record.identity.get("input") != rows.digest):
+    is_format_1 = record.format == 1
+    if record.keeps_inner_boms or (is_format_1 and record.identity.get("input") != rows.digest):
         rows = replace(rows, keeps_inner_boms=True)
-        identity = {**identity, "input": rows.digest}
 
+    identity = spec.identity(rows)
     comparable = identity
-    if record.format == 1:
-        comparable = format_1.identity_in_format_1(identity, record, values, source)
+    if is_format_1:
+        comparable = format_1.identity_in_format_1(identity, record, spec)
     differences = record.differences(comparable)
+
     max_seq_length = record.max_seq_length
-    if record.format == 1 and max_seq_length is None and not differences:
-        max_seq_length = format_1.infer_max_seq_length(output.done_rows(rows), source)
-    if max_seq_length is not None and (values["max_seq_length"] or 0) > max_seq_length:
+    if is_format_1 and max_seq_length is None and not differences:
+        max_seq_length = format_1.infer_max_seq_length(output.done_rows(rows), spec.source)
+    requested_length = spec.llm_options.context.max_seq_length or 0
+    if max_seq_length is not None and requested_length > max_seq_length:
         differences.append("max_seq_length")
     if differences:
         raise LitgenError(
@@ -48,13 +38,13 @@ def resume(
             "Run that job's command, or choose another output."
         )
 
-    if record.format == 1 and sum(1 for _ in output.done_rows(rows)) < rows.num_rows:
-        reasons = format_1.reasons_to_differ(identity, comparable, source)
-        if max_seq_length is None and format_1.uses_yarn(source):
+    if is_format_1 and sum(1 for _ in output.done_rows(rows)) < rows.num_rows:
+        reasons = format_1.reasons_to_differ(identity, comparable, spec.source)
+        if max_seq_length is None and format_1.uses_yarn(spec.source):
             reasons.append("YaRN's longer context")
-        if styled or rows.has_messages():
+        if spec.is_chat or rows.has_messages():
             reasons.append("transformers' rules for conversations")
-        elif format_1.is_tokenized_differently(output.done_rows(rows), tokenizer):
+        elif format_1.is_tokenized_differently(output.done_rows(rows), spec.tokenizer):
             reasons.append("transformers' token ids")
         if reasons:
             warnings.warn(

@@ -2,121 +2,146 @@
 
 import hashlib
 import json
+import math
 import re
 import zlib
 from array import array
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TextIO
 
 from litgen.errors import LitgenError
-from litgen.options import SamplingParams, names_of
+from litgen.generate.batch.options import Shard
+from litgen.options import SamplingParams
 from litgen.text.template import is_conversation
-from litgen.validation import check_names
+from litgen.validation import JsonObject, check_names, without_nulls
 
-MAX_LINE_CHARACTERS = 1 << 24
-_KEYS = ["id", "prompt", "messages", *names_of(SamplingParams)]
+_MAX_LINE_CHARACTERS = 1 << 24
+_KEYS = ["id", "prompt", "messages", *(option.name for option in fields(SamplingParams))]
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+RowId = str | int | float
 
 
 @dataclass(frozen=True)
 class Row:
-    id: str | int | float  # its own, else its number among the lines that are not blank
-    prompt: Any = None  # text, token ids or messages
+    """One request of a job, or the reason why a line is not one."""
+
+    id: RowId  # its own, else its number among the lines that are not blank
+    prompt: Any = None  # text, token ids or messages, as the JSON had it; the `LLM` checks it
     params: SamplingParams = field(default_factory=SamplingParams)
     error: str | None = None
 
 
-@dataclass(frozen=True)
+class _Line(NamedTuple):
+    row_number: int  # among the rows of all shards, from 1
+    line_number: int
+    text: str
+
+    @property
+    def data(self) -> bytes:
+        return self.text.encode(errors="surrogateescape")
+
+
+class _Scan(NamedTuple):
+    digest: str
+    checksums: "array[int]"  # of each row
+
+
+@dataclass
 class InputFile:
+    """An iterable of one shard's rows. It reads the file anew each time, and stops if the rows have changed."""
+
     path: Path
     params: SamplingParams  # for options that a row does not set
-    shard: tuple[int, int] = (0, 1)
+    shard: Shard = field(default_factory=Shard)
     keeps_inner_boms: bool = False  # a job recorded in format 1 took the BOM of a joined file for text
+    _scan: _Scan | None = field(default=None, init=False, repr=False)
 
-    def _lines(self) -> Iterator[tuple[int, int, str]]:
-        """This shard's rows, each with its number among all rows and its line's number."""
-        if not self.path.is_file():
-            raise LitgenError(f"The input {self.path} is not a file.")
-        number = line_number = 0
-        with self.path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            while line := file.readline(MAX_LINE_CHARACTERS + 1):
-                line_number, rest = line_number + 1, line
-                while rest and not rest.endswith("\n"):  # an overlong line is passed over, not held
-                    rest = file.readline(MAX_LINE_CHARACTERS)
-                if not self.keeps_inner_boms:
-                    line = line.lstrip("\ufeff")
-                if line.strip():
-                    number += 1
-                    if (number - 1) % self.shard[1] == self.shard[0]:
-                        yield number, line_number, line.removesuffix("\n")
-
-    @cached_property
-    def _survey(self) -> tuple[str, "array[int]"]:
-        """A digest of the rows as they were first read, and a checksum of each."""
-        digest = hashlib.sha256(b".txt" if self._is_text else b"")
-        checksums = array("I")
-        for _, _, line in self._lines():
-            data = line.encode(errors="surrogateescape")
-            digest.update(data + b"\n")
-            checksums.append(zlib.crc32(data))
-        return digest.hexdigest(), checksums
+    def scan(self) -> _Scan:
+        """Hash the rows on the first call. Every later read is held to those hashes."""
+        if self._scan is None:
+            self._scan = self._hash_rows()
+        return self._scan
 
     @property
     def digest(self) -> str:
         """A digest of the rows that ignores how the file was saved."""
-        return self._survey[0]
+        return self.scan().digest
 
     @property
     def num_rows(self) -> int:
-        return len(self._survey[1])
+        return len(self.scan().checksums)
 
     def check_unchanged(self) -> None:
         """Read the file again, and raise an error unless it has the rows that were digested."""
-        if replace(self).digest != self.digest:
-            raise self._changed()
-
-    def _verified_lines(self) -> Iterator[tuple[int, int, str]]:
-        """The same as `_lines`, but it stops before a row that is not the one that was digested."""
-        checksums = iter(self._survey[1])
-        for number, line_number, line in self._lines():
-            if zlib.crc32(line.encode(errors="surrogateescape")) != next(checksums, None):
-                raise self._changed()
-            yield number, line_number, line
-        if next(checksums, None) is not None:
-            raise self._changed()
-
-    def _changed(self) -> LitgenError:
-        return LitgenError(
-            f"The input {self.path} changed while the job was running. Put it back to resume, or choose another output."
-        )
+        if self._hash_rows().digest != self.digest:
+            raise self._changed_error()
 
     def has_messages(self) -> bool:
-        """In any shard, so that one command line serves for all."""
-        return any(is_conversation(row.prompt) for row in replace(self, shard=(0, 1)))
+        """Tell whether a row of any shard is a conversation, so that one command line serves for all."""
+        return any(is_conversation(row.prompt) for row in replace(self, shard=Shard()))
+
+    def __iter__(self) -> Iterator[Row]:
+        checksums = iter(self.scan().checksums)
+        for line in self._lines():
+            if zlib.crc32(line.data) != next(checksums, None):
+                raise self._changed_error()
+            yield self._parse(line)
+        if next(checksums, None) is not None:
+            raise self._changed_error()
 
     @property
     def _is_text(self) -> bool:
         return self.path.suffix.lower() == ".txt"
 
-    def __iter__(self) -> Iterator[Row]:
-        for number, line_number, line in self._verified_lines():
-            row_id: Any = number
-            try:
-                values = self._values(line)
-                row_id = _checked_id(values.pop("id", None), number)
-                yield self._row(row_id, values)
-            except LitgenError as error:
-                yield Row(row_id, error=f"Line {line_number}: {error}")
-            except RecursionError:
-                yield Row(row_id, error=f"Line {line_number}: It is nested too deeply.")
+    def _lines(self) -> Iterator[_Line]:
+        """Yield this shard's lines, without the blank ones."""
+        if not self.path.is_file():
+            raise LitgenError(f"The input {self.path} is not a file.")
+        num_rows = 0
+        with self.path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            for line_number, text in enumerate(_bounded_lines(file), start=1):
+                if not self.keeps_inner_boms:
+                    text = text.lstrip("\ufeff")
+                if not text.strip():
+                    continue
+                if num_rows % self.shard.num_shards == self.shard.offset:
+                    yield _Line(num_rows + 1, line_number, text.removesuffix("\n"))
+                num_rows += 1
 
-    def _values(self, line: str) -> dict[str, Any]:
-        if len(line) > MAX_LINE_CHARACTERS:
-            raise LitgenError(f"It is longer than the limit of {MAX_LINE_CHARACTERS} characters.")
+    def _hash_rows(self) -> _Scan:
+        digest = hashlib.sha256()
+        if self._is_text:  # the same lines mean something else there
+            digest.update(b".txt")
+        checksums = array("I")
+        for line in self._lines():
+            data = line.data
+            digest.update(data + b"\n")
+            checksums.append(zlib.crc32(data))
+        return _Scan(digest.hexdigest(), checksums)
+
+    def _changed_error(self) -> LitgenError:
+        return LitgenError(
+            f"The input {self.path} changed while the job was running. Put it back to resume, or choose another output."
+        )
+
+    def _parse(self, line: _Line) -> Row:
+        row_id: RowId = line.row_number
+        try:
+            values = self._decode(line.text)
+            row_id = _checked_id(values.pop("id", row_id))
+            return self._build_row(row_id, values)
+        except LitgenError as error:
+            return Row(row_id, error=f"Line {line.line_number}: {error}")
+        except RecursionError:
+            return Row(row_id, error=f"Line {line.line_number}: It is nested too deeply.")
+
+    def _decode(self, line: str) -> JsonObject:
+        if len(line) > _MAX_LINE_CHARACTERS:
+            raise LitgenError(f"It is longer than the limit of {_MAX_LINE_CHARACTERS} characters.")
         if _NOT_TEXT.search(line):
             raise LitgenError("It is not UTF-8 text. Save the file as UTF-8.")
         if self._is_text:
@@ -129,10 +154,10 @@ class InputFile:
             raise LitgenError(f"It is not JSON ({error}). For plain prompts, name the file .txt.") from None
         if not isinstance(values, dict):
             raise LitgenError('It must be an object such as {"prompt": "Hello"}.')
-        return {name: value for name, value in values.items() if value is not None}
+        return without_nulls(values)
 
-    def _row(self, row_id: Any, values: dict[str, Any]) -> Row:
-        check_names(list(values), _KEYS)
+    def _build_row(self, row_id: RowId, values: JsonObject) -> Row:
+        check_names(values, _KEYS)
         if ("prompt" in values) == ("messages" in values):
             raise LitgenError("It must have either prompt or messages.")
         is_chat = "messages" in values
@@ -140,20 +165,35 @@ class InputFile:
         if is_chat != is_conversation(prompt):
             raise LitgenError("messages is a list of objects with role and content, and prompt is text or token ids.")
         if self.params.seed is not None:
-            mixed = hashlib.sha256(json.dumps([self.params.seed, row_id]).encode()).digest()
-            values.setdefault("seed", int.from_bytes(mixed[:8], "big"))
+            values.setdefault("seed", _row_seed(self.params.seed, row_id))
         return Row(row_id, prompt, replace(self.params, **values))
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
-        raise LitgenError(f"It has {repeated[0]} twice.")
+def _bounded_lines(file: TextIO) -> Iterator[str]:
+    """Yield each line. Of one that is too long, only enough is held to show that it is."""
+    while line := file.readline(_MAX_LINE_CHARACTERS + 1):
+        rest = line
+        while rest and not rest.endswith("\n"):
+            rest = file.readline(_MAX_LINE_CHARACTERS)
+        yield line
+
+
+def _row_seed(job_seed: int, row_id: RowId) -> int:
+    """Derive a seed that depends on the row's id, and not on its place in the file or its shard."""
+    digest = hashlib.sha256(json.dumps([job_seed, row_id]).encode()).digest()
+    return int.from_bytes(digest[:8], "big")
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> JsonObject:
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise LitgenError(f"It has {name} twice.")
     return dict(pairs)
 
 
-def _checked_id(given: Any, number: int) -> Any:
-    if given is None:
-        return number
-    if type(given) not in (str, int, float) or given != given or given in (float("inf"), float("-inf")):
-        raise LitgenError("id must be a string or a number.")
-    return given
+def _checked_id(given: object) -> RowId:
+    if isinstance(given, str | int) and not isinstance(given, bool):
+        return given
+    if isinstance(given, float) and math.isfinite(given):
+        return given
+    raise LitgenError("id must be a string or a number.")
