@@ -34,7 +34,9 @@ class Table:
             shown = "passed" if figure is None else f"{figure:.4g} {unit}"
         except Exception as error:  # the other rows still tell something
             traceback.print_exc()
-            self.failed, figure, shown = True, None, f"FAILED: {' '.join(str(error).split())[:90]}"
+            self.failed = True
+            figure = None
+            shown = f"FAILED: {' '.join(str(error).split())[:90]}"
         self.rows.append(f"| {title} | {shown} | {target} |")
         return figure
 
@@ -59,7 +61,8 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 
 def prefill_share(llm: LLM, tokens: int) -> float:
     """The prompt's arithmetic per second, as a percentage of what a large square product reaches."""
-    model, config = llm.model, llm.model.config
+    model = llm.model
+    config = llm.model.config
     weights = sum(weight.numel() for block in model.blocks for weight in block.parameters())
     operations = 2 * tokens * (weights + config.n_layer * tokens * config.n_head * config.head_size)
     prompts = bench.random_prompts(1, tokens, config.vocab_size)
@@ -120,7 +123,8 @@ def time_size(table: Table, size: str, preset: str, device: str, prompt_tokens: 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--sizes", nargs="*", choices=SIZES, default=list(SIZES))
-    arguments, table = parser.parse_args(), Table()
+    arguments = parser.parse_args()
+    table = Table()
     if not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
     warnings.filterwarnings("error", ".*(slower PyTorch|without CUDA graphs)")  # a fallback would hide a broken kernel

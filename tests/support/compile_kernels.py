@@ -24,7 +24,8 @@ def launch_all(dtype):
     def blank(*shape):
         return torch.empty(shape, dtype=dtype)
 
-    x, gain = blank(2, 4096), blank(4096)
+    x = blank(2, 4096)
+    gain = blank(4096)
     matmul.gemm(x, blank(8192, 4096), None)
     if dtype != torch.float32:
         matmul.gemm(blank(2, 300), blank(50, 300), blank(50))
@@ -34,7 +35,8 @@ def launch_all(dtype):
         rowwise.qk_norm(x, gain[:128], gain[:128], 16, 8, 1e-5, 0.0)
         for kind in reference.ACTIVATIONS:
             rowwise.activate(x, kind, x)
-    height, starts = matmul.height_for(x, 64), torch.zeros(129, dtype=torch.int32)
+    height = matmul.height_for(x, 64)
+    starts = torch.zeros(129, dtype=torch.int32)
     for quant_config in (PACKINGS[2], PACKINGS[4]) if dtype == torch.float16 else PACKINGS[:1]:
         matmul.gemm(x, Packed((64, 4096), quant_config, dtype, x.device), None)
     if dtype == torch.float16:
@@ -53,7 +55,8 @@ def launch_all(dtype):
 
 
 def compile_for(capability):
-    target, compiled = GPUTarget("cuda", capability, 32), set()
+    target = GPUTarget("cuda", capability, 32)
+    compiled = set()
     backend = make_backend(target)
 
     def run(kernel, grid, arguments, constants):
@@ -63,7 +66,8 @@ def compile_for(capability):
         assert binary.asm["cubin"] and binary.metadata.shared <= SHARED_MEMORY[capability], (kernel, constants)
         compiled.add(kernel)
 
-    launch.run, launch.capability = run, lambda _: divmod(capability, 10)
+    launch.run = run
+    launch.capability = lambda _: divmod(capability, 10)
     for dtype in (torch.float16, torch.float32, *[torch.bfloat16] * (capability >= 80)):
         launch_all(dtype)
     modules = [

@@ -41,7 +41,8 @@ def _noise(device, dtype):
 
 def check_rowwise(device, dtype):
     noise = _noise(device, dtype)
-    table, ids = noise(9, 1100), torch.tensor([[8, -1, 3]], device=device)
+    table = noise(9, 1100)
+    ids = torch.tensor([[8, -1, 3]], device=device)
     assert torch.equal(rowwise.embedding(table, ids), table[ids.clamp(min=0)])
     for width, centre in ((33, True), (1100, False)):
         x, y, total = (noise(2, 3, width) + 1 for _ in range(3))
@@ -49,7 +50,8 @@ def check_rowwise(device, dtype):
         fused = rowwise.add_and_norm(x, y, total, *norming)
         assert torch.equal(total, x + y) and torch.equal(fused, rowwise.add_and_norm(total, None, None, *norming))
         close(fused, reference.norm(total.float(), *norming), dtype)
-    x, norming = noise(2, 11 * 24), (noise(24), noise(24), 7, 2, 1e-2, 1.0)
+    x = noise(2, 11 * 24)
+    norming = (noise(24), noise(24), 7, 2, 1e-2, 1.0)
     close(rowwise.qk_norm(x, *norming), reference.qk_norm(x.float(), *norming), dtype)
     for kind in reference.ACTIVATIONS:
         x = noise(2, 1100) * 4
@@ -60,14 +62,18 @@ def check_rowwise(device, dtype):
 def check_product(device, dtype):
     noise = _noise(device, dtype)
     for rows, outputs, inputs in ((1, 1, 1), (1, 50, 300), (5, 33, 512), (16, 4100, 40)):
-        x, weight, bias = noise(rows, inputs), noise(outputs, inputs), noise(outputs) if rows > 1 else None
+        x = noise(rows, inputs)
+        weight = noise(outputs, inputs)
+        bias = noise(outputs) if rows > 1 else None
         close(matmul.gemm(x, weight, bias), x.double() @ weight.double().T + (0 if bias is None else bias), dtype)
 
 
 def check_packed(device, dtype):
     noise = _noise(device, dtype)
     for quant_config in PACKINGS:
-        (weight, values), x, bias = packed_case(quant_config, 21, 300, dtype, device), noise(3, 300), noise(21)
+        weight, values = packed_case(quant_config, 21, 300, dtype, device)
+        x = noise(3, 300)
+        bias = noise(21)
         for found in (packed.dequant_gemm(x, weight, bias), *(matmul.gemm(x, weight, bias, m) for m in (16, 64))):
             close(found, x.cpu().double() @ values.T + bias.cpu(), dtype)
         if not quant_config.desc_act:
@@ -81,10 +87,12 @@ def check_experts(device, dtype):
 
 
 def check_adapters(device, dtype):
-    noise, ids = _noise(device, dtype), torch.tensor([3, 0, 1099, 7], device=device)
+    noise = _noise(device, dtype)
+    ids = torch.tensor([3, 0, 1099, 7], device=device)
     updates = {1: LoRAWeights(noise(3, 1100), noise(3, 300)), 3: LoRAWeights(noise(21, 1100), noise(21, 300))}
     for x in (noise(4, 1100) / 30, ids):
-        stacked, out = StackedLoRA(updates, 4, noise(0), looks_up=x is ids), noise(4, 300)
+        stacked = StackedLoRA(updates, 4, noise(0), looks_up=x is ids)
+        out = noise(4, 300)
         expected = out.double()
         for row, slot in ((0, 3), (2, 1)):
             down, up = (factor.double() for factor in updates[slot])

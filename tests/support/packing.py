@@ -17,12 +17,11 @@ ORDER_PER_EXPERT = QuantConfig("int4", 16, desc_act=True, num_orders=5)
 
 def packed_case(quant_config, outputs, inputs, dtype=torch.float32, device="cpu"):
     packed = Packed((outputs, inputs), quant_config, dtype, torch.device(device))
-    codes, groups = (
-        torch.randint(2**packed.bits, (outputs, inputs), dtype=torch.uint8),
-        -(-inputs // quant_config.group),
-    )
+    codes = torch.randint(2**packed.bits, (outputs, inputs), dtype=torch.uint8)
+    groups = -(-inputs // quant_config.group)
     scales = (torch.rand(outputs, groups) / 2**packed.bits).to(quant_config.scale_dtype)
-    zeros, group = torch.randint(256, (outputs, groups), dtype=torch.uint8), torch.arange(inputs) // quant_config.group
+    zeros = torch.randint(256, (outputs, groups), dtype=torch.uint8)
+    group = torch.arange(inputs) // quant_config.group
     if quant_config.kind == "fp8":
         codes[codes & 127 == 127] = 1
     values = (

@@ -29,7 +29,8 @@ class AttentionCase:
         """The output, and the pool afterwards."""
         pool = tuple(tensor.to(device, dtype, copy=True) for tensor in self.pool)
         batch = ForwardBatch.on(torch.device(device), self.layout)
-        batch.cos, batch.sin = self.angles.cos().to(device), self.angles.sin().to(device)
+        batch.cos = self.angles.cos().to(device)
+        batch.sin = self.angles.sin().to(device)
         out = attention(self.qkv.to(device, dtype), batch, pool, self.heads)
         return out.float().cpu(), [tensor.float().cpu() for tensor in pool]
 
@@ -39,12 +40,14 @@ def attention_case(heads, kv_heads, size, pairs, spans, window=0, sloped=False):
     columns = max(pages_for(cached + new) for cached, new in spans)
     table = torch.randperm(len(spans) * columns).view(len(spans), columns)
     keys, values = (t.fill_(torch.nan) for t in page_pool(table.numel(), kv_heads, size, torch.float32, table.device))
-    positions, sequences = [], []
+    positions = []
+    sequences = []
     for sequence, (cached, new) in enumerate(spans):
         old = torch.arange(cached)
         if window:  # pages behind the window have been given away
             old = old[old // PAGE_SIZE >= (cached - window + 1) // PAGE_SIZE]
-        pages, places = table[sequence, old // PAGE_SIZE], old % PAGE_SIZE
+        pages = table[sequence, old // PAGE_SIZE]
+        places = old % PAGE_SIZE
         keys[pages, :, :, places], values[pages, :, places] = (
             torch.randn(2, len(old), kv_heads, size).bfloat16().float()
         )
@@ -74,7 +77,8 @@ def assert_nan_is_causal(attend):
 
 def recurrence_case(gated_delta_rule, dtype=torch.float32, device="cpu"):
     """The output and the pool, for a fresh sequence, one that goes on and one with a hole that writes a snapshot."""
-    shape, generator = GatedDeltaSpec(2, 4, 12, 40, 3), torch.Generator().manual_seed(0)
+    shape = GatedDeltaSpec(2, 4, 12, 40, 3)
+    generator = torch.Generator().manual_seed(0)
 
     def noise(*size):
         return torch.randn(size, generator=generator).bfloat16().to(device, dtype)

@@ -23,7 +23,10 @@ def spoil(tensor):
 
 class Stream:
     def __init__(self, runtime, device):
-        self.runtime, self.device, self.queue, self.capture = runtime, device, deque(), None
+        self.runtime = runtime
+        self.device = device
+        self.queue = deque()
+        self.capture = None
         runtime.streams.append(self)
 
     def put(self, work, ready=lambda: True):
@@ -44,7 +47,8 @@ class Stream:
 
 class Event:
     def __init__(self, runtime):
-        self.runtime, self.passed = runtime, False
+        self.runtime = runtime
+        self.passed = False
 
     def record(self, stream):
         stream.put(lambda: setattr(self, "passed", True))
@@ -61,7 +65,8 @@ class Event:
 
 class Graph:
     def __init__(self, runtime):
-        self.runtime, self.work = runtime, []
+        self.runtime = runtime
+        self.work = []
 
     def capture_begin(self, pool, capture_error_mode):
         self.runtime.current_stream().capture = self.work
@@ -79,9 +84,14 @@ class Runtime:
     """The part of `torch.cuda` that litgen uses."""
 
     def __init__(self, seed, broken=()):
-        self.random, self.broken, self.lock = random.Random(seed), broken, threading.RLock()
-        self.streams, self.defaults, self.local = [], {}, threading.local()
-        self.replays, self.waits = 0, []
+        self.random = random.Random(seed)
+        self.broken = broken
+        self.lock = threading.RLock()
+        self.streams = []
+        self.defaults = {}
+        self.local = threading.local()
+        self.replays = 0
+        self.waits = []
 
     def Stream(self, device):
         return Stream(self, device)

@@ -1,63 +1,106 @@
-"""Kernels that apply each row's own adapter. With no `slots`, every row has the first."""
+"""Kernels that apply each row's own adapter. With no `lora_ids`, every row has the first."""
 
-from typing import Any
-
-from litgen.ops.cpu.simd import WIDTH, at, fma, inlined, load, prefetch, share, splat, store, total
+from litgen.ops.cpu.simd import (
+    WIDTH,
+    Pointer,
+    Vector,
+    at,
+    fma,
+    inlined,
+    load,
+    part_range,
+    prefetch,
+    reduce_sum,
+    splat,
+    store,
+)
 
 _AHEAD = 256  # elements
 _RANKS_AT_ONCE = 8
 
 
 @inlined
-def _ranks(starts: Any, slots: Any, row: int) -> tuple[int, int]:
-    if slots is None:
+def _ranks(starts: Pointer, lora_ids: Pointer, row: int) -> tuple[int, int]:
+    """Return the start and end of a row's adapter in the stacked ranks."""
+    if lora_ids is None:
         return starts[1], starts[2]
-    return starts[slots[row]], starts[slots[row] + 1]
+    return starts[lora_ids[row]], starts[lora_ids[row] + 1]
 
 
 @inlined
-def _stream(weights: Any, i: int, end: int) -> Any:
+def _load_and_prefetch(weights: Pointer, i: int, end: int) -> Vector:
     prefetch(at(weights, i + _AHEAD))
     prefetch(at(weights, i + _AHEAD + WIDTH // 2))
     return load(weights, i, end)
 
 
 def shrink(
-    part: int, parts: int, rows: int, hidden: Any, x: Any, down: Any, starts: Any, slots: Any, ranks: int, inputs: int
+    part: int,
+    parts: int,
+    rows: int,
+    hidden: Pointer,
+    x: Pointer,
+    down: Pointer,
+    starts: Pointer,
+    lora_ids: Pointer,
+    ranks: int,
+    inputs: int,
 ) -> None:
+    """Compute `x @ down.T` over each row's own ranks, two at a time."""
     for row in range(rows):
-        (first, end), values = _ranks(starts, slots, row), at(x, row * inputs)
-        low, high = share(end - first, part, parts)
+        first, end = _ranks(starts, lora_ids, row)
+        values = at(x, row * inputs)
+        low, high = part_range(end - first, part, parts)
         for rank in range(first + low, first + high, 2):
             other = min(rank + 1, first + high - 1)
-            a = b = splat(0.0)
+            sums = splat(0.0)
+            other_sums = splat(0.0)
             for i in range(0, inputs, WIDTH):
                 value = load(values, i, inputs)
-                a = fma(_stream(at(down, rank * inputs), i, inputs), value, a)
-                b = fma(_stream(at(down, other * inputs), i, inputs), value, b)
-            hidden[row * ranks + rank], hidden[row * ranks + other] = total(a), total(b)
+                sums = fma(_load_and_prefetch(at(down, rank * inputs), i, inputs), value, sums)
+                other_sums = fma(_load_and_prefetch(at(down, other * inputs), i, inputs), value, other_sums)
+            hidden[row * ranks + rank] = reduce_sum(sums)
+            hidden[row * ranks + other] = reduce_sum(other_sums)
 
 
 def expand(
-    part: int, parts: int, rows: int, out: Any, hidden: Any, up: Any, reach: Any, starts: Any, slots: Any,
-    ranks: int, outputs: int,
-) -> None:  # fmt: skip
-    low, high = share((outputs + WIDTH - 1) // WIDTH, part, parts)
+    part: int,
+    parts: int,
+    rows: int,
+    out: Pointer,
+    hidden: Pointer,
+    up: Pointer,
+    output_ranges: Pointer,
+    starts: Pointer,
+    lora_ids: Pointer,
+    ranks: int,
+    outputs: int,
+) -> None:
+    """Add `hidden @ up` to `out` over each row's own ranks, skipping the outputs that they leave alone."""
+    low, high = part_range((outputs + WIDTH - 1) // WIDTH, part, parts)
     for row in range(rows):
         target = at(out, row * outputs)
-        first, end = _ranks(starts, slots, row)
+        first, end = _ranks(starts, lora_ids, row)
         for rank in range(first, end, _RANKS_AT_ONCE):
-            last, begin, stop = min(rank + _RANKS_AT_ONCE, end), outputs, 0
+            last = min(rank + _RANKS_AT_ONCE, end)
+            begin = outputs
+            stop = 0
             for each in range(rank, last):
-                begin, stop = min(begin, reach[2 * each]), max(stop, reach[2 * each + 1])
+                begin = min(begin, output_ranges[2 * each])
+                stop = max(stop, output_ranges[2 * each + 1])
             for i in range(max(low, begin // WIDTH) * WIDTH, min(high * WIDTH, stop), WIDTH):
                 sums = load(target, i, outputs)
                 for each in range(rank, last):
-                    sums = fma(_stream(at(up, each * outputs), i, outputs), hidden[row * ranks + each], sums)
+                    sums = fma(_load_and_prefetch(at(up, each * outputs), i, outputs), hidden[row * ranks + each], sums)
                 store(target, i, outputs, sums)
 
 
-def where_lora(part: int, parts: int, rows: int, out: Any, other: Any, slots: Any, slot: int, width: int) -> None:
-    for row in range(*share(rows, part, parts)):
-        for i in range(0, width * (slots[row] == slot), WIDTH):
+def where_lora(
+    part: int, parts: int, rows: int, out: Pointer, other: Pointer, lora_ids: Pointer, lora_id: int, width: int
+) -> None:
+    """Copy the rows of one adapter from `other` to `out`."""
+    for row in range(*part_range(rows, part, parts)):
+        if lora_ids[row] != lora_id:
+            continue
+        for i in range(0, width, WIDTH):
             store(at(out, row * width), i, width, load(at(other, row * width), i, width))

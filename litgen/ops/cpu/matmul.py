@@ -3,11 +3,14 @@
 One register tile serves every number of rows, so an output is summed in the same order in a prompt as in a decode step.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context as TypingContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from litgen.ops.cpu.simd import (
@@ -20,37 +23,50 @@ from litgen.ops.cpu.simd import (
     IS_X86,
     LANES,
     WIDTH,
+    Intrinsic,
+    Pointer,
     at,
-    bounds,
     call,
     emit_prefetch,
+    expert_rows,
     helper,
     load,
-    share,
+    part_range,
+    reduce_sum,
     shuffle,
-    total,
     widen,
 )
 
 # The tile fills the registers: one for each sum, one for each matrix row and one for the input.
-TILE_OUTPUTS, TILE_ROWS = (4, 5) if HAS_AVX512 else (3, 4) if IS_X86 else (4, 6)
+if HAS_AVX512:
+    TILE_OUTPUTS = 4
+    TILE_ROWS = 5
+elif IS_X86:
+    TILE_OUTPUTS = 3
+    TILE_ROWS = 4
+else:
+    TILE_OUTPUTS = 4
+    TILE_ROWS = 6
 SPAN = 2048  # inputs summed in registers at a time, so that the rows of a tile stay in cache
 PANEL = 16  # tiles of the matrix that stay in the L2 cache while many rows pass
 
 
-def _lane_totals(builder: Any, sums: list[Any]) -> list[Any]:
-    """Each vector's total, folding two vectors at a time. The order within a vector is always the same."""
-    count, group = len(sums), LANES
-    while (half := group // 2) > 0:
+def _lane_totals(builder: ir.IRBuilder, sums: list[ir.Value]) -> list[ir.Value]:
+    """Sum each vector's lanes, folding two vectors at a time. The order within a vector is always the same."""
+    count = len(sums)
+    group = LANES
+    while group > 1:
+        half = group // 2
         low = [start + i for start in range(0, 2 * LANES, group) for i in range(half)]
         high = [lane + half for lane in low]
         pairs = zip(sums[::2], [*sums[1::2], sums[-1]], strict=False)
-        sums, group = [builder.fadd(shuffle(builder, *p, low), shuffle(builder, *p, high)) for p in pairs], half
+        sums = [builder.fadd(shuffle(builder, *p, low), shuffle(builder, *p, high)) for p in pairs]
+        group = half
     return [builder.extract_element(sums[i // LANES], I32(i % LANES)) for i in range(count)]
 
 
-def _widen_all(builder: Any, stored: list[Any], dtype: Any, turn: Any) -> list[Any]:
-    """To float32. Widening bfloat16 by extending and shifting takes two instructions, and here one shuffle does."""
+def _widen_all(builder: ir.IRBuilder, stored: list[ir.Value], dtype: types.Type, turn: ir.Value) -> list[ir.Value]:
+    """Upcast to float32. For bfloat16 one shuffle does what extending and shifting do in two instructions."""
     floats = ir.VectorType(F32, LANES)
     if dtype == BFLOAT16 and HAS_AVX512:
         order = [lane for i in range(LANES) for lane in (0, LANES + i)]
@@ -67,15 +83,16 @@ def _widen_all(builder: Any, stored: list[Any], dtype: Any, turn: Any) -> list[A
     return [widen(builder, v, dtype) for v in stored]
 
 
-def _emit_tile(builder: Any, dtype: Any, rows: int, arguments: list[Any]) -> None:
+def _emit_tile(builder: ir.IRBuilder, dtype: types.Type, rows: int, arguments: list[ir.Value]) -> None:
     out, x, weight, outputs, inputs, gap, length, accumulate, ahead, pace = arguments
-    floats, stored = ir.VectorType(F32, LANES), ir.VectorType(weight.type.pointee, LANES)
+    floats = ir.VectorType(F32, LANES)
+    stored = ir.VectorType(weight.type.pointee, LANES)
     weight_gap = builder.mul(gap, inputs)
 
-    def address(base: Any, stride: Any, row: int, column: Any) -> Any:
+    def address(base: ir.Value, stride: ir.Value, row: int, column: ir.Value) -> ir.Value:
         return builder.gep(base, [builder.add(builder.mul(stride, I64(row)), column)])
 
-    def read(pointer: Any, kind: Any) -> Any:
+    def read(pointer: ir.Value, kind: ir.Type) -> ir.Value:
         return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=2)
 
     columns = range(TILE_OUTPUTS)
@@ -109,10 +126,10 @@ def _emit_tile(builder: Any, dtype: Any, rows: int, arguments: list[Any]) -> Non
 
 
 @intrinsic
-def _tile(_: Any, rows: Any, arguments: Any) -> Any:
+def _tile(_: TypingContext, rows: types.Type, arguments: types.Type) -> Intrinsic:
     """Multiply up to `TILE_ROWS` rows by `TILE_OUTPUTS` matrix rows that lie `gap` apart, over `length` inputs."""
 
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+    def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> None:
         for count in range(1, TILE_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", args[0], I64(count))):
                 _emit_tile(builder, arguments[2].dtype, count, cgutils.unpack_tuple(builder, args[1]))
@@ -121,7 +138,10 @@ def _tile(_: Any, rows: Any, arguments: Any) -> Any:
 
 
 @helper
-def _tiles(out: Any, x: Any, weight: Any, rows: int, outputs: int, inputs: int, count: int, gap: int) -> None:
+def _tiles(
+    out: Pointer, x: Pointer, weight: Pointer, rows: int, outputs: int, inputs: int, count: int, gap: int
+) -> None:
+    """Run `count` tiles of the matrix over all rows, in an order that keeps both in cache."""
     passes = (rows + TILE_ROWS - 1) // TILE_ROWS
     panel = 1 if passes <= 4 else PANEL
     pace = (WIDTH + passes - 1) // passes  # each pass over a panel prefetches its own share of the next
@@ -131,15 +151,21 @@ def _tiles(out: Any, x: Any, weight: Any, rows: int, outputs: int, inputs: int, 
             for row in range(0, rows, TILE_ROWS):
                 lead = panel * inputs + row // TILE_ROWS * length // passes
                 for n in range(first, min(first + panel, count)):
-                    w, target, values = at(weight, n * inputs + k), at(out, row * outputs + n), at(x, row * inputs + k)
+                    w = at(weight, n * inputs + k)
+                    target = at(out, row * outputs + n)
+                    values = at(x, row * inputs + k)
                     arguments = (target, values, w, outputs, inputs, gap, length, k > 0, at(w, lead), pace)
                     _tile(min(TILE_ROWS, rows - row), arguments)
 
 
 @helper
-def _product(part: int, parts: int, rows: int, out: Any, x: Any, weight: Any, outputs: int, inputs: int) -> None:
-    first, last = share((outputs + TILE_OUTPUTS - 1) // TILE_OUTPUTS, part, parts)
-    first, last = first * TILE_OUTPUTS, min(last * TILE_OUTPUTS, outputs)
+def _gemm(
+    part: int, parts: int, rows: int, out: Pointer, x: Pointer, weight: Pointer, outputs: int, inputs: int
+) -> None:
+    """Compute one part's share of the outputs, for all rows."""
+    first, last = part_range((outputs + TILE_OUTPUTS - 1) // TILE_OUTPUTS, part, parts)
+    first = first * TILE_OUTPUTS
+    last = min(last * TILE_OUTPUTS, outputs)
     # A tile takes matrix rows that are far apart, so that memory is read as a few long streams.
     gap = (last - first) // TILE_OUTPUTS
     _tiles(at(out, first), x, at(weight, first * inputs), rows, outputs, inputs, gap, gap)
@@ -150,24 +176,25 @@ def _product(part: int, parts: int, rows: int, out: Any, x: Any, weight: Any, ou
         for n in range(first, last):
             weights = load(at(weight, n * inputs), tail, inputs)
             for row in range(rows):
-                out[row * outputs + n] += total(weights * load(at(x, row * inputs), tail, inputs))
+                out[row * outputs + n] += reduce_sum(weights * load(at(x, row * inputs), tail, inputs))
 
 
 def matmul(
     part: int,
     parts: int,
     rows: int,
-    out: Any,
-    x: Any,
-    starts: Any,
+    out: Pointer,
+    x: Pointer,
+    starts: Pointer,
     experts: int,
-    weight: Any,
+    weight: Pointer,
     outputs: int,
     inputs: int,
 ) -> None:
-    """With `starts`, the matrix is a stack of experts', and each expert's rows of `x` start there."""
+    """Compute `x @ weight.T`. With `starts`, the matrix stacks the experts, and each one's rows of `x` start there."""
     for expert in range(experts):
-        first, end = bounds(starts, expert, rows)
+        first, end = expert_rows(starts, expert, rows)
         if first < end:
-            target, own = at(out, first * outputs), at(weight, expert * outputs * inputs)
-            _product(part, parts, end - first, target, at(x, first * inputs), own, outputs, inputs)
+            target = at(out, first * outputs)
+            own = at(weight, expert * outputs * inputs)
+            _gemm(part, parts, end - first, target, at(x, first * inputs), own, outputs, inputs)

@@ -5,28 +5,34 @@ several threads. The cuts depend on the keys' positions alone, never on the batc
 """
 
 import math
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from litgen.ops.batch import PAGE_SIZE
 from litgen.ops.cpu.simd import (
     WIDTH,
+    Pointer,
     add_rows,
     at,
     exp,
     fma,
     helper,
     lanes,
-    largest,
     load,
-    share,
+    part_range,
+    reduce_max,
+    reduce_sum,
     splat,
     stack_floats,
     store,
-    total,
     where_less,
 )
+
+_T = TypeVar("_T")
+_Three: TypeAlias = tuple[_T, _T, _T]  # one for each of the queries that are scored together
+# One KV head's keys and values, the page table's stride, a page's stride, the head size and the window.
+_HeadCache: TypeAlias = tuple[Pointer, Pointer, int, int, int, int]
 
 SPLITS = 4
 SEGMENT = 4 * PAGE_SIZE
@@ -40,10 +46,12 @@ PARTIAL_EXTRA = 2
 
 
 @helper
-def _rotate(out: Any, x: Any, cos: Any, sin: Any, pairs: int, size: int, scale: float) -> None:
+def _apply_rope(out: Pointer, x: Pointer, cos: Pointer, sin: Pointer, pairs: int, size: int, scale: float) -> None:
     for i in range(0, pairs, WIDTH):
-        first, second = load(x, i, pairs), load(at(x, pairs), i, pairs)
-        cosines, sines = load(cos, i, pairs), load(sin, i, pairs)
+        first = load(x, i, pairs)
+        second = load(at(x, pairs), i, pairs)
+        cosines = load(cos, i, pairs)
+        sines = load(sin, i, pairs)
         store(out, i, pairs, (first * cosines - second * sines) * scale)
         store(at(out, pairs), i, pairs, (second * cosines + first * sines) * scale)
     for i in range(2 * pairs, size, WIDTH):
@@ -51,34 +59,55 @@ def _rotate(out: Any, x: Any, cos: Any, sin: Any, pairs: int, size: int, scale: 
 
 
 def write(
-    part: int, parts: int, rows: int, queries: Any, qkv: Any, cos: Any, sin: Any, pairs: int, scale: Any,
-    keys: Any, values: Any, positions: Any, tables: Any, pages: Any, groups: int,
-    heads: int, kv_heads: int, size: int,
-) -> None:  # fmt: skip
-    for row in range(*share(rows, part, parts)):
+    part: int,
+    parts: int,
+    rows: int,
+    queries: Pointer,
+    qkv: Pointer,
+    cos: Pointer,
+    sin: Pointer,
+    pairs: int,
+    scale: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    positions: Pointer,
+    table_offsets: Pointer,
+    pages: Pointer,
+    groups: int,
+    heads: int,
+    kv_heads: int,
+    size: int,
+) -> None:
+    """Rotate and scale the queries, rotate the keys, and write keys and values to their pages."""
+    for row in range(*part_range(rows, part, parts)):
         position = positions[row]
         if position < 0:
             continue
         source = at(qkv, row * (heads + 2 * kv_heads) * size)
-        row_cos, row_sin = at(cos, row * pairs), at(sin, row * pairs)
+        row_cos = at(cos, row * pairs)
+        row_sin = at(sin, row * pairs)
         for head in range(heads):
             query = at(queries, (row * heads + head) * size)
-            _rotate(query, at(source, head * size), row_cos, row_sin, pairs, size, scale[0])
-        page, place = pages[(tables[row] + position // PAGE_SIZE) * groups], position % PAGE_SIZE
+            _apply_rope(query, at(source, head * size), row_cos, row_sin, pairs, size, scale[0])
+        page = pages[(table_offsets[row] + position // PAGE_SIZE) * groups]
+        slot = position % PAGE_SIZE
         for head in range(kv_heads):
             base = (page * kv_heads + head) * size * PAGE_SIZE
-            key, value = at(source, (heads + head) * size), at(source, (heads + kv_heads + head) * size)
-            room = at(values, base + place * size)  # the key passes through here on its way to a column
-            _rotate(room, key, row_cos, row_sin, pairs, size, np.float32(1))
+            key = at(source, (heads + head) * size)
+            value = at(source, (heads + kv_heads + head) * size)
+            scratch = at(values, base + slot * size)  # the key passes through here on its way to a column
+            _apply_rope(scratch, key, row_cos, row_sin, pairs, size, np.float32(1))
             for i in range(size):
-                keys[base + place + i * PAGE_SIZE] = room[i]
+                keys[base + slot + i * PAGE_SIZE] = scratch[i]
             for i in range(0, size, WIDTH):
-                store(room, i, size, load(value, i, size))
+                store(scratch, i, size, load(value, i, size))
 
 
 @helper
-def _soften(scores: Any, own: int, start: int, end: int, window: int, slope: float, partial: Any, size: int) -> None:
-    """Turn the scores of the query at place `own` into weights, and rescale its partial result to the highest yet."""
+def _online_softmax(
+    scores: Pointer, own: int, start: int, end: int, window: int, slope: float, partial: Pointer, size: int
+) -> None:
+    """Turn the scores of the query at `own` into weights, and rescale its partial result to the highest yet."""
     highest = splat(partial[size])
     for i in range(start, end, WIDTH):
         seen = load(at(scores, i), 0, WIDTH)
@@ -87,7 +116,8 @@ def _soften(scores: Any, own: int, start: int, end: int, window: int, slope: flo
             seen = where_less(-window, ahead, where_less(ahead, 1.0, fma(ahead, slope, seen), -np.inf), -np.inf)
             store(at(scores, i), 0, WIDTH, seen)
         highest = where_less(highest, seen, seen, highest)
-    top, weights = largest(highest), splat(0.0)
+    top = reduce_max(highest)
+    weights = splat(0.0)
     for i in range(start, end, WIDTH):
         weight = exp(load(at(scores, i), 0, WIDTH) - top)
         store(at(scores, i), 0, WIDTH, weight)
@@ -97,16 +127,26 @@ def _soften(scores: Any, own: int, start: int, end: int, window: int, slope: flo
         for i in range(0, size, WIDTH):
             store(partial, i, size, load(partial, i, size) * shrink)
         partial[size], partial[size + 1] = top, partial[size + 1] * shrink
-    partial[size + 1] += total(weights)
+    partial[size + 1] += reduce_sum(weights)
 
 
 @helper
-def _attend_segment(queries: Any, partials: Any, own: Any, slopes: Any, live: int, cache: Any, pages: Any) -> None:
+def _attend_segment(
+    queries: _Three[Pointer],
+    partials: _Three[Pointer],
+    own: _Three[int],
+    slopes: _Three[float],
+    live: int,
+    cache: _HeadCache,
+    pages: Pointer,
+) -> None:
     """Fold one segment into the partial results of three queries. Those past `live` repeat the last."""
     keys, values, groups, stride, size, window = cache
-    room, zero = stack_floats(_SCORES), splat(0.0)
-    scores = (room, at(room, min(1, live - 1) * SEGMENT), at(room, (live - 1) * SEGMENT))
-    start, end = max(0, own[0] - window + 1) // PAGE_SIZE * PAGE_SIZE, min(own[2] + 1, SEGMENT)
+    scratch = stack_floats(_SCORES)
+    zero = splat(0.0)
+    scores = (scratch, at(scratch, min(1, live - 1) * SEGMENT), at(scratch, (live - 1) * SEGMENT))
+    start = max(0, own[0] - window + 1) // PAGE_SIZE * PAGE_SIZE
+    end = min(own[2] + 1, SEGMENT)
     for first in range(start, end, PAGE_SIZE):
         page = pages[first // PAGE_SIZE * groups] * stride
         sums = add_rows((zero, zero, zero), queries, 0, size, at(keys, page), PAGE_SIZE, at(values, page))
@@ -114,7 +154,7 @@ def _attend_segment(queries: Any, partials: Any, own: Any, slopes: Any, live: in
         store(at(scores[1], first), 0, WIDTH, sums[1])
         store(at(scores[2], first), 0, WIDTH, sums[2])
     for query in range(live):
-        _soften(scores[query], own[query], start, end, window, slopes[query], partials[query], size)
+        _online_softmax(scores[query], own[query], start, end, window, slopes[query], partials[query], size)
     # A weight of zero does not hide a NaN, so a query must not touch a later token's value: other requests may share
     # the query's page and not that token.
     shared_end = min(own[0] + 1, end)
@@ -144,12 +184,21 @@ def _attend_segment(queries: Any, partials: Any, own: Any, slopes: Any, live: in
 
 @helper
 def _attend_split(
-    partials: Any, queries: Any, slopes: Any, cache: Any, pages: Any,
-    position: int, tokens: int, split: int, heads: int, group: int,
-) -> None:  # fmt: skip
-    """One split of the context, for the queries of consecutive tokens that share a KV head."""
+    partials: Pointer,
+    queries: Pointer,
+    slopes: Pointer,
+    cache: _HeadCache,
+    pages: Pointer,
+    position: int,
+    tokens: int,
+    split: int,
+    heads: int,
+    group: int,
+) -> None:
+    """Attend to one split of the context, for the queries of consecutive tokens that share a KV head."""
     _, _, groups, _, size, window = cache
-    count, pitch = tokens * group, SPLITS * (size + PARTIAL_EXTRA)
+    count = tokens * group
+    pitch = SPLITS * (size + PARTIAL_EXTRA)
     for query in range(count):
         partial = at(partials, (query // group * heads + query % group) * pitch)
         for i in range(size + PARTIAL_EXTRA):
@@ -159,52 +208,87 @@ def _attend_split(
         if start + SEGMENT <= position - window:
             continue
         for first in range(max(0, start - position) * group, count, 3):
-            second, third = min(first + 1, count - 1), min(first + 2, count - 1)
-            t, u, v = first // group, second // group, third // group  # tokens
-            a, b, c = first + t * (heads - group), second + u * (heads - group), third + v * (heads - group)
+            second = min(first + 1, count - 1)
+            third = min(first + 2, count - 1)
+            # tokens
+            t = first // group
+            u = second // group
+            v = third // group
+            a = first + t * (heads - group)
+            b = second + u * (heads - group)
+            c = third + v * (heads - group)
             own = position - start
             _attend_segment(
                 (at(queries, a * size), at(queries, b * size), at(queries, c * size)),
                 (at(partials, a * pitch), at(partials, b * pitch), at(partials, c * pitch)),
                 (own + t, own + u, own + v),
                 (slopes[first - t * group], slopes[second - u * group], slopes[third - v * group]),
-                third - first + 1, cache, at(pages, start // PAGE_SIZE * groups),
-            )  # fmt: skip
+                third - first + 1,
+                cache,
+                at(pages, start // PAGE_SIZE * groups),
+            )
 
 
 def attend(
-    part: int, parts: int, rows: int, partials: Any, queries: Any,
-    keys: Any, values: Any, positions: Any, tables: Any, pages: Any, groups: int,
-    heads: int, kv_heads: int, size: int, window: int, slopes: Any,
-) -> None:  # fmt: skip
+    part: int,
+    parts: int,
+    rows: int,
+    partials: Pointer,
+    queries: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    positions: Pointer,
+    table_offsets: Pointer,
+    pages: Pointer,
+    groups: int,
+    heads: int,
+    kv_heads: int,
+    size: int,
+    window: int,
+    slopes: Pointer,
+) -> None:
+    """Compute the partial results. A task is one split and one KV head, for a run of one sequence's tokens."""
     group = heads // kv_heads
     row = task = 0
     while row < rows:
-        position, tokens = positions[row], 1
+        position = positions[row]
+        tokens = 1
         while position >= 0 and row + tokens < rows and tokens * group < _QUERIES_PER_TASK:
-            if tables[row + tokens] != tables[row] or positions[row + tokens] < 0:
+            if table_offsets[row + tokens] != table_offsets[row] or positions[row + tokens] < 0:
                 break
             tokens += 1
         for split in range(min(SPLITS, (position + tokens + SEGMENT - 1) // SEGMENT)):
             for head in range(kv_heads):
                 if task % parts == part:
-                    query, base = row * heads + head * group, head * size * PAGE_SIZE
+                    query = row * heads + head * group
+                    base = head * size * PAGE_SIZE
                     _attend_split(
-                        at(partials, (query * SPLITS + split) * (size + PARTIAL_EXTRA)), at(queries, query * size),
+                        at(partials, (query * SPLITS + split) * (size + PARTIAL_EXTRA)),
+                        at(queries, query * size),
                         at(slopes, head * group),
                         (at(keys, base), at(values, base), groups, kv_heads * size * PAGE_SIZE, size, window),
-                        at(pages, tables[row] * groups), position, tokens, split, heads, group,
-                    )  # fmt: skip
+                        at(pages, table_offsets[row] * groups),
+                        position,
+                        tokens,
+                        split,
+                        heads,
+                        group,
+                    )
                 task += 1
         row += tokens
 
 
-def merge(part: int, parts: int, rows: int, out: Any, partials: Any, positions: Any, heads: int, size: int) -> None:
+def merge(
+    part: int, parts: int, rows: int, out: Pointer, partials: Pointer, positions: Pointer, heads: int, size: int
+) -> None:
+    """Combine each query's partial results, weighted by their softmax denominators."""
     pitch = size + PARTIAL_EXTRA
-    for query in range(*share(rows * heads, part, parts)):
-        first, target = at(partials, query * SPLITS * pitch), at(out, query * size)
+    for query in range(*part_range(rows * heads, part, parts)):
+        first = at(partials, query * SPLITS * pitch)
+        target = at(out, query * size)
         splits = min(SPLITS, positions[query // heads] // SEGMENT + 1)
-        top, weights = _LOWEST, np.float32(0)
+        top = _LOWEST
+        weights = np.float32(0)
         for split in range(splits):
             top = max(top, first[split * pitch + size])
         for split in range(splits):

@@ -1,50 +1,72 @@
-"""Kernels that treat each row on its own."""
+"""Kernels that treat each row on its own. `runtime` explains their first three arguments."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from litgen.ops.cpu.simd import WIDTH, at, exp, fma, inlined, keep, load, share, splat, store, total, where_less
+from litgen.ops.cpu.simd import (
+    WIDTH,
+    Pointer,
+    Vector,
+    at,
+    exp,
+    fma,
+    inlined,
+    keep_first,
+    load,
+    part_range,
+    reduce_sum,
+    splat,
+    store,
+    where_less,
+)
 
 ACTIVATIONS = ("silu", "gelu_tanh", "gelu", "sigmoid", "relu")  # `activate` takes an index into this
 
 
-def embedding(part: int, parts: int, rows: int, out: Any, table: Any, ids: Any, width: int) -> None:
-    for row in range(*share(rows, part, parts)):
-        source, target = at(table, max(ids[row], 0) * width), at(out, row * width)
+def embedding(part: int, parts: int, rows: int, out: Pointer, table: Pointer, ids: Pointer, width: int) -> None:
+    for row in range(*part_range(rows, part, parts)):
+        source = at(table, max(ids[row], 0) * width)
+        target = at(out, row * width)
         for i in range(0, width, WIDTH):
             store(target, i, width, load(source, i, width))
 
 
 @inlined
-def _add(target: Any, x: Any, y: Any, width: int) -> None:
+def _add(target: Pointer, x: Pointer, y: Pointer, width: int) -> None:
     for i in range(0, width, WIDTH):
         store(target, i, width, load(x, i, width) + load(y, i, width))
 
 
-def add(part: int, parts: int, rows: int, out: Any, x: Any, y: Any, width: int, y_stride: int) -> None:
-    for row in range(*share(rows, part, parts)):
+def add(part: int, parts: int, rows: int, out: Pointer, x: Pointer, y: Pointer, width: int, y_stride: int) -> None:
+    """Add two matrices, or with a `y_stride` of 0 add one row to every row."""
+    for row in range(*part_range(rows, part, parts)):
         _add(at(out, row * width), at(x, row * width), at(y, row * y_stride), width)
 
 
-def scale(part: int, parts: int, rows: int, out: Any, x: Any, factors: Any, width: int, stride: int) -> None:
-    for row in range(*share(rows, part, parts)):
+def scale(
+    part: int, parts: int, rows: int, out: Pointer, x: Pointer, factors: Pointer, width: int, stride: int
+) -> None:
+    """Multiply each row by its factor, or with a `stride` of 0 by the only one."""
+    for row in range(*part_range(rows, part, parts)):
         for i in range(0, width, WIDTH):
             store(at(out, row * width), i, width, load(at(x, row * width), i, width) * factors[row * stride])
 
 
 @inlined
-def _norm(target: Any, source: Any, weight: Any, bias: Any, width: int, eps: float, centre: int, offset: float) -> None:
-    sums = squares = splat(0.0)
+def _norm(
+    target: Pointer, source: Pointer, weight: Pointer, bias: Pointer, width: int, eps: float, centre: int, offset: float
+) -> None:
+    sums = splat(0.0)
+    squares = splat(0.0)
     if centre:
         for i in range(0, width, WIDTH):
             sums = sums + load(source, i, width)
-    mean = total(sums) / width
+    mean = reduce_sum(sums) / width
     for i in range(0, width, WIDTH):
-        centred = keep(load(source, i, width) - mean, width - i, np.float32(0))
+        centred = keep_first(load(source, i, width) - mean, width - i, np.float32(0))
         squares = fma(centred, centred, squares)
-    factor = 1 / math.sqrt(total(squares) / width + eps)
+    factor = 1 / math.sqrt(reduce_sum(squares) / width + eps)
     for i in range(0, width, WIDTH):
         value = (load(source, i, width) - mean) * factor * (load(weight, i, width) + offset)
         if bias is not None:
@@ -53,10 +75,19 @@ def _norm(target: Any, source: Any, weight: Any, bias: Any, width: int, eps: flo
 
 
 def norm(
-    part: int, parts: int, rows: int, out: Any, x: Any, weight: Any, bias: Any,
-    width: int, eps: Any, centre: int, offset: Any,
-) -> None:  # fmt: skip
-    for row in range(*share(rows, part, parts)):
+    part: int,
+    parts: int,
+    rows: int,
+    out: Pointer,
+    x: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    width: int,
+    eps: Pointer,
+    centre: int,
+    offset: Pointer,
+) -> None:
+    for row in range(*part_range(rows, part, parts)):
         _norm(at(out, row * width), at(x, row * width), weight, bias, width, eps[0], centre, offset[0])
 
 
@@ -64,41 +95,53 @@ def add_norm(
     part: int,
     parts: int,
     rows: int,
-    out: Any,
-    summed: Any,
-    x: Any,
-    residual: Any,
-    weight: Any,
-    bias: Any,
+    out: Pointer,
+    summed: Pointer,
+    x: Pointer,
+    residual: Pointer,
+    weight: Pointer,
+    bias: Pointer,
     width: int,
-    eps: Any,
+    eps: Pointer,
     centre: int,
-    offset: Any,
+    offset: Pointer,
 ) -> None:
     """Write `residual + x` to `summed`, and its norm to `out`."""
-    for row in range(*share(rows, part, parts)):
+    for row in range(*part_range(rows, part, parts)):
         start = row * width
         _add(at(summed, start), at(residual, start), at(x, start), width)
         _norm(at(out, start), at(summed, start), weight, bias, width, eps[0], centre, offset[0])
 
 
 def qk_norm(
-    part: int, parts: int, rows: int, out: Any, x: Any, first: Any, second: Any,
-    firsts: int, seconds: int, heads: int, size: int, eps: Any, offset: Any,
-) -> None:  # fmt: skip
-    for head in range(*share(rows * heads, part, parts)):
-        source, target = at(x, head * size), at(out, head * size)
-        if head % heads < firsts:
-            _norm(target, source, first, None, size, eps[0], 0, offset[0])
-        elif head % heads < firsts + seconds:
-            _norm(target, source, second, None, size, eps[0], 0, offset[0])
+    part: int,
+    parts: int,
+    rows: int,
+    out: Pointer,
+    x: Pointer,
+    q_weight: Pointer,
+    k_weight: Pointer,
+    num_q_heads: int,
+    num_k_heads: int,
+    num_heads: int,
+    head_size: int,
+    eps: Pointer,
+    offset: Pointer,
+) -> None:
+    for head in range(*part_range(rows * num_heads, part, parts)):
+        source = at(x, head * head_size)
+        target = at(out, head * head_size)
+        if head % num_heads < num_q_heads:
+            _norm(target, source, q_weight, None, head_size, eps[0], 0, offset[0])
+        elif head % num_heads < num_q_heads + num_k_heads:
+            _norm(target, source, k_weight, None, head_size, eps[0], 0, offset[0])
         else:
-            for i in range(0, size, WIDTH):
-                store(target, i, size, load(source, i, size))
+            for i in range(0, head_size, WIDTH):
+                store(target, i, head_size, load(source, i, head_size))
 
 
 @inlined
-def _normal_cdf(x: Any) -> Any:
+def _normal_cdf(x: Vector) -> Vector:
     # Abramowitz and Stegun's formula 7.1.26 for erfc; the error is below 1.5e-7.
     z = where_less(x, 0.0, 0.0 - x, x) * math.sqrt(0.5)
     t = 1.0 / fma(z, 0.3275911, 1.0)
@@ -107,8 +150,8 @@ def _normal_cdf(x: Any) -> Any:
     return where_less(x, 0.0, tail, 1.0 - tail)
 
 
-def activate(part: int, parts: int, rows: int, out: Any, x: Any, times: Any, width: int, kind: int) -> None:
-    start, end = share(rows * width, part, parts)
+def activate(part: int, parts: int, rows: int, out: Pointer, x: Pointer, times: Pointer, width: int, kind: int) -> None:
+    start, end = part_range(rows * width, part, parts)
     for i in range(start, end, WIDTH):
         value = load(x, i, end)
         if kind == 0:

@@ -225,6 +225,7 @@ def encode(
             words.append(int(argument))
             kinds.append("int")
     address = _compiled(kernel, tuple(kinds)).address
+    assert address is not None
     num_parts = thread_count() * parts_per_thread
     padding = [0] * (_MAX_ARGUMENTS - len(words))
     return [address, num_parts, num_rows, *words, *padding], operands

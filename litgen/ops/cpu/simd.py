@@ -6,13 +6,16 @@ a row's bits independent of its neighbours and of the thread count.
 
 import math
 import operator
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from llvmlite import binding, ir
 from numba import config, njit, types
 from numba.core import cgutils
+from numba.core.base import BaseContext
 from numba.core.codegen import get_host_cpu_features
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Context as TypingContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
@@ -21,26 +24,40 @@ Pointer: TypeAlias = types.CPointer
 Intrinsic: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]  # a signature, and what emits its code
 
 # Numba has no 16-bit floats, so two integer types stand for them in pointers.
-BFLOAT16, FLOAT16 = types.uint16, types.int16
+BFLOAT16 = types.uint16
+FLOAT16 = types.int16
 # A kernel is compiled for each type of pointer, so the type of a pointer to packed words says what they hold.
-INT4, INT8, FP8 = types.uint8, types.int8, types.boolean
+INT4 = types.uint8
+INT8 = types.int8
+FP8 = types.boolean
 
 # Those that Numba compiles for, which are also in the key of a cached kernel.
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 IS_X86 = binding.get_process_triple().startswith("x86")
-HAS_AVX2, HAS_AVX512 = "+avx2" in _FEATURES, "+avx512bw" in _FEATURES
+HAS_AVX2 = "+avx2" in _FEATURES
+HAS_AVX512 = "+avx512bw" in _FEATURES
 _CONVERTS_FLOAT16 = not IS_X86 or "+f16c" in _FEATURES
 
 WIDTH = 32  # floats in a `Vector`; LLVM spreads them over as many registers as the CPU needs
-LANES = 16 if HAS_AVX512 else 8 if IS_X86 else 4  # floats in a register
+if HAS_AVX512:
+    LANES = 16  # floats in a register
+elif IS_X86:
+    LANES = 8
+else:
+    LANES = 4
 
 # For functions that only kernels call. Leaving out the wrappers for Python and C saves compiling them.
 _HELPER = dict(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
-helper, inlined = njit(**_HELPER), njit(forceinline=True, **_HELPER)
+helper = njit(**_HELPER)
+inlined = njit(forceinline=True, **_HELPER)
 
-F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+F32 = ir.FloatType()
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
 BYTES = ir.IntType(8).as_pointer()
-_FLOATS, _INTS = ir.VectorType(F32, WIDTH), ir.VectorType(I32, WIDTH)
+_FLOATS = ir.VectorType(F32, WIDTH)
+_INTS = ir.VectorType(I32, WIDTH)
 
 
 class Vector(types.Type):
@@ -52,26 +69,29 @@ class Vector(types.Type):
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Vector) -> None:
+    def __init__(self, manager: DataModelManager, kind: Vector) -> None:
         super().__init__(manager, kind, _FLOATS)
 
 
 vector = Vector()
 
 
-def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
+    """Emit a call to an LLVM intrinsic or a C function."""
     signature = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
 
 
-def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: list[int]) -> ir.Value:
+    """Emit a vector of these lanes of `first` followed by `second`."""
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes))
 
 
-def widen(builder: Any, stored: Any, dtype: Any) -> Any:
+def widen(builder: ir.IRBuilder, stored: ir.Value, dtype: types.Type) -> ir.Value:
     """Turn a vector as loaded from a pointer to `dtype` into float32, exactly."""
     lanes = stored.type.count
-    floats, ints = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
+    floats = ir.VectorType(F32, lanes)
+    ints = ir.VectorType(I32, lanes)
     if dtype == types.float32:
         return stored
     if dtype == FLOAT16 and _CONVERTS_FLOAT16:
@@ -87,27 +107,31 @@ def widen(builder: Any, stored: Any, dtype: Any) -> Any:
     return builder.select(finite, rebiased, inf_or_nan)
 
 
-def repeat(builder: Any, scalar: Any, lanes: int = WIDTH) -> Any:
+def repeat(builder: ir.IRBuilder, scalar: ir.Value, lanes: int = WIDTH) -> ir.Value:
+    """Emit a vector with the scalar in every lane."""
     single = builder.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, I32(0))
     return shuffle(builder, single, single, [0] * lanes)
 
 
-def _as_vectors(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+def _as_vectors(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+) -> list[ir.Value]:
     return [
         value if kind == vector else repeat(builder, context.cast(builder, value, kind, types.float32))
         for kind, value in zip(signature.args, args, strict=True)
     ]
 
 
-def first_lanes(builder: Any, count: Any, lanes: int = WIDTH) -> Any:
+def first_lanes(builder: ir.IRBuilder, count: ir.Value, lanes: int = WIDTH) -> ir.Value:
+    """Emit a mask of the first `count` lanes."""
     numbers = ir.VectorType(I32, lanes)(list(range(lanes)))
     return builder.icmp_signed("<", numbers, repeat(builder, builder.trunc(count, I32), lanes))
 
 
-def _define_operator(symbol: Callable[..., Any], instruction: str) -> None:
+def _define_operator(symbol: Callable[..., object], instruction: str) -> None:
     type_callable(symbol)(lambda _: lambda left, right: vector if vector in (left, right) else None)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         return getattr(builder, instruction)(*_as_vectors(context, builder, signature, args))
 
     for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
@@ -121,18 +145,18 @@ _define_operator(operator.truediv, "fdiv")
 
 
 @intrinsic
-def at(_: Any, pointer: Any, offset: Any) -> Any:
-    """The pointer `offset` elements further on."""
+def at(_: TypingContext, pointer: types.Type, offset: types.Type) -> Intrinsic:
+    """Advance a pointer by `offset` elements."""
     return pointer(pointer, types.int64), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
 
 
 @intrinsic
-def stack_floats(_: Any, count: Any) -> Any:
-    """Room for a constant number of floats, until the calling function returns."""
+def stack_floats(_: TypingContext, count: types.Type) -> Intrinsic | None:
+    """Reserve a constant number of floats on the stack, until the calling function returns."""
     if not isinstance(count, types.IntegerLiteral):
         return None
 
-    def emit(_: Any, builder: Any, *__: Any) -> Any:
+    def emit(_: BaseContext, builder: ir.IRBuilder, *__: object) -> ir.Value:
         room = cgutils.alloca_once(builder, F32, count.literal_value)
         room.align = 64
         return room
@@ -141,13 +165,14 @@ def stack_floats(_: Any, count: Any) -> Any:
 
 
 @intrinsic
-def load(_: Any, pointer: Any, start: Any, end: Any) -> Any:
-    """`pointer[start:end]` as float32, at most `WIDTH` of them. Lanes past `end` are zero and are not read."""
+def load(_: TypingContext, pointer: types.Type, start: types.Type, end: types.Type) -> Intrinsic:
+    """Read `pointer[start:end]` as float32, at most `WIDTH` of them. Lanes past `end` are zero and are not read."""
 
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+    def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> ir.Value:
         stored = ir.VectorType(F32 if pointer.dtype == types.float32 else I16, WIDTH)
         address = builder.bitcast(builder.gep(args[0], [args[1]]), stored.as_pointer())
-        count, value = builder.sub(args[2], args[1]), cgutils.alloca_once(builder, stored)
+        count = builder.sub(args[2], args[1])
+        value = cgutils.alloca_once(builder, stored)
         with builder.if_else(builder.icmp_signed(">=", count, I64(WIDTH)), likely=True) as (whole, part):
             with whole:
                 builder.store(builder.load(address, align=2), value)
@@ -161,10 +186,10 @@ def load(_: Any, pointer: Any, start: Any, end: Any) -> Any:
 
 
 @intrinsic
-def store(_: Any, pointer: Any, start: Any, end: Any, value: Any) -> Any:
+def store(_: TypingContext, pointer: types.Type, start: types.Type, end: types.Type, value: types.Type) -> Intrinsic:
     """Write the first lanes of `value` to the floats `pointer[start:end]`."""
 
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+    def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> None:
         address = builder.bitcast(builder.gep(args[0], [args[1]]), _FLOATS.as_pointer())
         count = builder.sub(args[2], args[1])
         with builder.if_else(builder.icmp_signed(">=", count, I64(WIDTH)), likely=True) as (whole, part):
@@ -178,44 +203,57 @@ def store(_: Any, pointer: Any, start: Any, end: Any, value: Any) -> Any:
 
 
 @intrinsic
-def splat(_: Any, number: Any) -> Any:
+def splat(_: TypingContext, number: types.Type) -> Intrinsic:
+    """Put a number in every lane."""
     return vector(number), lambda *emitting: _as_vectors(*emitting)[0]
 
 
 @intrinsic
-def lanes(_: Any) -> Any:
-    """0, 1, 2 and so on."""
+def lanes(_: TypingContext) -> Intrinsic:
+    """Return a vector of 0, 1, 2 and so on."""
     return vector(), lambda *_: _FLOATS([float(lane) for lane in range(WIDTH)])
 
 
 @intrinsic
-def keep(_: Any, value: Any, count: Any, filler: Any) -> Any:
-    """The first `count` lanes of `value`, and `filler` in the rest."""
+def keep_first(_: TypingContext, value: types.Type, count: types.Type, filler: types.Type) -> Intrinsic:
+    """Keep the first `count` lanes of `value`, and put `filler` in the rest."""
 
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+    def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> ir.Value:
         return builder.select(first_lanes(builder, args[1]), args[0], repeat(builder, args[2]))
 
     return vector(vector, types.int64, types.float32), emit
 
 
 @intrinsic
-def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def fma(_: TypingContext, left: types.Type, right: types.Type, addend: types.Type) -> Intrinsic:
+    """Compute `left * right + addend`."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         return call(builder, f"llvm.fmuladd.v{WIDTH}f32", _FLOATS, *_as_vectors(context, builder, signature, args))
 
     return vector(left, right, addend), emit
 
 
 @intrinsic
-def add_rows(_: Any, sums: Any, factors: Any, first: Any, count: Any, matrix: Any, stride: Any, ahead: Any) -> Any:
+def add_rows(
+    _: TypingContext,
+    sums: types.Type,
+    factors: types.Type,
+    first: types.Type,
+    count: types.Type,
+    matrix: types.Type,
+    stride: types.Type,
+    ahead: types.Type,
+) -> Intrinsic:
     """Add `count` rows of `WIDTH` floats to each sum, times its own factors from `first` on, and prefetch as many.
 
     It goes a register at a time, since three whole vectors and a row are more than AVX2's registers hold.
     """
 
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+    def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> ir.Value:
         totals, weights = (cgutils.unpack_tuple(builder, values) for values in args[:2])
-        floats, starts = ir.VectorType(F32, LANES), range(0, WIDTH, LANES)
+        floats = ir.VectorType(F32, LANES)
+        starts = range(0, WIDTH, LANES)
         cells = [
             [cgutils.alloca_once_value(builder, shuffle(builder, v, v, [*range(i, i + LANES)])) for i in starts]
             for v in totals
@@ -241,38 +279,42 @@ def add_rows(_: Any, sums: Any, factors: Any, first: Any, count: Any, matrix: An
     return sums(sums, factors, types.int64, types.int64, matrix, types.int64, ahead), emit
 
 
-def _joined(builder: Any, pieces: list[Any]) -> Any:
+def _joined(builder: ir.IRBuilder, pieces: list[ir.Value]) -> ir.Value:
     if len(pieces) == 1:
         return pieces[0]
-    first, second = _joined(builder, pieces[: len(pieces) // 2]), _joined(builder, pieces[len(pieces) // 2 :])
+    first = _joined(builder, pieces[: len(pieces) // 2])
+    second = _joined(builder, pieces[len(pieces) // 2 :])
     return shuffle(builder, first, second, list(range(2 * first.type.count)))
 
 
 @intrinsic
-def where_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
-    """`then` in the lanes where `left < right`; `otherwise` in the rest, NaN lanes among them."""
+def where_less(
+    _: TypingContext, left: types.Type, right: types.Type, then: types.Type, otherwise: types.Type
+) -> Intrinsic:
+    """Take `then` in the lanes where `left < right`, and `otherwise` in the rest, NaN lanes among them."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
         first, second, *choices = _as_vectors(context, builder, signature, args)
         return builder.select(builder.fcmp_ordered("<", first, second), *choices)
 
     return vector(left, right, then, otherwise), emit
 
 
-def _fold(builder: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
-    while (half := value.type.count // 2) > 0:
+def _fold(builder: ir.IRBuilder, value: ir.Value, combine: Callable[[ir.Value, ir.Value], ir.Value]) -> ir.Value:
+    while value.type.count > 1:
+        half = value.type.count // 2
         value = combine(*(shuffle(builder, value, value, list(range(i, i + half))) for i in (0, half)))
     return builder.extract_element(value, I32(0))
 
 
 @intrinsic
-def total(_: Any, value: Any) -> Any:
+def reduce_sum(_: TypingContext, value: types.Type) -> Intrinsic:
     return types.float32(vector), lambda _, builder, __, args: _fold(builder, args[0], builder.fadd)
 
 
 @intrinsic
-def largest(_: Any, value: Any) -> Any:
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+def reduce_max(_: TypingContext, value: types.Type) -> Intrinsic:
+    def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> ir.Value:
         return _fold(builder, args[0], lambda a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
 
     return types.float32(vector), emit
@@ -282,8 +324,8 @@ ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer, left in the l
 
 
 @intrinsic
-def _power_of_two(_: Any, rounded: Any) -> Any:
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+def _power_of_two(_: TypingContext, rounded: types.Type) -> Intrinsic:
+    def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> ir.Value:
         exponent = builder.add(builder.bitcast(args[0], _INTS), _INTS(127))
         return builder.bitcast(builder.shl(exponent, _INTS(23)), _FLOATS)
 
@@ -291,8 +333,8 @@ def _power_of_two(_: Any, rounded: Any) -> Any:
 
 
 @inlined
-def exp(x: Any) -> Any:
-    """e**x to float32's precision. Below 1e-30 it is zero, because denormal products are slow."""
+def exp(x: Vector) -> Vector:
+    """Compute e**x to float32's precision. Below 1e-30 it is zero, because denormal products are slow."""
     x = where_less(88.0, x, 88.0, x)
     rounded = fma(x, 1 / math.log(2), ROUNDER)
     twos = rounded - ROUNDER
@@ -302,25 +344,25 @@ def exp(x: Any) -> Any:
     return where_less(x, -69.0, 0.0, series * _power_of_two(rounded))
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
+def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(address, BYTES), I32(0), I32(2), I32(1))
 
 
 @intrinsic
-def prefetch(_: Any, pointer: Any) -> Any:
+def prefetch(_: TypingContext, pointer: types.Type) -> Intrinsic:
     """Start to fetch a cache line. The address need not be valid."""
     return types.void(pointer), lambda _, builder, __, args: emit_prefetch(builder, args[0])
 
 
 @inlined
-def share(count: int, part: int, parts: int) -> tuple[int, int]:
-    """The start and end of one part's even share of `count` items."""
+def part_range(count: int, part: int, parts: int) -> tuple[int, int]:
+    """Return the start and end of one part's even share of `count` items."""
     return count * part // parts, count * (part + 1) // parts
 
 
 @inlined
-def bounds(starts: Any, group: int, rows: int) -> tuple[int, int]:
-    """The rows of one group. With no `starts`, there is one group."""
+def expert_rows(starts: Pointer, expert: int, rows: int) -> tuple[int, int]:
+    """Return the start and end of one expert's rows. With no `starts`, all rows are the only matrix's."""
     if starts is None:
-        return 0 * rows, rows
-    return int(starts[group]), int(starts[group + 1])
+        return 0 * rows, rows  # a literal 0 would have another type
+    return int(starts[expert]), int(starts[expert + 1])

@@ -1,19 +1,23 @@
 """Start a Triton kernel on the current stream of its tensors' device."""
 
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
+from triton import JITFunction
 
 
-def launch(kernel: Any, grid: tuple[int, ...], out: Tensor, *arguments: Any, **constants: Any) -> None:
-    """Kernels read bare pointers to contiguous tensors, and write to the first."""
-    if all(grid):
-        run(kernel, grid, [out, *(a.contiguous() if isinstance(a, Tensor) else a for a in arguments)], constants)
+def launch(kernel: JITFunction, grid: tuple[int, ...], out: Tensor, *arguments: object, **constants: object) -> None:
+    """Launch a kernel unless its grid is empty. Kernels read contiguous tensors, and write to the first."""
+    if not all(grid):
+        return
+    inputs = [argument.contiguous() if isinstance(argument, Tensor) else argument for argument in arguments]
+    run(kernel, grid, [out, *inputs], constants)
 
 
-def run(kernel: Any, grid: tuple[int, ...], arguments: list[Any], constants: dict[str, Any]) -> None:
-    with torch.cuda.device(arguments[0].device):
+def run(kernel: JITFunction, grid: tuple[int, ...], arguments: list[object], constants: dict[str, object]) -> None:
+    """Hand a launch to Triton. Tests replace this function to interpret or only compile the kernel."""
+    with torch.cuda.device(cast(Tensor, arguments[0]).device):
         kernel[grid](*arguments, **constants)
 
 
@@ -22,5 +26,5 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 
 def has_tensor_cores(x: Tensor) -> bool:
-    """Whether Triton multiplies such tiles on them. If not, large tiles spill their registers."""
+    """Say whether Triton multiplies such tiles on tensor cores. If not, large tiles spill their registers."""
     return x.itemsize == 2 and capability(x.device) >= (8, 0)

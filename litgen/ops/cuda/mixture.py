@@ -10,13 +10,14 @@ from litgen.ops.reference import route
 
 
 def fused_moe(
-    x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, choice: RouterConfig, height: int
+    x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, router: RouterConfig, height: int
 ) -> Tensor:
-    chosen, weights = route(logits, choice)
-    ranked, pairs = chosen.flatten().sort(stable=True)  # a pair is one of a token's choices
-    starts = torch.searchsorted(ranked, torch.arange(logits.shape[-1] + 1, device=x.device), out_int32=True)
-    rows = x.flatten(0, -2).index_select(0, pairs // choice.chosen)
+    """Sort the rows by expert, run three grouped products in tiles of `height` rows, and sum each token's results."""
+    expert_ids, weights = route(logits, router)
+    sorted_experts, pairs = expert_ids.flatten().sort(stable=True)  # a pair is one of a token's choices
+    starts = torch.searchsorted(sorted_experts, torch.arange(logits.shape[-1] + 1, device=x.device), out_int32=True)
+    rows = x.flatten(0, -2).index_select(0, pairs // router.chosen)
     gate, up = (matmul.gemm(rows, matrix, None, height, starts) for matrix in (fc_1, fc_2))
-    results = matmul.gemm(rowwise.activate(gate, choice.activation, up), proj, None, height, starts)
+    results = matmul.gemm(rowwise.activate(gate, router.activation, up), proj, None, height, starts)
     by_token = torch.empty_like(results).index_copy_(0, pairs, results).view(*weights.shape, -1)
     return (by_token * weights[..., None]).sum(1).to(x.dtype).view(x.shape)

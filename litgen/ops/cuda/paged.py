@@ -6,7 +6,7 @@ one token, the context is split to give every multiprocessor work, and the grid 
 """
 
 from itertools import pairwise
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -29,22 +29,37 @@ _LOG2_E = constexpr(1.4426950408889634)
 
 @triton.jit
 def _rotate_and_write(
-    queries: tensor, qkv: tensor, cos: tensor, sin: tensor, keys: tensor, values: tensor,
-    positions: tensor, tables: tensor, pages: tensor, PAIRS: constexpr, H: constexpr,
-    GROUP: constexpr, GROUPS: constexpr, HEADS: constexpr, KV_HEADS: constexpr,
-    SIZE: constexpr, D: constexpr,
-) -> None:  # fmt: skip
+    queries: tensor,
+    qkv: tensor,
+    cos: tensor,
+    sin: tensor,
+    keys: tensor,
+    values: tensor,
+    positions: tensor,
+    tables: tensor,
+    pages: tensor,
+    PAIRS: constexpr,
+    H: constexpr,
+    GROUP: constexpr,
+    GROUPS: constexpr,
+    HEADS: constexpr,
+    KV_HEADS: constexpr,
+    SIZE: constexpr,
+    D: constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + row)
     if position >= 0:
-        head, d = (tl.program_id(1) * H + tl.arange(0, H))[:, None], tl.arange(0, D)[None, :]
+        head = (tl.program_id(1) * H + tl.arange(0, H))[:, None]
+        d = tl.arange(0, D)[None, :]
         inside = (head < HEADS + 2 * KV_HEADS) & (d < SIZE)
         source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE
         x = tl.load(source + d, inside, other=0.0).to(tl.float32)
         if PAIRS > 0:
             turns = (head < HEADS + KV_HEADS) & (d < 2 * PAIRS)
             partner = tl.load(source + (d + PAIRS) % (2 * PAIRS), turns, other=0.0).to(tl.float32)
-            c, s = tl.load(cos + row * PAIRS + d % PAIRS), tl.load(sin + row * PAIRS + d % PAIRS)
+            c = tl.load(cos + row * PAIRS + d % PAIRS)
+            s = tl.load(sin + row * PAIRS + d % PAIRS)
             x = tl.where(turns, x * c + partner * tl.where(d < PAIRS, -s, s), x)
         # Infinite queries and keys become NaN, since scores that are all -inf would pass for padding. A value that is
         # not finite is moved into its key: the mask hides a key from earlier tokens, but a weight of 0 hides no NaN.
@@ -53,7 +68,8 @@ def _rotate_and_write(
         is_finite = (tl.abs(x) < float("inf")) & (tl.abs(value) < float("inf"))
         x = tl.where(is_finite, x, tl.where(head < HEADS + KV_HEADS, float("nan"), 0.0))
         page = tl.load(pages + (tl.load(tables + row) + position // _PAGE) * GROUPS + GROUP).to(tl.int64)
-        place, is_value = position % _PAGE, head >= HEADS + KV_HEADS
+        place = position % _PAGE
+        is_value = head >= HEADS + KV_HEADS
         home = (page * KV_HEADS + head - HEADS) * SIZE * _PAGE
         tl.store(queries + (row * HEADS + head) * SIZE + d, x, inside & (head < HEADS))
         tl.store(keys + home + d * _PAGE + place, x, inside & is_key)
@@ -62,34 +78,58 @@ def _rotate_and_write(
 
 @triton.jit(do_not_specialize=["splits"])
 def _attend(
-    out: tensor, log_sums: tensor, queries: tensor, tiles: tensor, slopes: tensor, scale: tensor, splits: tensor,
-    keys: tensor, values: tensor, positions: tensor, tables: tensor, pages: tensor,
-    WINDOW: constexpr, M: constexpr, N: constexpr,
-    GROUP: constexpr, GROUPS: constexpr, HEADS: constexpr, KV_HEADS: constexpr,
-    SIZE: constexpr, D: constexpr,
-) -> None:  # fmt: skip
+    out: tensor,
+    log_sums: tensor,
+    queries: tensor,
+    tiles: tensor,
+    slopes: tensor,
+    scale: tensor,
+    splits: tensor,
+    keys: tensor,
+    values: tensor,
+    positions: tensor,
+    tables: tensor,
+    pages: tensor,
+    WINDOW: constexpr,
+    M: constexpr,
+    N: constexpr,
+    GROUP: constexpr,
+    GROUPS: constexpr,
+    HEADS: constexpr,
+    KV_HEADS: constexpr,
+    SIZE: constexpr,
+    D: constexpr,
+) -> None:
     RATIO: tl.constexpr = HEADS // KV_HEADS
-    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    tile = tl.program_id(0)
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
     if tiles is None:
         PER_TOKEN: tl.constexpr = (RATIO + M - 1) // M
         first = tile // PER_TOKEN * RATIO + tile % PER_TOKEN * M
         end = (tile // PER_TOKEN + 1) * RATIO
     else:
-        first, end = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
-    query, d = first + tl.arange(0, M), tl.arange(0, D)
-    live, head = query < end, kv_head * RATIO + query % RATIO
+        first = tl.load(tiles + 2 * tile)
+        end = tl.load(tiles + 2 * tile + 1)
+    query = first + tl.arange(0, M)
+    d = tl.arange(0, D)
+    live = query < end
+    head = kv_head * RATIO + query % RATIO
     own = tl.load(positions + query // RATIO, live, other=-1)
     at = (query // RATIO).to(tl.int64) * HEADS + head
     q = tl.load(queries + at[:, None] * SIZE + d[None, :], (own >= 0)[:, None] & (d < SIZE)[None, :], other=0.0)
     table = pages + tl.load(tables + first // RATIO) * GROUPS + GROUP
 
     # The keys from `low` to `high` are seen. This program takes its share of their blocks.
-    low, high = 0, tl.max(own) + 1
+    low = 0
+    high = tl.max(own) + 1
     if WINDOW > 0:
         low = tl.maximum(tl.load(positions + first // RATIO) - WINDOW + 1, 0)
     share = tl.cdiv(tl.cdiv(high, N) - low // N, splits)
     begin = low // N + split * share
-    top, total, sums = tl.full((M,), -1e30, tl.float32), tl.zeros((M,), tl.float32), tl.zeros((M, D), tl.float32)
+    top = tl.full((M,), -1e30, tl.float32)
+    total = tl.zeros((M,), tl.float32)
+    sums = tl.zeros((M, D), tl.float32)
     for block in range(begin, tl.minimum(begin + share, tl.cdiv(high, N))):
         n = block * N + tl.arange(0, N)
         is_held = (n // _PAGE >= low // _PAGE) & (n // _PAGE < tl.cdiv(high, _PAGE))
@@ -106,11 +146,13 @@ def _attend(
             seen &= distance < WINDOW
         scores = tl.where(seen, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        weights = tl.exp2(scores - new_top[:, None])
+        shrink = tl.exp2(top - new_top)
         is_written = ((n >= low) & (n < high))[:, None] & (d < SIZE)[None, :]
         v = tl.load(values + (home + n % _PAGE * SIZE)[:, None] + d[None, :], is_written, other=0.0)
         sums = tl.dot(weights.to(v.dtype), v, sums * shrink[:, None], input_precision="ieee")
-        top, total = new_top, total * shrink + tl.sum(weights, 1)
+        top = new_top
+        total = total * shrink + tl.sum(weights, 1)
 
     total = tl.where(total == 0, 1.0, total)  # padding, or a split with no keys
     at = at * splits + split
@@ -123,7 +165,9 @@ def _attend(
 def _merge(
     out: tensor, partials: tensor, log_sums: tensor, splits: tensor, S: constexpr, SIZE: constexpr, D: constexpr
 ) -> None:
-    query, s, d = tl.program_id(0), tl.arange(0, S), tl.arange(0, D)
+    query = tl.program_id(0)
+    s = tl.arange(0, S)
+    d = tl.arange(0, D)
     logs = tl.load(log_sums + query * splits + s, s < splits, other=-float("inf"))
     weights = tl.exp2(logs - tl.max(logs))
     inside = (s < splits)[:, None] & (d < SIZE)[None, :]
@@ -131,65 +175,83 @@ def _merge(
     tl.store(out + query * SIZE + d, tl.sum(parts * weights[:, None], 0) / tl.sum(weights), d < SIZE)
 
 
-def _run_starts(layout: AttentionMetadata[np.ndarray]) -> np.ndarray:
-    """Where each run of one sequence's tokens, or of padding, starts; then where the last ends."""
-    owners = np.where(layout.positions < 0, -1, layout.page_table_offsets)
+def _run_starts(metadata: AttentionMetadata[np.ndarray]) -> np.ndarray:
+    """Return where each run of one sequence's tokens, or of padding, starts; then where the last ends."""
+    owners = np.where(metadata.positions < 0, -1, metadata.page_table_offsets)
     return np.concatenate([[0], np.flatnonzero(owners[1:] != owners[:-1]) + 1, [len(owners)]])
 
 
-def is_decoding(layout: AttentionMetadata[np.ndarray]) -> bool:
-    starts = _run_starts(layout)
-    return np.diff(starts)[layout.positions[starts[:-1]] >= 0].max(initial=0) <= _LONGEST_DECODE
+def is_decoding(metadata: AttentionMetadata[np.ndarray]) -> bool:
+    """Say whether every sequence in a step has few enough tokens for the decode kernel."""
+    starts = _run_starts(metadata)
+    return np.diff(starts)[metadata.positions[starts[:-1]] >= 0].max(initial=0) <= _LONGEST_DECODE
 
 
-def splits_for(batch: ForwardBatch, heads: AttentionSpec) -> int:
-    """Into how many parts to split the context; 0 for tiles that span tokens."""
+def splits_for(batch: ForwardBatch, spec: AttentionSpec) -> int:
+    """Choose into how many parts to split the context; 0 for tiles that span tokens."""
     if "decoding" not in batch.derived:
         batch.derived["decoding"] = is_decoding(batch.metadata)
-    programs = len(batch.metadata.positions) * heads.keys
+    programs = len(batch.metadata.positions) * spec.keys
     return min(max(_PROGRAMS // programs, 1), MOST_SPLITS) if batch.derived["decoding"] else 0
 
 
-def _tiles(batch: ForwardBatch, ratio: int, height: int) -> Any:
-    """The first query of each tile and the end of its run, the costliest first."""
+def _tiles(batch: ForwardBatch, ratio: int, height: int) -> Tensor:
+    """List the first query of each tile and the end of its run, the costliest first."""
     if (ratio, height) not in batch.derived:
         starts = (_run_starts(batch.metadata) * ratio).tolist()
         tiles = [(first, end) for start, end in pairwise(starts) for first in range(start, end, height)]
         batch.derived[ratio, height] = upload(np.array(tiles[::-1], np.int32), batch.cos.device)
-    return batch.derived[ratio, height]
+    return cast(Tensor, batch.derived[ratio, height])
 
 
 def attention(
-    qkv: Tensor, batch: ForwardBatch, pool: tuple[Tensor, Tensor], heads: AttentionSpec, splits: int
+    qkv: Tensor, batch: ForwardBatch, pool: tuple[Tensor, Tensor], spec: AttentionSpec, splits: int
 ) -> Tensor:
-    positions, tables, pages = (
-        batch.device_metadata.positions,
-        batch.device_metadata.page_table_offsets,
-        batch.device_metadata.page_tables,
-    )
-    rows, all_heads, size = len(positions), heads.queries + 2 * heads.keys, pool[1].shape[-1]
+    positions = batch.device_metadata.positions
+    tables = batch.device_metadata.page_table_offsets
+    pages = batch.device_metadata.page_tables
+    rows = len(positions)
+    all_heads = spec.queries + 2 * spec.keys
+    size = pool[1].shape[-1]
     paging = (*pool, positions, tables, pages)
     width = {"SIZE": size, "D": max(triton.next_power_of_2(size), 16)}
-    shape = {"GROUP": heads.group, "GROUPS": pages.shape[1], "HEADS": heads.queries, "KV_HEADS": heads.keys, **width}
+    shape = {"GROUP": spec.group, "GROUPS": pages.shape[1], "HEADS": spec.queries, "KV_HEADS": spec.keys, **width}
 
-    queries, out = (qkv.new_empty(*qkv.shape[:-1], heads.queries * size) for _ in range(2))
-    grid, rotary = (rows, triton.cdiv(all_heads, _HEADS_AT_ONCE)), {"PAIRS": batch.cos.shape[1], "H": _HEADS_AT_ONCE}
+    queries, out = (qkv.new_empty(*qkv.shape[:-1], spec.queries * size) for _ in range(2))
+    grid = (rows, triton.cdiv(all_heads, _HEADS_AT_ONCE))
+    rotary = {"PAIRS": batch.cos.shape[1], "H": _HEADS_AT_ONCE}
     launch(_rotate_and_write, grid, queries, qkv, batch.cos, batch.sin, *paging, **rotary, **shape)
 
     # Any card's shared memory holds such tiles.
     block = min(max(8192 // width["D"], 16), 64) if has_tensor_cores(qkv) else 16
-    ratio, height = heads.queries // heads.keys, 16 if splits else block
+    ratio = spec.queries // spec.keys
+    height = 16 if splits else block
     tiles = None if splits else _tiles(batch, ratio, height)
-    count, splits = rows * triton.cdiv(ratio, height) if tiles is None else len(tiles), max(splits, 1)
-    partials, log_sums = out, None
+    count = rows * triton.cdiv(ratio, height) if tiles is None else len(tiles)
+    splits = max(splits, 1)
+    partials = out
+    log_sums = None
     if splits > 1:
-        partials = qkv.new_empty(rows, heads.queries, splits, size, dtype=torch.float32)
-        log_sums = partials.new_empty(rows, heads.queries, splits)
-    slopes = constant(heads.slopes, qkv.device) if heads.slopes else None
+        partials = qkv.new_empty(rows, spec.queries, splits, size, dtype=torch.float32)
+        log_sums = partials.new_empty(rows, spec.queries, splits)
+    slopes = constant(spec.slopes, qkv.device) if spec.slopes else None
     launch(
-        _attend, (count, heads.keys, splits), partials, log_sums, queries, tiles, slopes, heads.scale, splits, *paging,
-        WINDOW=heads.window, M=height, N=block, num_stages=2, **shape,
-    )  # fmt: skip
+        _attend,
+        (count, spec.keys, splits),
+        partials,
+        log_sums,
+        queries,
+        tiles,
+        slopes,
+        spec.scale,
+        splits,
+        *paging,
+        WINDOW=spec.window,
+        M=height,
+        N=block,
+        num_stages=2,
+        **shape,
+    )
     if splits > 1:
-        launch(_merge, (rows * heads.queries,), out, partials, log_sums, splits, S=MOST_SPLITS, **width)
+        launch(_merge, (rows * spec.queries,), out, partials, log_sums, splits, S=MOST_SPLITS, **width)
     return out

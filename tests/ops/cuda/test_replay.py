@@ -1,10 +1,13 @@
-"""A CUDA graph is captured only from a step that holds nothing but `ops` calls."""
+"""What the CUDA backend puts in a graph: fused kernels, and nothing but `ops` calls."""
+
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from litgen import ops
 from litgen.ops.batch import MaxBatchShape, build_metadata
+from litgen.ops.cuda import launch
 from tests.support.replaying import UNREPEATABLE
 
 
@@ -25,3 +28,19 @@ def test_a_step_with_other_operations_is_refused_every_time(fake_cuda, named, nu
                 runner(x, metadata)
         assert ops.linear(x, weight).cpu().eq(8).all()
     assert not mode.runtime.replays
+
+
+def test_add_norm_is_one_launch_with_the_bits_of_add_then_norm(fake_cuda, monkeypatch):
+    with fake_cuda(), torch.no_grad():
+        x, residual = (torch.randn(3, 40).half().to("sim:0") for _ in range(2))
+        arguments = (torch.randn(40).half().to("sim:0"), None, 1e-5, False, 0.0)
+        expected_total = ops.add(x, residual)
+        expected = ops.norm(expected_total, *arguments)
+        ops.add_norm(x, residual, *arguments)  # the first call also runs the self-check
+
+        spy = Mock(wraps=launch.run)
+        monkeypatch.setattr(launch, "run", spy)
+        out, total = ops.add_norm(x, residual, *arguments)
+        assert spy.call_count == 1
+        assert torch.equal(total.cpu(), expected_total.cpu())
+        assert torch.equal(out.cpu(), expected.cpu())
