@@ -1,5 +1,6 @@
 """A model's shape and maths, as plain data. Fields that LitGPT also has keep its names and defaults."""
 
+import math
 import os
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -18,52 +19,135 @@ from litgen.source import Source, as_source
 
 BLOCK_KINDS = ("full", "sliding", "recurrent")  # what a block keeps: every key, a window of them, or a state
 _SIZES = (
-    "block_size", "n_layer", "n_embd", "vocab_size", "padding_multiple", "n_head", "recurrent_key_heads",
-    "recurrent_value_heads", "recurrent_key_size", "recurrent_value_size", "conv_size",
-)  # fmt: skip
+    "block_size",
+    "n_layer",
+    "n_embd",
+    "vocab_size",
+    "padding_multiple",
+    "n_head",
+    "recurrent_key_heads",
+    "recurrent_value_heads",
+    "recurrent_key_size",
+    "recurrent_value_size",
+    "conv_size",
+)
 _OPTIONAL_SIZES = (
-    "padded_vocab_size", "embedding_size", "head_size", "n_query_groups", "intermediate_size", "sliding_window_size",
-    "moe_intermediate_size", "shared_expert_size",
-)  # fmt: skip
+    "padded_vocab_size",
+    "embedding_size",
+    "head_size",
+    "n_query_groups",
+    "intermediate_size",
+    "sliding_window_size",
+    "moe_intermediate_size",
+    "shared_expert_size",
+)
 _OPTIONAL_NUMBERS = ("attention_scores_scalar", "rope_local_base_freq")
 _MAX_NUMBER = 1e18
 
 
 @dataclass
 class Config:
+    """The shape and maths of a `GPT`. Read one from a checkpoint, take a preset, or give the fields by keyword.
+
+    Example:
+        >>> from litgen import Config
+        >>> config = Config.from_name("SmolLM2-135M", n_layer=2)
+        >>> config.n_embd, config.head_size
+        (576, 64)
+
+    A field whose default is `None` is worked out from the others, or else is turned off. Bad values raise a
+    `LitgenError`.
+
+    Attributes:
+        name: What messages call the model.
+        block_size: The longest context, in tokens.
+        n_layer: The number of blocks.
+        n_embd: The hidden size.
+        vocab_size: The number of tokens.
+        padding_multiple: `vocab_size` is rounded up to this for `padded_vocab_size`.
+        padded_vocab_size: The rows of the embedding and the head.
+        embedding_size: Their width. If it is not `n_embd`, projections lead from one to the other.
+        scale_embeddings: Multiply embeddings by the square root of `n_embd`.
+        embedding_norm: Norm the embeddings.
+        norm_class_name: "LayerNorm" or "RMSNorm".
+        norm_eps: Added to the variance in every norm.
+        norm_offset: Added to a norm's weights, as in Gemma.
+        norm_after: Norm each residual sum, in place of each sublayer's input.
+        post_attention_norm: Norm attention's output before it is added.
+        post_mlp_norm: Norm the MLP's output before it is added.
+        final_norm: Norm the last block's output.
+        parallel_residual: Attention and the MLP both read the block's input.
+        shared_attention_norm: They also read it through one norm.
+        bias: Give the blocks' linear layers a bias.
+        n_head: The number of query heads.
+        head_size: The width of a head; by default `n_embd / n_head`.
+        n_query_groups: The number of key and value heads; by default `n_head`.
+        attn_bias: Give `qkv` a bias even without `bias`.
+        proj_bias: Give attention's output a bias; by default as `bias`.
+        norm_qk: Apply an RMS norm to each query and key.
+        attention_gate: Multiply attention's output by a sigmoid gate.
+        attention_scores_scalar: Scores are divided by its square root; by default `head_size`.
+        scale_attention_by_layer: Also divide them by the block's number, counted from 1.
+        block_kinds: "full", "sliding" or "recurrent" for each block. By default all slide if there is a window.
+        sliding_window_size: The tokens that a sliding block sees, its own included.
+        recurrent_key_heads: The query and key heads of a recurrent (Gated DeltaNet) block.
+        recurrent_value_heads: Its value heads.
+        recurrent_key_size: The width of its query and key heads.
+        recurrent_value_size: The width of its value heads.
+        conv_size: The length of its convolution.
+        rotary_percentage: The fraction of each head that is rotated, from 0 to 1.
+        rope_base: The rotary base, which transformers calls `rope_theta`.
+        rope_scaling: As in transformers: `rope_type` and that type's settings.
+        rope_local_base_freq: A separate base for sliding blocks, which are then not scaled.
+        learned_positions: Add a learned embedding of each position.
+        alibi: Add ALiBi's biases to the scores.
+        mlp_class_name: "GptNeoxMLP", or the gated "LLaMAMLP".
+        intermediate_size: The MLP's hidden size; by default `4 * n_embd`.
+        activation: By default "silu" in a gated MLP, and "gelu" in a plain one.
+        mlp_bias: Give the MLP biases; by default as `bias`.
+        n_expert: The routed experts in each block, or 0 for a dense model.
+        n_expert_per_token: How many of them a token takes.
+        moe_intermediate_size: An expert's hidden size; by default `intermediate_size`.
+        norm_topk_prob: Scale the chosen experts' weights to add up to one.
+        shared_expert_size: The hidden size of an expert that every token takes.
+        dense_blocks: The indices of blocks that have an MLP in place of experts.
+        lm_head_bias: Give the head a bias.
+        tie_embeddings: The head uses the embedding's weight.
+    """
+
     name: str = ""
-    block_size: int = 4096  # the longest context
+    block_size: int = 4096
     n_layer: int = 16
     n_embd: int = 4096
     vocab_size: int = 50254
     padding_multiple: int = 512
-    padded_vocab_size: int = None  # type: ignore[assignment]  # rows of the embedding and the head
-    embedding_size: int = None  # type: ignore[assignment]  # their width; projections lead to and from `n_embd`
-    scale_embeddings: bool = False  # by the root of `n_embd`
+    padded_vocab_size: int = None  # type: ignore[assignment]
+    embedding_size: int = None  # type: ignore[assignment]
+    scale_embeddings: bool = False
     embedding_norm: bool = False
 
-    norm_class_name: str = "LayerNorm"  # or "RMSNorm"
+    norm_class_name: str = "LayerNorm"
     norm_eps: float = 1e-5
-    norm_offset: float = 0.0  # added to a norm's weights
-    norm_after: bool = False  # each residual sum is normed, in place of each layer's input
-    post_attention_norm: bool = False  # of the layer's output, before the sum
+    norm_offset: float = 0.0
+    norm_after: bool = False
+    post_attention_norm: bool = False
     post_mlp_norm: bool = False
     final_norm: bool = True
-    parallel_residual: bool = True  # attention and the MLP both read the block's input
-    shared_attention_norm: bool = False  # and through one norm
+    parallel_residual: bool = True
+    shared_attention_norm: bool = False
     bias: bool = True
 
     n_head: int = 32
     head_size: int = None  # type: ignore[assignment]
-    n_query_groups: int = None  # type: ignore[assignment]  # key and value heads
-    attn_bias: bool = False  # a bias on `qkv` even without `bias`
-    proj_bias: bool = None  # type: ignore[assignment]  # on attention's output; by default as `bias`
-    norm_qk: bool = False  # an RMS norm of each query and key
+    n_query_groups: int = None  # type: ignore[assignment]
+    attn_bias: bool = False
+    proj_bias: bool = None  # type: ignore[assignment]
+    norm_qk: bool = False
     attention_gate: bool = False
-    attention_scores_scalar: float | None = None  # scores are divided by its root; by default the head size
-    scale_attention_by_layer: bool = False  # and by the block's number, counted from 1
+    attention_scores_scalar: float | None = None
+    scale_attention_by_layer: bool = False
 
-    block_kinds: list[str] = None  # type: ignore[assignment]  # by default all slide if there is a window
+    block_kinds: list[str] = None  # type: ignore[assignment]
     sliding_window_size: int | None = None
     recurrent_key_heads: int = 16
     recurrent_value_heads: int = 32
@@ -73,56 +157,71 @@ class Config:
 
     rotary_percentage: float = 0.25
     rope_base: float = 10000
-    rope_scaling: dict[str, Any] | None = None  # as in transformers: `rope_type` and that type's settings
-    rope_local_base_freq: float | None = None  # for sliding blocks, which are then not scaled
+    rope_scaling: dict[str, Any] | None = None
+    rope_local_base_freq: float | None = None
     learned_positions: bool = False
     alibi: bool = False
 
-    mlp_class_name: str = "GptNeoxMLP"  # or the gated "LLaMAMLP"
+    mlp_class_name: str = "GptNeoxMLP"
     intermediate_size: int = None  # type: ignore[assignment]
-    activation: str = None  # type: ignore[assignment]  # by default the MLP's usual one
-    mlp_bias: bool = None  # type: ignore[assignment]  # by default as `bias`
+    activation: str = None  # type: ignore[assignment]
+    mlp_bias: bool = None  # type: ignore[assignment]
 
     n_expert: int = 0
     n_expert_per_token: int = 0
     moe_intermediate_size: int = None  # type: ignore[assignment]
-    norm_topk_prob: bool = False  # the chosen experts' weights add up to one
+    norm_topk_prob: bool = False
     shared_expert_size: int | None = None
-    dense_blocks: list[int] = field(default_factory=list)  # these have a plain MLP
+    dense_blocks: list[int] = field(default_factory=list)
 
     lm_head_bias: bool = False
     tie_embeddings: bool = False
 
     def __post_init__(self) -> None:
+        self._check_sizes()
+        self._check_numbers()
+        self._limit_context()
+        self._fill_defaults()
+        self._check_maths()
+        self._check_blocks()
+
+    def _check_sizes(self) -> None:
         for name in _SIZES + _OPTIONAL_SIZES:
             value = getattr(self, name)
-            if not (type(value) is int and value > 0) and not (value is None and name in _OPTIONAL_SIZES):
+            if value is None and name in _OPTIONAL_SIZES:
+                continue
+            if type(value) is not int or value <= 0:
                 raise LitgenError(f"The config's {name} must be a positive integer, not {value!r}.")
         check_sizes(vars(self))
-        self._check_numbers()
+
+    def _limit_context(self) -> None:
         if self.learned_positions:  # the context is then the size of a weight
             check_limit("context length", self.block_size, MAX_CONTEXT)
         self.block_size = min(self.block_size, MAX_CONTEXT)
         if self.sliding_window_size:
             self.sliding_window_size = min(self.sliding_window_size, MAX_CONTEXT)
+
+    def _fill_defaults(self) -> None:
         if self.head_size is None and self.n_embd % self.n_head:
             raise LitgenError(f"n_embd ({self.n_embd}) does not divide into n_head ({self.n_head}) heads.")
-
-        padded = -(-self.vocab_size // self.padding_multiple) * self.padding_multiple
+        padded = math.ceil(self.vocab_size / self.padding_multiple) * self.padding_multiple
         self.padded_vocab_size = self.padded_vocab_size or padded
         self.vocab_size = min(self.vocab_size, self.padded_vocab_size)
+        self.embedding_size = self.embedding_size or self.n_embd
         self.head_size = self.head_size or self.n_embd // self.n_head
         self.n_query_groups = self.n_query_groups or self.n_head
         self.intermediate_size = self.intermediate_size or 4 * self.n_embd
-        self.activation = self.activation or ("silu" if self.mlp_class_name == "LLaMAMLP" else "gelu")
-        self.mlp_bias = self.bias if self.mlp_bias is None else self.mlp_bias
-        self.proj_bias = self.bias if self.proj_bias is None else self.proj_bias
-        self.embedding_size = self.embedding_size or self.n_embd
         self.moe_intermediate_size = self.moe_intermediate_size or self.intermediate_size
-        usual = "sliding" if self.sliding_window_size else "full"
-        self.block_kinds = list(self.block_kinds or [usual] * self.n_layer)[: self.n_layer]
-        self._check_maths()
-        self._check_blocks()
+        if not self.activation:
+            self.activation = "silu" if self.mlp_class_name == "LLaMAMLP" else "gelu"
+        if self.mlp_bias is None:
+            self.mlp_bias = self.bias
+        if self.proj_bias is None:
+            self.proj_bias = self.bias
+        if not self.block_kinds:
+            kind = "sliding" if self.sliding_window_size else "full"
+            self.block_kinds = [kind] * self.n_layer
+        self.block_kinds = list(self.block_kinds)[: self.n_layer]
 
     def _check_numbers(self) -> None:
         for name in ("norm_eps", "rotary_percentage", "rope_base", *_OPTIONAL_NUMBERS):
@@ -148,7 +247,8 @@ class Config:
             "activation": tuple(ACTIVATIONS),
         }
         for name, supported in choices.items():
-            if (value := getattr(self, name)) not in supported:
+            value = getattr(self, name)
+            if value not in supported:
                 raise LitgenError(f"{name} {value!r} is not supported; it can be {', '.join(supported)}.")
         if self.n_head % self.n_query_groups:
             raise LitgenError(f"n_head ({self.n_head}) is not a multiple of n_query_groups ({self.n_query_groups}).")
@@ -207,31 +307,46 @@ class Config:
 
     @property
     def recurrence(self) -> GatedDeltaSpec:
-        heads = self.recurrent_key_heads, self.recurrent_value_heads
-        return GatedDeltaSpec(*heads, self.recurrent_key_size, self.recurrent_value_size, self.conv_size)
+        """The shape of the recurrent blocks."""
+        return GatedDeltaSpec(
+            key_heads=self.recurrent_key_heads,
+            value_heads=self.recurrent_value_heads,
+            key_size=self.recurrent_key_size,
+            value_size=self.recurrent_value_size,
+            taps=self.conv_size,
+        )
 
     @property
     def qkv_rows(self) -> list[int]:
+        """The rows of `qkv` that make queries, keys and values."""
         return [heads * self.head_size for heads in (self.n_head, self.n_query_groups, self.n_query_groups)]
 
     @property
     def page_groups(self) -> int:
-        """Columns of the page tables. Sliding blocks have the second."""
-        return 1 + ("sliding" in self.block_kinds)
+        """The number of columns in the page tables. Sliding blocks have the second."""
+        return 2 if "sliding" in self.block_kinds else 1
 
     @property
     def longrope_threshold(self) -> int:
-        """With LongRoPE, a sequence that is longer than this turns all its tokens by other angles. Else 0."""
+        """The length past which LongRoPE rotates a whole sequence by its long factors, or 0 without LongRoPE."""
         scaling = self.rope_scaling or {}
-        return scaling[ORIGINAL_MAX_POSITIONS] if scaling.get("rope_type") == "longrope" else 0
+        if scaling.get("rope_type") != "longrope":
+            return 0
+        return scaling[ORIGINAL_MAX_POSITIONS]
 
     @property
     def rotary_size(self) -> int:
+        """How many of a head's values are rotated."""
         return int(self.rotary_percentage * self.head_size)
 
     @classmethod
-    def from_name(cls, name: str, **overrides: Any) -> "Config":
-        """A preset, with no download."""
+    def from_name(cls, name: str, **overrides: object) -> "Config":
+        """Return a preset, with no download.
+
+        Args:
+            name: "pythia-14m", "gpt2", "SmolLM2-135M", "Llama-3.2-1B" or "Llama-3.1-8B".
+            **overrides: Fields to change.
+        """
         if name not in PRESETS:
             raise LitgenError(
                 f"There is no preset {name!r}; there are {', '.join(PRESETS)}. Config.from_checkpoint reads any other."
@@ -240,9 +355,15 @@ class Config:
 
     @classmethod
     def from_checkpoint(
-        cls, checkpoint: str | os.PathLike[str] | Source, *, revision: str | None = None, **overrides: Any
+        cls, checkpoint: str | os.PathLike[str] | Source, *, revision: str | None = None, **overrides: object
     ) -> "Config":
-        """The config of a Hub id or a local checkpoint. No weights are fetched."""
+        """Read a checkpoint's config. No weights are fetched.
+
+        Args:
+            checkpoint: A Hub id or a local path.
+            revision: A branch, tag or commit on the Hub.
+            **overrides: Fields to change.
+        """
         source = as_source(checkpoint, LoadOptions(revision=revision))
         family, settings = family_of(source)
         check_sizes(settings)
@@ -255,7 +376,7 @@ class Config:
             raise LitgenError(f"The config of {source.name} has a value of the wrong type or range: {error}") from error
 
     @classmethod
-    def _with_overrides(cls, values: dict[str, Any], overrides: dict[str, Any]) -> "Config":
+    def _with_overrides(cls, values: dict[str, Any], overrides: dict[str, object]) -> "Config":
         if unknown := overrides.keys() - {entry.name for entry in fields(cls)}:
             raise LitgenError(f"Config has no field {', '.join(sorted(unknown))}.")
         return cls(**{**values, **overrides})

@@ -1,10 +1,14 @@
-"""How tensor parallelism shares a layer out. Each layer's `cut` method says which of these apply to its weights."""
+"""How tensor parallelism splits a layer. Each layer's `cut` method says which of these splits its weights take."""
 
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
 import numpy as np
+from torch.distributed import ProcessGroup
 
 from litgen.errors import LitgenError
+
+_QUANT_GROUP_SIZES = (128, 64, 32, 16)
 
 
 class ShardSpec(NamedTuple):
@@ -15,7 +19,9 @@ class ShardSpec(NamedTuple):
     absent: bool = False  # a bias that another rank adds
 
     def shape(self, whole: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(size if index is None else len(index) for size, index in zip(whole, self[:2], strict=False))
+        """Return the shape of this part of a vector or matrix."""
+        dimensions = zip(whole, (self.rows, self.columns), strict=False)
+        return tuple(size if indices is None else len(indices) for size, indices in dimensions)
 
 
 REPLICATED = ShardSpec()
@@ -23,44 +29,54 @@ ShardSpecs = dict[str, ShardSpec]  # by the weight's name within the layer
 
 
 def expand_indices(units: range, size: int, start: int = 0) -> np.ndarray:
-    """The indices of these units, each `size` wide."""
+    """Return the indices that these units cover, if each is `size` wide and unit 0 begins at `start`."""
     return np.arange(start + units.start * size, start + units.stop * size)
 
 
-def with_prefix(prefix: str, cuts: ShardSpecs) -> ShardSpecs:
-    return {f"{prefix}.{name}": cut for name, cut in cuts.items()}
+def with_prefix(prefix: str, specs: ShardSpecs) -> ShardSpecs:
+    """Name a child's specs as its parent sees them."""
+    return {f"{prefix}.{name}": spec for name, spec in specs.items()}
 
 
 class TPGroup(NamedTuple):
+    """One rank's place in a tensor-parallel group."""
+
     rank: int = 0
-    ranks: int = 1
-    group: Any = None  # the process group that adds up the ranks' results
+    ranks: int = 1  # the group's size
+    group: ProcessGroup | None = None  # adds up the ranks' results
 
-    def _share(self, count: int, what: str) -> range:
-        if count < self.ranks:
-            raise LitgenError(f"tensor_parallel is {self.ranks}, but the model has only {count} {what} to share out.")
-        return range(-(-count * self.rank // self.ranks), -(-count * (self.rank + 1) // self.ranks))
-
-    def heads(self, queries: int, keys: int) -> tuple[range, range]:
-        """Whole key heads with their queries. With fewer of them than ranks, several ranks hold each."""
-        ratio = queries // keys
-        if keys >= self.ranks:
-            own = self._share(keys, "heads")
-            return range(own.start * ratio, own.stop * ratio), own
-        self._share(queries, "heads")
-        key = self.rank * keys // self.ranks
-        sharers = TPGroup(key, keys)._share(self.ranks, "ranks")
-        own = TPGroup(self.rank - sharers.start, len(sharers))._share(ratio, "heads")
-        return range(key * ratio + own.start, key * ratio + own.stop), range(key, key + 1)
+    def heads(self, num_query_heads: int, num_kv_heads: int) -> tuple[range, range]:
+        """Return this rank's query heads and their KV heads. With fewer KV heads than ranks, several hold each."""
+        queries_per_kv = num_query_heads // num_kv_heads
+        if num_kv_heads >= self.ranks:
+            kv_heads = self._partition(num_kv_heads, "heads")
+            return range(kv_heads.start * queries_per_kv, kv_heads.stop * queries_per_kv), kv_heads
+        self._check_enough(num_query_heads, "heads")
+        kv_head = self.rank * num_kv_heads // self.ranks
+        replicas = TPGroup(kv_head, num_kv_heads)._partition(self.ranks, "ranks")  # the ranks that hold this KV head
+        queries = TPGroup(self.rank - replicas.start, len(replicas))._partition(queries_per_kv, "heads")
+        first_query = kv_head * queries_per_kv
+        return range(first_query + queries.start, first_query + queries.stop), range(kv_head, kv_head + 1)
 
     def features(self, size: int) -> np.ndarray:
-        """Part of an MLP's hidden layer, cut where quantised groups are likeliest to end."""
-        unit = next((unit for unit in (128, 64, 32, 16) if not size % unit and size >= unit * self.ranks), 1)
-        return expand_indices(self._share(size // unit, "hidden features"), unit)
+        """Return this rank's part of an MLP's hidden layer, split where quantised groups are likeliest to end."""
+        unit = next((unit for unit in _QUANT_GROUP_SIZES if not size % unit and size >= unit * self.ranks), 1)
+        return expand_indices(self._partition(size // unit, "hidden features"), unit)
 
     def colwise(self, name: str, rows: np.ndarray) -> ShardSpecs:
-        return {f"{name}.weight": ShardSpec(rows), f"{name}.bias": ShardSpec(rows)}
+        """Split a linear layer by its outputs, which are its weight's rows."""
+        return {f"{name}.weight": ShardSpec(rows=rows), f"{name}.bias": ShardSpec(rows=rows)}
 
     def rowwise(self, name: str, columns: np.ndarray) -> ShardSpecs:
-        """Each rank then has a part of the sum, so only one adds the bias."""
+        """Split a linear layer by its inputs. Each rank then has a part of the sum, so only one adds the bias."""
         return {f"{name}.weight": ShardSpec(columns=columns), f"{name}.bias": ShardSpec(absent=self.rank > 0)}
+
+    def _partition(self, count: int, what: str) -> range:
+        self._check_enough(count, what)
+        start = math.ceil(count * self.rank / self.ranks)
+        stop = math.ceil(count * (self.rank + 1) / self.ranks)
+        return range(start, stop)
+
+    def _check_enough(self, count: int, what: str) -> None:
+        if count < self.ranks:
+            raise LitgenError(f"tensor_parallel is {self.ranks}, but the model has only {count} {what} to share out.")

@@ -50,6 +50,7 @@ MULTIMODAL = {
 
 
 def _decoder_settings(source: Source) -> Settings:
+    """Return `config.json`, or for a multimodal model its text decoder's part."""
     if "config.json" not in source and ADAPTER_CONFIG in source:
         raise LitgenError(
             f"{source.name} is an adapter. Give its base model as the checkpoint, and it as merge_adapter."
@@ -65,7 +66,8 @@ def _decoder_settings(source: Source) -> Settings:
         raise LitgenError(f"text_config in the config of {source.name} must be an object.")
     check_sizes(settings)
     check_sizes(text_config)
-    if (kind := str(settings.get("model_type"))) not in MULTIMODAL:
+    kind = str(settings.get("model_type"))
+    if kind not in MULTIMODAL:
         return settings
     decoder = {"model_type": MULTIMODAL[kind], **text_config}
     if settings.get("tie_word_embeddings", kind == "mistral3"):  # a stored head that differs is kept all the same
@@ -74,11 +76,12 @@ def _decoder_settings(source: Source) -> Settings:
 
 
 def is_native(source: Source) -> bool:
+    """Tell whether `GPT` covers a checkpoint. If not, it runs through transformers."""
     return bool(source.manifest) or source.is_litgpt or str(_decoder_settings(source).get("model_type")) in FAMILIES
 
 
 def family_of(source: Source) -> tuple[Family, Settings]:
-    """A checkpoint's family and its decoder's settings."""
+    """Return a checkpoint's family and its decoder's settings."""
     if source.manifest is not None:
         return litgpt.FAMILY, source.manifest["config"] | {"name": source.name}
     if source.is_litgpt:

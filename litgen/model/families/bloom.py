@@ -5,11 +5,9 @@ from litgen.model.families.family import Family, Settings, SourceTensor, by_kv_h
 
 
 def read_config(settings: Settings) -> Settings:
-    refuse(
-        settings,
-        "apply_residual_connection_post_layernorm",
-        *["slow_but_exact"] * (settings.get("pretraining_tp", 1) > 1),
-    )
+    refuse(settings, "apply_residual_connection_post_layernorm")
+    if settings.get("pretraining_tp", 1) > 1:
+        refuse(settings, "slow_but_exact")
     return gpt2.ARCHITECTURE | dict(
         learned_positions=False,
         alibi=True,

@@ -1,28 +1,40 @@
 """Gemma 3."""
 
 from litgen.model.families import llama
-from litgen.model.families.family import Settings, block_kinds, refuse
+from litgen.model.families.family import Settings, block_kinds, full_attention_every, refuse, unsupported
 from litgen.model.families.rope import rotary
 
 DEFAULTS: Settings = dict(
-    max_position_embeddings=131072, vocab_size=262208, num_hidden_layers=26, hidden_size=2304, intermediate_size=9216,
-    num_attention_heads=8, num_key_value_heads=4, head_dim=256, hidden_activation="gelu_pytorch_tanh", rope_theta=1e6,
-    rope_local_base_freq=1e4, sliding_window=4096, sliding_window_pattern=6, query_pre_attn_scalar=256,
+    max_position_embeddings=131072,
+    vocab_size=262208,
+    num_hidden_layers=26,
+    hidden_size=2304,
+    intermediate_size=9216,
+    num_attention_heads=8,
+    num_key_value_heads=4,
+    head_dim=256,
+    hidden_activation="gelu_pytorch_tanh",
+    rope_theta=1e6,
+    rope_local_base_freq=1e4,
+    sliding_window=4096,
+    sliding_window_pattern=6,
+    query_pre_attn_scalar=256,
     tie_word_embeddings=True,
-)  # fmt: skip
+)
 
 
 def read_config(settings: Settings) -> Settings:
     settings = DEFAULTS | settings
     refuse(settings, "final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
-    by_kind = settings.get("rope_parameters") or {}
-    full = (by_kind.get("full_attention") or {}) | (settings.get("rope_scaling") or {})
-    local = rotary({"rope_parameters": by_kind.get("sliding_attention")}, settings["rope_local_base_freq"], 1.0)
-    refuse({"the sliding blocks' rotary scaling": local["rope_scaling"]}, "the sliding blocks' rotary scaling")
-    common = settings | dict(hidden_act=settings["hidden_activation"], rope_scaling=full, rope_parameters=None)
+    rope_by_kind = settings.get("rope_parameters") or {}
+    full = (rope_by_kind.get("full_attention") or {}) | (settings.get("rope_scaling") or {})
+    local = rotary({"rope_parameters": rope_by_kind.get("sliding_attention")}, settings["rope_local_base_freq"], 1.0)
+    if local["rope_scaling"]:
+        raise unsupported("the sliding blocks' rotary scaling", local["rope_scaling"])
+    as_llama = settings | dict(hidden_act=settings["hidden_activation"], rope_scaling=full, rope_parameters=None)
     period = settings["sliding_window_pattern"]
-    return llama.read_config(common) | dict(
-        block_kinds=block_kinds(settings, lambda block: "sliding" if (block + 1) % period else "full"),
+    return llama.read_config(as_llama) | dict(
+        block_kinds=block_kinds(settings, full_attention_every(period, "sliding")),
         sliding_window_size=settings["sliding_window"],
         rope_local_base_freq=local["rope_base"],
         attention_scores_scalar=settings["query_pre_attn_scalar"],
@@ -31,7 +43,7 @@ def read_config(settings: Settings) -> Settings:
         norm_offset=1.0,
         post_attention_norm=True,
         post_mlp_norm=True,
-    )  # fmt: skip
+    )
 
 
 FAMILY = llama.family(

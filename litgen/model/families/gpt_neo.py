@@ -5,13 +5,18 @@ from litgen.model.families.family import Family, Settings, activation, in_blocks
 from litgen.model.families.limits import MAX_LAYERS, check_limit
 
 
-def read_config(settings: Settings) -> Settings:
+def _attention_layers(settings: Settings) -> list[str]:
+    """Return "global" or "local" for each block, from a list of them or from patterns that repeat."""
+    if settings.get("attention_layers"):
+        return settings["attention_layers"]
     patterns = settings.get("attention_types") or [[["global", "local"], 12]]
-    if not settings.get("attention_layers"):
-        check_limit(
-            "number of attention_types", sum(len(pattern) * abs(times) for pattern, times in patterns), MAX_LAYERS
-        )
-    kinds = settings.get("attention_layers") or [kind for pattern, times in patterns for kind in pattern * times]
+    num_blocks = sum(len(pattern) * abs(times) for pattern, times in patterns)
+    check_limit("number of attention_types", num_blocks, MAX_LAYERS)
+    return [kind for pattern, times in patterns for kind in pattern * times]
+
+
+def read_config(settings: Settings) -> Settings:
+    kinds = _attention_layers(settings)
     return gpt2.ARCHITECTURE | dict(
         block_size=settings.get("max_position_embeddings", 2048),
         vocab_size=settings.get("vocab_size", 50257),
@@ -39,7 +44,7 @@ FAMILY = Family(
             "h.{}.",
             {
                 "norm_1": "ln_1",
-                "attn.qkv": stored(*(f"attn.attention.{part}_proj" for part in "qkv")),
+                "attn.qkv": stored("attn.attention.q_proj", "attn.attention.k_proj", "attn.attention.v_proj"),
                 "attn.proj": "attn.attention.out_proj",
                 "norm_2": "ln_2",
                 "mlp.fc": "mlp.c_fc",

@@ -1,16 +1,16 @@
 """Llama 1 to 3, and what the many families that share their layout build on."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from litgen.model.families.family import (
+    BlockMappings,
     Family,
     Settings,
-    SourceTensor,
-    WeightMapping,
     activation,
     in_blocks,
     refuse,
     stored,
+    unsupported,
 )
 from litgen.model.families.rope import rotary
 
@@ -23,10 +23,17 @@ ARCHITECTURE: Settings = dict(
     padding_multiple=1,
 )
 DEFAULTS: Settings = dict(
-    max_position_embeddings=2048, vocab_size=32000, num_hidden_layers=32, hidden_size=4096, num_attention_heads=32,
-    intermediate_size=11008, hidden_act="silu", rms_norm_eps=1e-6, rope_theta=10000,
-)  # fmt: skip
-BLOCK: dict[str, str | SourceTensor | WeightMapping] = {
+    max_position_embeddings=2048,
+    vocab_size=32000,
+    num_hidden_layers=32,
+    hidden_size=4096,
+    num_attention_heads=32,
+    intermediate_size=11008,
+    hidden_act="silu",
+    rms_norm_eps=1e-6,
+    rope_theta=10000,
+)
+_BLOCK: BlockMappings = {
     "norm_1": "input_layernorm",
     "attn.qkv": stored("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     "attn.norm_q": "self_attn.q_norm",
@@ -40,11 +47,13 @@ BLOCK: dict[str, str | SourceTensor | WeightMapping] = {
 
 
 def read_config(settings: Settings, *, partly_rotary: bool = False) -> Settings:
+    """Translate a config like Llama's. Only a `partly_rotary` family may rotate a fraction of each head."""
     settings = DEFAULTS | settings
     refuse(settings, "rope_interleaved")
     positions = rotary(settings, settings["rope_theta"], settings.get("partial_rotary_factor") or 1.0)
-    refuse({"partial_rotary_factor": not partly_rotary and positions["rotary_percentage"] % 1}, "partial_rotary_factor")
-    return ARCHITECTURE | positions | dict(
+    if not partly_rotary and positions["rotary_percentage"] % 1:
+        raise unsupported("partial_rotary_factor", positions["rotary_percentage"])
+    values = dict(
         vocab_size=settings["vocab_size"],
         n_layer=settings["num_hidden_layers"],
         n_embd=settings["hidden_size"],
@@ -57,18 +66,29 @@ def read_config(settings: Settings, *, partly_rotary: bool = False) -> Settings:
         bias=settings.get("attention_bias", False),
         mlp_bias=settings.get("mlp_bias", False),
         tie_embeddings=settings.get("tie_word_embeddings", False),
-    )  # fmt: skip
+    )
+    return ARCHITECTURE | positions | values
 
 
 def family(
-    read: Callable[[Settings], Settings],
-    block: Mapping[str, str | SourceTensor | WeightMapping] | None = None,
-    aliases: Mapping[str, str | SourceTensor | WeightMapping] | None = None,
+    read: Callable[[Settings], Settings], block: BlockMappings | None = None, aliases: BlockMappings | None = None
 ) -> Family:
-    """A family whose tensors have Llama's names, but for those in `block`."""
-    ends = {"transformer.wte": stored("embed_tokens"), "transformer.ln_f": stored("norm")}
-    modules, others = (in_blocks("layers.{}.", table) for table in ({**BLOCK, **(block or {})}, aliases or {}))
-    return Family(read, ends | modules, others, prefixes=("model.", "language_model."), ignore_suffixes=(".inv_freq",))
+    """Build a family whose tensors have Llama's names.
+
+    Args:
+        read: Translates its config.
+        block: The modules of a block that Llama lacks, or stores otherwise.
+        aliases: Other ways in which some checkpoints store a block's modules.
+    """
+    modules = {"transformer.wte": stored("embed_tokens"), "transformer.ln_f": stored("norm")}
+    modules |= in_blocks("layers.{}.", {**_BLOCK, **(block or {})})
+    return Family(
+        read,
+        modules,
+        aliases=in_blocks("layers.{}.", aliases or {}),
+        prefixes=("model.", "language_model."),
+        ignore_suffixes=(".inv_freq",),
+    )
 
 
 FAMILY = family(read_config)

@@ -6,6 +6,7 @@ from litgen.model.families.family import Settings, block_kinds
 DEFAULTS: Settings = llama.DEFAULTS | dict(
     max_position_embeddings=131072, intermediate_size=14336, num_key_value_heads=8, sliding_window=4096
 )
+_MIXTRAL_DEFAULTS: Settings = dict(rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None)
 
 
 def read_config(settings: Settings) -> Settings:
@@ -16,9 +17,8 @@ def read_config(settings: Settings) -> Settings:
 
 
 def read_mixtral(settings: Settings) -> Settings:
-    return read_config(
-        dict(rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None) | settings | {"layer_types": None}
-    ) | dict(
+    dense = read_config(_MIXTRAL_DEFAULTS | settings | {"layer_types": None})
+    return dense | dict(
         n_expert=settings.get("num_local_experts", 8),
         n_expert_per_token=settings.get("num_experts_per_tok", 2),
         norm_topk_prob=True,
@@ -34,5 +34,5 @@ MIXTRAL = llama.family(
         "mlp.experts.fc_2": "block_sparse_moe.experts.{expert}.w3",
         "mlp.experts.proj": "block_sparse_moe.experts.{expert}.w2",
     },
-    {"mlp.gate": "mlp.gate", **qwen3_moe.FUSED_EXPERTS},
+    aliases={"mlp.gate": "mlp.gate", **qwen3_moe.FUSED_EXPERTS},
 )

@@ -1,14 +1,19 @@
 """OPT."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from litgen.model.families import gpt2
-from litgen.model.families.family import Family, Settings, SourceTensor, activation, in_blocks, refuse, stored
+from litgen.model.families.family import Family, Settings, SourceTensor, activation, in_blocks, stored, unsupported
+
+if TYPE_CHECKING:
+    from litgen.model.config import Config
 
 
 def read_config(settings: Settings) -> Settings:
-    unscaled = not settings.get("layer_norm_elementwise_affine", True)
-    refuse({"layer_norm_elementwise_affine": unscaled and "false"}, "layer_norm_elementwise_affine")
+    if not settings.get("layer_norm_elementwise_affine", True):
+        raise unsupported("layer_norm_elementwise_affine", "false")
     norm_first = settings.get("do_layer_norm_before", True)
     return gpt2.ARCHITECTURE | dict(
         block_size=settings.get("max_position_embeddings", 2048),
@@ -26,13 +31,16 @@ def read_config(settings: Settings) -> Settings:
     )
 
 
+def _position_rows(config: "Config") -> tuple[int, np.ndarray]:
+    """Skip the two rows that OPT stores before position 0."""
+    return config.block_size + 2, np.arange(config.block_size) + 2
+
+
 FAMILY = Family(
     read_config,
     {
         "transformer.wte": stored("embed_tokens"),
-        "transformer.wpe": stored(
-            SourceTensor("embed_positions", lambda c: (c.block_size + 2, np.arange(c.block_size) + 2))
-        ),
+        "transformer.wpe": stored(SourceTensor("embed_positions", _position_rows)),
         "transformer.project_in": stored("project_in"),
         "transformer.project_out": stored("project_out"),
         "transformer.ln_f": stored("final_layer_norm"),

@@ -1,11 +1,16 @@
 """Phi-3 and Phi-4."""
 
 from litgen.model.families import llama
-from litgen.model.families.family import ORIGINAL_MAX_POSITIONS, Settings, SourceTensor, half
+from litgen.model.families.family import Settings, SourceTensor, split_fused
 
-DEFAULTS: Settings = llama.DEFAULTS | {ORIGINAL_MAX_POSITIONS: 4096} | dict(
-    max_position_embeddings=4096, vocab_size=32064, hidden_size=3072, intermediate_size=8192, rms_norm_eps=1e-5
-)  # fmt: skip
+DEFAULTS: Settings = llama.DEFAULTS | dict(
+    max_position_embeddings=4096,
+    original_max_position_embeddings=4096,
+    vocab_size=32064,
+    hidden_size=3072,
+    intermediate_size=8192,
+    rms_norm_eps=1e-5,
+)
 
 
 def read_config(settings: Settings) -> Settings:
@@ -23,7 +28,7 @@ FAMILY = llama.family(
     read_config,
     {
         "attn.qkv": "self_attn.qkv_proj",
-        "mlp.fc_1": SourceTensor("mlp.gate_up_proj", half(0, lambda config: (1, config.intermediate_size))),
-        "mlp.fc_2": SourceTensor("mlp.gate_up_proj", half(1, lambda config: (1, config.intermediate_size))),
+        "mlp.fc_1": SourceTensor("mlp.gate_up_proj", split_fused(0, lambda config: (1, config.intermediate_size))),
+        "mlp.fc_2": SourceTensor("mlp.gate_up_proj", split_fused(1, lambda config: (1, config.intermediate_size))),
     },
 )

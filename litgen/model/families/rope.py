@@ -72,15 +72,12 @@ def rotary(settings: Settings, base: float, fraction: float) -> Settings:
     kind = scaling.setdefault("rope_type", scaling.pop("type", implied_kind))
     max_positions = settings.get("max_position_embeddings", 2048)
     if kind in ("llama3", "yarn", "longrope"):
-        scaling[ORIGINAL_MAX_POSITIONS] = settings.get(ORIGINAL_MAX_POSITIONS) or scaling.get(
-            ORIGINAL_MAX_POSITIONS, max_positions
-        )
+        original_length = scaling.get(ORIGINAL_MAX_POSITIONS, max_positions)
+        scaling[ORIGINAL_MAX_POSITIONS] = settings.get(ORIGINAL_MAX_POSITIONS) or original_length
     if kind in ("yarn", "longrope"):
         scaling.setdefault("factor", max_positions / scaling[ORIGINAL_MAX_POSITIONS])
-    if kind == "dynamic":
-        scaling[ORIGINAL_MAX_POSITIONS] = (
-            max_positions  # transformers starts to scale here, whatever else the config says
-        )
+    if kind == "dynamic":  # transformers starts to scale here, whatever else the config says
+        scaling[ORIGINAL_MAX_POSITIONS] = max_positions
     scaling = without_unused_keys(scaling)
     return {
         "block_size": context_length(max_positions, scaling),
