@@ -19,6 +19,8 @@ from tests.support import gpu_checks
 
 SIZES = {"1B": "Llama-3.2-1B", "8B": "Llama-3.1-8B"}
 H100_DECODE = {"1B": 700, "8B": 165}
+H100_DECODE_64_STREAMS = {"8B": "6000"}
+H100_PREFILL_PERCENT = {"8B": "55"}
 NEW_TOKENS = 128
 
 
@@ -60,7 +62,7 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def prefill_share(llm: LLM, tokens: int) -> float:
-    """The prompt's arithmetic per second, as a percentage of what a large square product reaches."""
+    """Return the prompt's arithmetic per second, as a percentage of what a large square product reaches."""
     model = llm.model
     config = llm.model.config
     weights = sum(weight.numel() for block in model.blocks for weight in block.parameters())
@@ -76,10 +78,15 @@ def transformers_decode(config: Config, dtype: torch.dtype, device: torch.device
     import transformers
 
     shape = transformers.LlamaConfig(
-        vocab_size=config.vocab_size, hidden_size=config.n_embd, intermediate_size=config.intermediate_size,
-        num_hidden_layers=config.n_layer, num_attention_heads=config.n_head, num_key_value_heads=config.n_query_groups,
-        tie_word_embeddings=config.tie_embeddings, eos_token_id=None,
-    )  # fmt: skip
+        vocab_size=config.vocab_size,
+        hidden_size=config.n_embd,
+        intermediate_size=config.intermediate_size,
+        num_hidden_layers=config.n_layer,
+        num_attention_heads=config.n_head,
+        num_key_value_heads=config.n_query_groups,
+        tie_word_embeddings=config.tie_embeddings,
+        eos_token_id=None,
+    )
     with device:
         model = transformers.AutoModelForCausalLM.from_config(shape, dtype=dtype)
     generate = partial(model.generate, torch.ones(1, bench.DECODE_PROMPT_TOKENS, dtype=torch.int64, device=device))
@@ -93,7 +100,9 @@ def transformers_decode(config: Config, dtype: torch.dtype, device: torch.device
 
 def check(table: Table, device: str, dtypes: list[torch.dtype]) -> None:
     for name, kernels in vars(gpu_checks).items():
-        for dtype in dtypes if name.startswith("check_") else ():
+        if not name.startswith("check_"):
+            continue
+        for dtype in dtypes:
             table.add(f"{name.removeprefix('check_')} kernels, {dtype}", "", partial(kernels, device, dtype))
 
     def generates(devices: list[str]) -> None:
@@ -101,7 +110,10 @@ def check(table: Table, device: str, dtypes: list[torch.dtype]) -> None:
             gpu_checks.same_answers(*(gpu_checks.generate(where, 60, changes) for where in (devices, ["cpu"])))
 
     cards = [f"cuda:{index}" for index in range(min(torch.cuda.device_count(), 3))]
-    for devices in ([device], [device] * 3, [device, "cpu"], ["cpu", device], *[cards] * (len(cards) > 1)):
+    placements = [[device], [device] * 3, [device, "cpu"], ["cpu", device]]
+    if len(cards) > 1:
+        placements.append(cards)
+    for devices in placements:
         table.add(f"The CPU's tokens on {', '.join(devices)}", "", partial(generates, devices))
 
 
@@ -110,9 +122,13 @@ def time_size(table: Table, size: str, preset: str, device: str, prompt_tokens: 
     with opened(devices=[device]) as llm:
         rate = table.add(f"{size} decode", f"{H100_DECODE[size]}", lambda: decode(llm), "tokens/s")
         table.add(f"{size} weights read", "", lambda: rate * llm.plan.token_bytes / 1e9, "GB/s")
-        table.add(f"{size} decode, 64 streams", "6000" * (size == "8B"), lambda: decode(llm, 64), "tokens/s")
+        table.add(
+            f"{size} decode, 64 streams", H100_DECODE_64_STREAMS.get(size, ""), lambda: decode(llm, 64), "tokens/s"
+        )
         title = f"{size} prefill of {prompt_tokens}"
-        table.add(title, "55" * (size == "8B"), lambda: prefill_share(llm, prompt_tokens), "% of the matmul rate")
+        table.add(
+            title, H100_PREFILL_PERCENT.get(size, ""), lambda: prefill_share(llm, prompt_tokens), "% of the matmul rate"
+        )
         theirs = partial(transformers_decode, llm.model.config, llm.model.lm_head.weight.dtype, llm.model.root)
     with opened(devices=[device] * 4) as llm:
         table.add(f"{size} decode, 4 stages against 1", "0.97", lambda: decode(llm) / rate, "times")
@@ -128,8 +144,11 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
     warnings.filterwarnings("error", ".*(slower PyTorch|without CUDA graphs)")  # a fallback would hide a broken kernel
+    dtypes = [torch.float32, torch.float16]
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        dtypes.append(torch.bfloat16)
     with torch.no_grad():
-        check(table, "cuda:0", [torch.float32, torch.float16] + [torch.bfloat16] * torch.cuda.is_bf16_supported(False))
+        check(table, "cuda:0", dtypes)
         for size in arguments.sizes:
             table.add(f"{size} loads and runs", "", partial(time_size, table, size, SIZES[size], "cuda:0", 4096))
     print(f"| {torch.cuda.get_device_name(0)} | Result | Target on an H100 |\n|---|---|---|", *table.rows, sep="\n")

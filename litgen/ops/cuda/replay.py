@@ -12,7 +12,7 @@ from litgen.ops import guard
 from litgen.ops.batch import AttentionMetadata, Forward, ForwardBatch, MaxBatchShape, pack, shapes_of, unpack
 from litgen.ops.cuda import self_check
 from litgen.ops.cuda.paged import is_decoding
-from litgen.ops.memory import is_out_of_memory
+from litgen.ops.memory import is_out_of_memory, zeros
 from litgen.ops.streams import DEVICE_MODULES
 
 _MAX_GRAPH_ROWS = 256  # past this, the launches cost little beside the work
@@ -53,8 +53,8 @@ class CUDAGraphRunner:
         self._device_module = DEVICE_MODULES[example.device.type]
         max_rows = _bucket(min(max_shape.num_tokens, _MAX_GRAPH_ROWS))
         self._max_metadata = max_shape._replace(num_tokens=max_rows).blank()
-        self._static_x = example.new_zeros(max_rows, *example.shape[1:])
-        self._static_metadata = example.new_zeros(len(pack(self._max_metadata)), dtype=torch.int32)
+        self._static_x = zeros((max_rows, *example.shape[1:]), example.dtype, self._device)
+        self._static_metadata = zeros(pack(self._max_metadata).shape, torch.int32, self._device)
         self._is_checked = False
         self._warm_buckets: set[int] = set()
         self._captured: dict[int, _CapturedStep] = {}

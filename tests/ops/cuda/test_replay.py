@@ -44,3 +44,15 @@ def test_add_norm_is_one_launch_with_the_bits_of_add_then_norm(fake_cuda, monkey
         assert spy.call_count == 1
         assert torch.equal(total.cpu(), expected_total.cpu())
         assert torch.equal(out.cpu(), expected.cpu())
+
+
+def test_a_runner_made_in_inference_mode_works_outside_it(fake_cuda):
+    metadata = build_metadata([0], [0], [[0]])
+    with fake_cuda() as mode, torch.no_grad():
+        weight = torch.ones(8, 8).to("sim:0")
+        x = torch.ones(1, 8).to("sim:0")
+        with torch.inference_mode():
+            runner = ops.make_runner(lambda x, batch: ops.linear(x, weight), [weight], x, MaxBatchShape(1, 1))
+        for _ in range(2):
+            assert runner(x, metadata).cpu().eq(8).all()
+    assert mode.runtime.replays
