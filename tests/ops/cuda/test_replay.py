@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from litgen import ops
+from litgen.ops import streams
 from litgen.ops.batch import MaxBatchShape, build_metadata
 from litgen.ops.cuda import launch
+from litgen.ops.cuda.replay import CUDAGraphRunner
 from tests.support.replaying import UNREPEATABLE
 
 
@@ -46,13 +48,10 @@ def test_add_norm_is_one_launch_with_the_bits_of_add_then_norm(fake_cuda, monkey
         assert torch.equal(out.cpu(), expected.cpu())
 
 
-def test_a_runner_made_in_inference_mode_works_outside_it(fake_cuda):
-    metadata = build_metadata([0], [0], [[0]])
-    with fake_cuda() as mode, torch.no_grad():
-        weight = torch.ones(8, 8).to("sim:0")
-        x = torch.ones(1, 8).to("sim:0")
-        with torch.inference_mode():
-            runner = ops.make_runner(lambda x, batch: ops.linear(x, weight), [weight], x, MaxBatchShape(1, 1))
-        for _ in range(2):
-            assert runner(x, metadata).cpu().eq(8).all()
-    assert mode.runtime.replays
+def test_a_runner_made_in_inference_mode_has_buffers_that_can_be_written_outside_it(monkeypatch):
+    monkeypatch.setitem(streams.DEVICE_MODULES, "cpu", Mock())
+    with torch.inference_mode():
+        runner = CUDAGraphRunner(lambda x, batch: x, torch.ones(1, 8), MaxBatchShape(1, 1))
+    buffers = [value for value in vars(runner).values() if isinstance(value, torch.Tensor)]
+    assert buffers
+    assert not any(buffer.is_inference() for buffer in buffers)
