@@ -131,7 +131,7 @@ def _read_values(weights: Iterable[Tensor]) -> list[bytes]:
     That is an evenly spaced sample. A weight that has a gradient is also summed whole, since a step may change only a
     few rows of an embedding. Values are gathered by device and dtype, so a GPU is waited for once for each dtype.
     """
-    samples = defaultdict(list)
+    samples: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
     for weight in weights:
         size = weight.numel()
         if type(weight) is not nn.Parameter or weight.is_meta or not size:

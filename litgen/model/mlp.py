@@ -1,6 +1,6 @@
 """The feed-forward half of a block: a plain MLP, a gated one, or a mixture of experts."""
 
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from litgen.model.config import Config
 from litgen.model.modules import Linear, ParameterHolder
 from litgen.model.tensor_parallel import ShardSpec, ShardSpecs, TPGroup, with_prefix
 from litgen.model.weights import Role
+from litgen.ops.packed import Weight
 
 
 class MLP(nn.Module):
@@ -83,7 +84,7 @@ class MoE(nn.Module):
             self.shared_gate = Linear(config.n_embd, 1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        matrices = [matrix.weight for matrix in self.experts.values()]
+        matrices = [cast(Weight, matrix.weight) for matrix in self.experts.values()]
         routed = ops.fused_moe(x, self.gate(x), matrices, self.router_config)
         if self.shared is None:
             return routed
