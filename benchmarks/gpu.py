@@ -15,6 +15,7 @@ import torch
 
 from litgen import LLM, Config
 from litgen.generate import bench
+from litgen.options import LLMOptions
 from tests.support import gpu_checks
 
 SIZES = {"1B": "Llama-3.2-1B", "8B": "Llama-3.1-8B"}
@@ -118,7 +119,10 @@ def check(table: Table, device: str, dtypes: list[torch.dtype]) -> None:
 
 
 def time_size(table: Table, size: str, preset: str, device: str, prompt_tokens: int) -> None:
-    opened = partial(bench.random_llm, preset, max_seq_length=2 * prompt_tokens, **bench.PLAIN)
+    def opened(devices: list[str]) -> LLM:
+        options = {"devices": devices, "max_seq_length": 2 * prompt_tokens, **bench.PLAIN}
+        return bench.random_llm(preset, LLMOptions.from_dict(options))
+
     with opened(devices=[device]) as llm:
         rate = table.add(f"{size} decode", f"{H100_DECODE[size]}", lambda: decode(llm), "tokens/s")
         table.add(f"{size} weights read", "", lambda: rate * llm.plan.token_bytes / 1e9, "GB/s")

@@ -4,11 +4,11 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from litgen.errors import LitgenError
-from litgen.validation import check_names, check_number, check_schema, check_switches, parse_size
+from litgen.validation import check_number, check_schema, check_switches, parse_size
 
 PRECISIONS = {"32-true": "float32", "bf16-true": "bfloat16", "16-true": "float16"}
 QUANTISATIONS = ("int8", "int4")
@@ -18,12 +18,7 @@ Options = TypeVar("Options")
 
 
 def names_of(*groups: Any) -> list[str]:
-    return [field.name for group in groups for field in fields(group)]
-
-
-def build(kind: type[Options], values: Mapping[str, Any]) -> Options:
-    check_names(list(values), names_of(kind))
-    return kind(**values)
+    return [each.name for group in groups for each in fields(group)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,15 +207,16 @@ class EngineOptions:
     """How requests are run.
 
     Args:
-        prefix_cache: Reuse the work done on earlier prompts that begin the same way.
+        prefix_cache: Reuse the work done on earlier prompts that begin the same way. On by default.
         speculate: Guess tokens from repeats in the text and check several in one step. The output is the same.
+            On by default.
     """
 
-    prefix_cache: bool = True
-    speculate: bool = True
+    prefix_cache: bool | None = None  # `None` is on, where the model supports it
+    speculate: bool | None = None
 
     def __post_init__(self) -> None:
-        check_switches(self, "prefix_cache", "speculate")
+        check_switches(self, *(name for name, value in vars(self).items() if value is not None))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -261,10 +257,41 @@ class SaveOptions:
 LLM_OPTIONS = (LoadOptions, ParallelOptions, AdapterOptions, TextOptions, ContextOptions, EngineOptions)
 
 
+@dataclass(frozen=True, kw_only=True)
+class LLMOptions:
+    """All the options of an `LLM`, by group."""
+
+    load: LoadOptions = field(default_factory=LoadOptions)
+    parallel: ParallelOptions = field(default_factory=ParallelOptions)
+    adapters: AdapterOptions = field(default_factory=AdapterOptions)
+    text: TextOptions = field(default_factory=TextOptions)
+    context: ContextOptions = field(default_factory=ContextOptions)
+    engine: EngineOptions = field(default_factory=EngineOptions)
+
+    @staticmethod
+    def names() -> list[str]:
+        return names_of(*LLM_OPTIONS)
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "LLMOptions":
+        """Group options that are given by name. Other names are passed over."""
+        return cls(
+            load=pick(LoadOptions, values),
+            parallel=pick(ParallelOptions, values),
+            adapters=pick(AdapterOptions, values),
+            text=pick(TextOptions, values),
+            context=pick(ContextOptions, values),
+            engine=pick(EngineOptions, values),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """List the options by name, with paths and devices as text, for another process's `from_dict`."""
+        values = {name: value for group in vars(self).values() for name, value in vars(group).items()}
+        return json.loads(
+            json.dumps(values, default=lambda value: dict(value) if isinstance(value, Mapping) else str(value))
+        )
+
+
 def pick(kind: type[Options], values: Mapping[str, Any]) -> Options:
     """Build one group of options from a mapping that holds several."""
     return kind(**{name: values[name] for name in names_of(kind) if name in values})
-
-
-def llm_options(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: values[name] for name in names_of(*LLM_OPTIONS) if name in values}

@@ -18,7 +18,7 @@ if not torch.cuda.is_available():
 import transformers
 
 from litgen import LitgenError
-from litgen.executor.distributed import worker, worker_group
+from litgen.executor.distributed import launcher, worker, worker_group
 from litgen.executor.distributed.rendezvous import Rendezvous
 from tests.support import tiny
 from tests.support.simulated import Simulation
@@ -75,8 +75,10 @@ def ranks_as_threads(monkeypatch):
 
         poll = kill = communicate = lambda self: None
 
-    monkeypatch.setattr(worker_group, "subprocess", SimpleNamespace(Popen=InThread, PIPE=None, DEVNULL=None))
+    monkeypatch.setattr(launcher, "subprocess", SimpleNamespace(Popen=InThread, PIPE=None, DEVNULL=None))
     close = worker_group.WorkerGroup.close
     monkeypatch.setattr(
-        worker_group.WorkerGroup, "close", lambda self: (worker_group._dismiss(self.lines, os.getpid()), close(self))
+        worker_group.WorkerGroup,
+        "close",
+        lambda self: (worker_group._shut_down(self.channels, os.getpid()), close(self)),
     )

@@ -13,6 +13,7 @@ from litgen import LLM, SamplingParams, sequential
 from litgen.generate import bench
 from litgen.model.weights import base_weights
 from litgen.ops.memory import peak_memory
+from litgen.options import LLMOptions
 from litgen.planner.memory_estimate import process_bytes
 
 
@@ -21,19 +22,22 @@ class Litgen:
         torch.set_num_threads(threads)
         self.bare = psutil.Process().memory_info().rss
         pinned = options.pop("pinned", False)
-        opener = bench.random_llm if options.pop("random", False) else LLM
-        self.llm, self.sampling = opener(model, **{"devices": "cpu", **bench.PLAIN, **options}), sampling or {}
+        is_random = options.pop("random", False)
+        options = {"devices": "cpu", **bench.PLAIN, **options}
+        self.llm = bench.random_llm(model, LLMOptions.from_dict(options)) if is_random else LLM(model, **options)
+        self.sampling = sampling or {}
+        self.workers = getattr(self.llm._engine.executor, "workers", None)
 
         if pinned:
-            ranks = [os.getpid(), *(self.llm.parallel.workers.process_ids if self.llm.parallel else ())]
+            ranks = [os.getpid(), *(self.workers.launcher.process_ids if self.workers else ())]
             for rank, core in zip(ranks, sorted(os.sched_getaffinity(0)), strict=False):
                 for thread in psutil.Process(rank).threads():
                     os.sched_setaffinity(thread.id, {core})
 
     def second_rank_memory(self, tokens: int) -> list[int]:
         """Its peak above the bare imports, and its weights with the cache of so many tokens."""
-        workers, stage = self.llm.parallel.workers, self.llm.plan.stages[1]
-        peak = workers.answers(workers.ask_all("memory"))[1]["cpu"]
+        stage = self.llm.plan.stages[1]
+        peak = self.workers.gather(self.workers.rpc_all("peak_memory"))[1]["cpu"]
         return [peak - self.bare, stage.weight_bytes + stage.cache_bytes * tokens // self.llm.max_seq_length]
 
     def decode(self, prompts: list[list[int]], new_tokens: int) -> float:

@@ -37,7 +37,7 @@ def _is_save_without_manifest(files: set[str]) -> bool:
     return bool(weights) and names - weights <= set(USUAL_TEXT_FILES)
 
 
-class Bucket(Destination):
+class S3Destination(Destination):
     """A save to an s3:// prefix. `inputs` are the URLs that it must not touch."""
 
     def __init__(self, output: str, overwrite: bool, inputs: Iterable[object]) -> None:
@@ -51,15 +51,15 @@ class Bucket(Destination):
         for staging_dir in find_staging_dirs(temporary, STAGING_PREFIX):
             remove_if_abandoned(staging_dir)
         self._staging = StagingDir(temporary, STAGING_PREFIX, 0o700)
-        self.draft = self._staging.path
-        self._journal = f"{self.draft.name}.json"
+        self.staging_dir = self._staging.path
+        self._journal = f"{self.staging_dir.name}.json"
         self._journaled: set[str] = set()
         self._is_published = False
         try:
             with remote_errors(f"write to {self._name}"):
                 self._write_journal()  # before we look, so of two saves at least one sees the other
                 others = self._list() - {self._journal}
-                self._folder = self.draft.name.removeprefix("litgen-") if others else ""
+                self._folder = self.staging_dir.name.removeprefix("litgen-") if others else ""
                 for journal in filter(_JOURNAL.fullmatch, others):
                     self._clean_up_if_abandoned(journal)
                 self._check_output()
@@ -82,7 +82,7 @@ class Bucket(Destination):
         return ExistingSave.read(self._base).files & present
 
     def _write_journal(self) -> None:
-        journal = {"machine": _machine(self.draft.parent), "files": sorted(self._journaled)}
+        journal = {"machine": _machine(self.staging_dir.parent), "files": sorted(self._journaled)}
         self._system.pipe_file(self._url(self._journal), json.dumps(journal).encode())
 
     def _check_output(self) -> None:
@@ -100,8 +100,8 @@ class Bucket(Destination):
     def _clean_up_if_abandoned(self, journal: str) -> None:
         with suppress(FileNotFoundError, PermissionError):
             entries = json.loads(self._system.cat_file(self._url(journal)))
-            if entries["machine"] == _machine(self.draft.parent):
-                is_abandoned = not is_in_use(self.draft.with_name(journal.removesuffix(".json")))
+            if entries["machine"] == _machine(self.staging_dir.parent):
+                is_abandoned = not is_in_use(self.staging_dir.with_name(journal.removesuffix(".json")))
             else:
                 now = self._system.modified(self._url(self._journal))  # by the bucket's clock
                 is_abandoned = now - self._system.modified(self._url(journal)) > _ABANDONED_AFTER
@@ -130,7 +130,7 @@ class Bucket(Destination):
                     )
 
     def finished(self, path: Path) -> None:
-        file = posixpath.join(self._folder, path.relative_to(self.draft))
+        file = posixpath.join(self._folder, path.relative_to(self.staging_dir))
         self._journaled.add(file)
         with remote_errors(f"write to {self._name}"):
             self._write_journal()

@@ -23,7 +23,7 @@ USUAL_TEXT_FILES = (
 class Destination(ABC):
     """Takes a save's files one at a time, and then its manifest."""
 
-    draft: Path  # the folder to write the files in
+    staging_dir: Path  # the folder to write the files in
     may_be_published = False  # once it is true, nothing that the new checkpoint needs may be removed
 
     @abstractmethod

@@ -56,19 +56,19 @@ class _NewFolder(Destination):
         except BaseException:
             _remove_empty(self._new_parents)
             raise
-        self.draft = self._staging.path
+        self.staging_dir = self._staging.path
 
     def finished(self, path: Path) -> None:
-        path.chmod(self.draft.stat().st_mode & 0o666)  # safetensors makes its files private
+        path.chmod(self.staging_dir.stat().st_mode & 0o666)  # safetensors makes its files private
         sync(path)
 
     def publish(self, manifest: dict[str, object]) -> None:
-        (self.draft / MANIFEST).write_text(json.dumps(manifest))
-        self.finished(self.draft / MANIFEST)
-        sync(self.draft)
+        (self.staging_dir / MANIFEST).write_text(json.dumps(manifest))
+        self.finished(self.staging_dir / MANIFEST)
+        sync(self.staging_dir)
         self.may_be_published = True
         try:
-            self.draft.rename(self._folder)
+            self.staging_dir.rename(self._folder)
         except OSError:
             self.may_be_published = False
             raise
@@ -90,23 +90,23 @@ class _ExistingFolder(Destination):
         self._status = folder.stat()
         self._keeps_staging = False
         self._staging = StagingDir(folder, STAGING_PREFIX, stat.S_IMODE(self._status.st_mode) | stat.S_IRWXU)
-        self.draft = self._staging.path
+        self.staging_dir = self._staging.path
         try:
             # Ours is locked before we look, so of two saves at least one sees the other.
             if any(map(is_in_use, self._other_staging_dirs())):
                 raise LitgenError(f"Another save is writing to {name}. Wait for it, or choose another output.")
             self._remove_abandoned_staging_dirs()
             self._files_to_replace()
-            self._file_mode = self.draft.stat().st_mode & self._status.st_mode & 0o666
+            self._file_mode = self.staging_dir.stat().st_mode & self._status.st_mode & 0o666
             if (folder / MANIFEST).exists():
                 self._file_mode &= (folder / MANIFEST).stat().st_mode
-            self._copy_owner(self.draft)
+            self._copy_owner(self.staging_dir)
         except BaseException:
             self.close()
             raise
 
     def _other_staging_dirs(self) -> list[Path]:
-        return [path for path in find_staging_dirs(self._folder, STAGING_PREFIX) if path != self.draft]
+        return [path for path in find_staging_dirs(self._folder, STAGING_PREFIX) if path != self.staging_dir]
 
     def _existing(self) -> ExistingSave:
         if (self._folder / MANIFEST).exists():
@@ -159,10 +159,10 @@ class _ExistingFolder(Destination):
         self._copy_owner(path)
 
     def _replace_manifest(self, manifest: dict[str, object]) -> None:
-        path = self.draft / MANIFEST
+        path = self.staging_dir / MANIFEST
         path.write_text(json.dumps(manifest))
         self.finished(path)
-        sync(self.draft)
+        sync(self.staging_dir)
         sync(self._folder)
         was_published = self.may_be_published
         self.may_be_published = self._keeps_staging = True
@@ -175,9 +175,9 @@ class _ExistingFolder(Destination):
 
     def publish(self, manifest: dict[str, object]) -> None:
         old = self._files_to_replace()
-        paths = [path for path in self.draft.rglob("*") if path.is_file() and path.name != LOCK]
-        new = {str(path.relative_to(self.draft)) for path in paths}
-        self._replace_manifest(manifest | {"folder": self.draft.name, "leftovers": sorted(old | new)})
+        paths = [path for path in self.staging_dir.rglob("*") if path.is_file() and path.name != LOCK]
+        new = {str(path.relative_to(self.staging_dir)) for path in paths}
+        self._replace_manifest(manifest | {"folder": self.staging_dir.name, "leftovers": sorted(old | new)})
         # The save is complete. If the rest fails, as it does without hard links, the files stay in the subfolder.
         with suppress(OSError):
             self._remove(old)
@@ -194,9 +194,9 @@ class _ExistingFolder(Destination):
         for file in files:
             target = self._folder / file
             if not target.parent.exists():
-                target.parent.mkdir(stat.S_IMODE(self.draft.stat().st_mode), parents=True)
+                target.parent.mkdir(stat.S_IMODE(self.staging_dir.stat().st_mode), parents=True)
                 self._copy_owner(target.parent)
-            target.hardlink_to(self.draft / file)
+            target.hardlink_to(self.staging_dir / file)
 
     def close(self) -> None:
         self._staging.close(keep=self._keeps_staging)

@@ -141,7 +141,9 @@ def _open_quantised(entry: WeightEntry, ranks: list[dict[str, StoredTensor]]) ->
         order = part(pieces[0], "order").read().clone()
     channel_scales = None
     if config.smoothed:
-        channel_scales = torch.cat([part(piece, "gains").read() for piece in pieces])
+        # One for each column, so ranks that split the rows all hold the same.
+        holders = pieces if "columns" in pieces[0] else pieces[:1]
+        channel_scales = torch.cat([part(piece, "gains").read() for piece in holders])
     return StoredQuantized(
         name=first.name,
         shape=(num_rows, num_inputs),

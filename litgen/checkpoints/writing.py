@@ -26,8 +26,8 @@ class Entry(NamedTuple):
     name: str
     weight: Weight
     shape: tuple[int, ...]  # of the whole
-    cut: ShardSpec = REPLICATED
-    shares: str | None = None  # names its storage, if other weights are in it too
+    shard: ShardSpec = REPLICATED
+    storage_name: str | None = None  # names its storage, if other weights are in it too
 
 
 def _ranges(indices: np.ndarray) -> list[list[int]]:

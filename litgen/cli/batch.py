@@ -14,11 +14,10 @@ from typing import TYPE_CHECKING
 
 from litgen.cli.common import check_adapter_is_loaded, discard, log, open_llm, uses_template
 from litgen.errors import LitgenError
-from litgen.generate.batch.interim import LLMOptions
 from litgen.generate.batch.options import BatchOptions, Shard
 from litgen.generate.batch.output import OutputFile
 from litgen.generate.batch.rows import InputFile
-from litgen.options import SamplingParams
+from litgen.options import LLMOptions, SamplingParams
 
 if TYPE_CHECKING:
     from litgen.generate.batch.job import BatchJob, Summary

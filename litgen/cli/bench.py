@@ -9,10 +9,7 @@ from typing import TYPE_CHECKING
 
 from litgen.cli.arguments import option_names
 from litgen.cli.common import log
-from litgen.generate.batch import interim
-from litgen.generate.batch.interim import EngineOptions, LLMOptions
-from litgen.options import AdapterOptions, ContextOptions, TextOptions
-from litgen.source import as_source
+from litgen.options import AdapterOptions, ContextOptions, EngineOptions, LLMOptions, TextOptions
 from litgen.validation import check_number
 
 if TYPE_CHECKING:
@@ -49,6 +46,7 @@ class BenchOptions:
 
 def run(checkpoint: str, *, options: BenchOptions, llm_options: LLMOptions) -> None:
     from litgen.generate import bench
+    from litgen.generate.llm import LLM
 
     llm_options = replace(
         llm_options,
@@ -56,9 +54,9 @@ def run(checkpoint: str, *, options: BenchOptions, llm_options: LLMOptions) -> N
         engine=EngineOptions(**bench.PLAIN),
     )
     if options.random_weights:
-        llm = bench.random_llm(checkpoint, **interim.flat(llm_options))
+        llm = bench.random_llm(checkpoint, llm_options)
     else:
-        llm = interim.from_options(as_source(checkpoint, llm_options.load), llm_options)
+        llm = LLM.from_options(checkpoint, llm_options)
     with llm:
         log(f"Placement: {llm.plan}")
         speed = bench.measure(

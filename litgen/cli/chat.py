@@ -18,8 +18,7 @@ from litgen.cli.common import (
     open_text,
 )
 from litgen.errors import LitgenError
-from litgen.generate.batch.interim import LLMOptions
-from litgen.options import SamplingParams
+from litgen.options import LLMOptions, SamplingParams
 
 if TYPE_CHECKING:
     from litgen.generate.completion import Generation

@@ -8,9 +8,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, TextIO
 
 from litgen.errors import LitgenError
-from litgen.generate.batch import interim
-from litgen.generate.batch.interim import LLMOptions
-from litgen.options import SamplingParams
+from litgen.options import LLMOptions, SamplingParams
 from litgen.source import Source, as_source
 
 if TYPE_CHECKING:
@@ -61,9 +59,10 @@ def open_text(checkpoint: str, options: LLMOptions) -> tuple[Source, "Tokenizer"
 
 def open_llm(source: Source, tokenizer: "Tokenizer", options: LLMOptions) -> "LLM":
     """Load the model, and report where it went."""
+    from litgen.generate.llm import LLM  # torch is slow to import
 
     start = time.perf_counter()
-    llm = interim.from_options(source, options, tokenizer)
+    llm = LLM.from_options(source, options, tokenizer)
     log(f"Placement: {llm.plan}; context of {llm.max_seq_length} tokens")
     log(f"Loaded in {time.perf_counter() - start:.2f} s")
     return llm

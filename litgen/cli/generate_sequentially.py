@@ -18,9 +18,7 @@ from litgen.cli.common import (
     uses_template,
 )
 from litgen.errors import LitgenError
-from litgen.generate.batch import interim
-from litgen.generate.batch.interim import LLMOptions
-from litgen.options import SamplingParams
+from litgen.options import LLMOptions, SamplingParams
 
 if TYPE_CHECKING:
     from litgen.generate.completion import Generation
@@ -87,7 +85,7 @@ def run(checkpoint: str, *, options: PromptOptions, params: SamplingParams, llm_
         if num_tokens > num_first_tokens:
             timing += f", then {(num_tokens - num_first_tokens) / decode_seconds:.1f} tokens/s"
         log(timing)
-        peaks = [f"{size / 2**30:.2f} GiB on {device}" for device, size in interim.peak_memory(llm).items()]
+        peaks = [f"{size / 2**30:.2f} GiB on {device}" for device, size in llm.peak_memory().items()]
         log(f"Peak memory: {', '.join(peaks)}")
 
 

@@ -21,7 +21,7 @@ from litgen import cluster
 from litgen.cli.arguments import option_names, parse
 from litgen.cli.common import discard, log
 from litgen.errors import LitgenError
-from litgen.generate.batch.interim import LLMOptions
+from litgen.options import LLMOptions
 
 COMMANDS = {
     "generate_sequentially": "Continue a prompt, with the model's layers split across devices.",
@@ -61,7 +61,7 @@ def _join_cluster(name: str, llm_options: object) -> AbstractContextManager[obje
         return nullcontext()
     if llm_options.parallel.ranks == 1 or cluster.detect() is None:
         return nullcontext()
-    from litgen.executor.distributed.executor import launched_ranks
+    from litgen.generate.llm import launched_ranks
 
     return launched_ranks(llm_options.parallel)
 

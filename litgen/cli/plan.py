@@ -5,17 +5,18 @@ With --max_memory it plans for any machine, such as --devices cuda:0,cuda:1,cpu 
 
 import json
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from litgen.cli.arguments import option_names
-from litgen.generate.batch import interim
-from litgen.generate.batch.interim import EngineOptions, LLMOptions
-from litgen.options import TextOptions
-from litgen.validation import JsonObject, format_bytes
+from litgen.options import EngineOptions, LLMOptions, TextOptions
+from litgen.validation import format_bytes
+
+if TYPE_CHECKING:
+    from litgen.generate.plan_report import StageReport
 
 LEFT_OUT = option_names(TextOptions, EngineOptions)  # they take no memory
 _BAR_WIDTH = 40
-_GLYPHS = {"weight_bytes": "█", "cache_bytes": "▓", "working_bytes": "▒"}
-_LABELS = {"weight_bytes": "weights", "cache_bytes": "cache", "working_bytes": "working"}
+_GLYPHS = {"weights": "█", "cache": "▓", "working": "▒"}
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,9 @@ class PlanOptions:
 
 
 def run(checkpoint: str, *, options: PlanOptions, llm_options: LLMOptions) -> int:
-    from litgen.generate.plan_report import forecast
+    from litgen.generate.plan_report import plan_report
 
-    plan = forecast(checkpoint, **interim.flat(llm_options))
+    plan = plan_report(checkpoint, llm_options)
     if options.json:
         print(json.dumps(plan))
         return 0
@@ -50,21 +51,25 @@ def run(checkpoint: str, *, options: PlanOptions, llm_options: LLMOptions) -> in
     return 0 if plan["fits"] else 1
 
 
-def _used_bytes(stage: JsonObject) -> int:
-    return sum(stage[part] for part in _GLYPHS)
+def _bytes_by_use(stage: "StageReport") -> dict[str, int]:
+    return {"weights": stage["weight_bytes"], "cache": stage["cache_bytes"], "working": stage["working_bytes"]}
 
 
-def _format_bar(stage: JsonObject) -> str:
+def _used_bytes(stage: "StageReport") -> int:
+    return sum(_bytes_by_use(stage).values())
+
+
+def _format_bar(stage: "StageReport") -> str:
     full_width_bytes = max(stage["usable_bytes"], _used_bytes(stage), 1)
     bar = ""
     drawn_bytes = 0
-    for part, glyph in _GLYPHS.items():
-        drawn_bytes += stage[part]
-        bar = bar.ljust(round(_BAR_WIDTH * drawn_bytes / full_width_bytes), glyph)
+    for use, size in _bytes_by_use(stage).items():
+        drawn_bytes += size
+        bar = bar.ljust(round(_BAR_WIDTH * drawn_bytes / full_width_bytes), _GLYPHS[use])
     return bar.ljust(_BAR_WIDTH, "·")
 
 
-def _format_layers(stage: JsonObject, *, is_root: bool) -> str:
+def _format_layers(stage: "StageReport", *, is_root: bool) -> str:
     text = "no blocks"
     if stage["blocks"]:
         last_block = stage["first_block"] + stage["blocks"] - 1
@@ -74,7 +79,7 @@ def _format_layers(stage: JsonObject, *, is_root: bool) -> str:
     return text
 
 
-def _format_ranks(stage: JsonObject) -> str:
+def _format_ranks(stage: "StageReport") -> str:
     ranks = [f"{rank['rank']} on {rank['device']}" for rank in stage["ranks"]]
     if not ranks:
         return ""
@@ -83,8 +88,8 @@ def _format_ranks(stage: JsonObject) -> str:
     return f"each of ranks {', '.join(ranks)}: "
 
 
-def _format_sizes(stage: JsonObject) -> str:
-    sizes = [f"{label} {format_bytes(stage[part])}" for part, label in _LABELS.items()]
+def _format_sizes(stage: "StageReport") -> str:
+    sizes = [f"{use} {format_bytes(size)}" for use, size in _bytes_by_use(stage).items()]
     free_bytes = stage["usable_bytes"] - _used_bytes(stage)
     if free_bytes >= 0:
         sizes.append(f"free {format_bytes(free_bytes)}")

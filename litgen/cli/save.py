@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from litgen.cli.arguments import option_names
 from litgen.cli.common import log, open_text
 from litgen.errors import LitgenError
-from litgen.generate.batch.interim import EngineOptions, LLMOptions
-from litgen.options import AdapterOptions, ContextOptions, SaveOptions
+from litgen.options import AdapterOptions, ContextOptions, EngineOptions, LLMOptions, SaveOptions
 
 # A save does not depend on where or how it will run.
 LEFT_OUT = ("devices", "split", "max_memory", "processes", *option_names(AdapterOptions, ContextOptions, EngineOptions))
@@ -39,9 +38,7 @@ def run(checkpoint: str, *, options: OutputOptions, save_options: SaveOptions, l
 
     previous_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
     try:
-        save_checkpoint(
-            source, tokenizer, llm_options.load, llm_options.parallel.tensor_parallel, options.output, save_options
-        )
+        save_checkpoint(source, tokenizer, llm_options, options.output, save_options)
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
     log(f"Saved to {options.output}")

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 from litgen.cli.common import log, open_llm, open_text
 from litgen.errors import LitgenError, needs_extra
-from litgen.generate.batch.interim import LLMOptions
+from litgen.options import LLMOptions
 from litgen.serve.options import ServeOptions
 from litgen.source import Source
 from litgen.source.remote import is_url
@@ -41,4 +41,4 @@ def _default_name(source: Source) -> str:
         return source.name
     if is_url(source.name):
         return PurePosixPath(source.name).name
-    return PurePosixPath(str(source.address[0])).name
+    return PurePosixPath(source.location).name

@@ -1,1 +1,1 @@
-"""Requests in, tokens out."""
+"""Requests in, tokens out: the scheduler, the KV cache's bookkeeping and draft proposers. It holds no tensors."""

@@ -6,11 +6,9 @@ The edit is a function of the tokens before the draw, so a draft or a preemption
 from collections.abc import Collection, Sequence
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from litgen.ops.transfer import upload
+from litgen.executor.io import LogitEdits
 from litgen.options import SamplingParams
 from litgen.text.defaults import TokenBans
 
@@ -23,20 +21,6 @@ def _as_array(tokens: Collection[int]) -> TokenIds:
     return np.fromiter(tokens, np.int64, len(tokens))
 
 
-def _apply_repetition_penalty(logits: Tensor, history: TokenIds, penalty: float) -> None:
-    vocab_size = logits.shape[0]
-    is_seen = np.zeros(vocab_size, bool)
-    is_seen[history[history < vocab_size]] = True
-    ids = upload(np.flatnonzero(is_seen), logits.device)
-    seen = logits[ids]
-    logits[ids] = torch.where(seen < 0, seen * penalty, seen / penalty)
-
-
-def _apply_output_penalties(logits: Tensor, output: TokenIds, presence: float, frequency: float) -> None:
-    ids, counts = upload(np.stack(np.unique(output, return_counts=True)), logits.device)
-    logits[ids] -= presence + frequency * counts.float()
-
-
 def _tokens_repeating_an_ngram(history: TokenIds, size: int) -> TokenIds:
     """Return the tokens that would complete an n-gram which the history already has."""
     ends = np.arange(size - 1, len(history))  # of each n-gram
@@ -46,9 +30,12 @@ def _tokens_repeating_an_ngram(history: TokenIds, size: int) -> TokenIds:
 
 
 class LogitsProcessor:
-    """Apply one request's penalties and bans."""
+    """Work out one request's penalties and bans."""
 
-    def __init__(self, params: SamplingParams, bans: TokenBans, prompt_length: int, end_ids: Collection[int]) -> None:
+    def __init__(
+        self, params: SamplingParams, bans: TokenBans, prompt_length: int, end_ids: Collection[int], vocab_size: int
+    ) -> None:
+        self._vocab_size = vocab_size
         self._repetition_penalty = params.repetition_penalty or 1.0
         self._presence_penalty = params.presence_penalty or 0.0
         self._frequency_penalty = params.frequency_penalty or 0.0
@@ -69,27 +56,30 @@ class LogitsProcessor:
             return True
         return position == self._prompt_length and bool(self._bans.begin_suppress_tokens)
 
-    def apply(self, logits: Tensor, position: int, tokens: list[int], draft: Sequence[int]) -> None:
-        """Edit a row of logits in place.
+    def edits(self, position: int, token_ids: list[int], draft: Sequence[int]) -> LogitEdits:
+        """Work out the edits to the logits of the token at `position`.
 
         Args:
-            logits: `(vocab_size,)`, in float32.
             position: That of the token to be drawn.
-            tokens: The request's prompt and output so far. They are read only if `needs_history` is set.
+            token_ids: The request's prompt and output so far. They are read only if `needs_history` is set.
             draft: The guessed tokens between those and `position`.
         """
-        history = self._history(tokens, draft) if self.needs_history else _NO_TOKENS
+        edits = LogitEdits()
+        history = self._history(token_ids, draft) if self.needs_history else _NO_TOKENS
         if self._repetition_penalty != 1:
-            _apply_repetition_penalty(logits, history, self._repetition_penalty)
+            is_repeated = np.zeros(self._vocab_size, bool)
+            is_repeated[history[history < self._vocab_size]] = True
+            edits.repetition_penalty = self._repetition_penalty
+            edits.repeated_ids = np.flatnonzero(is_repeated)
         output = history[self._prompt_length :]
         if len(output) and (self._presence_penalty or self._frequency_penalty):
-            _apply_output_penalties(logits, output, self._presence_penalty, self._frequency_penalty)
-
-        vocab_size = logits.shape[0]
+            edits.penalised_ids, counts = np.unique(output, return_counts=True)
+            edits.penalties = self._presence_penalty + self._frequency_penalty * counts.astype(np.float32)
         banned = self._banned_tokens(history, position)
-        banned = np.unique(banned[banned < vocab_size])
-        if 0 < len(banned) < vocab_size:  # something has to be drawn
-            logits[upload(banned, logits.device)] -= torch.inf  # filling would hide a NaN from the sampler
+        banned = np.unique(banned[banned < self._vocab_size])
+        if 0 < len(banned) < self._vocab_size:  # something has to be drawn
+            edits.banned_ids = banned
+        return edits
 
     def _history(self, tokens: list[int], draft: Sequence[int]) -> TokenIds:
         self._tokens = np.concatenate([self._tokens, _as_array(tokens[len(self._tokens) :])])

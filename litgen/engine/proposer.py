@@ -1,48 +1,78 @@
-"""Guess the next tokens from an earlier place where the text read the same."""
+"""Draft tokens for speculative decoding. The model checks a draft in one step, so a bad one changes no output."""
 
-_MATCHES = (2, 3, 5, 10)  # lengths of matching endings to look for
-_FIRST_BELIEFS = (0.3, 0.5, 0.7, 0.9)  # how often a match of each length foretells the next token
+from typing import Protocol
+
+from litgen.engine.request import Request
+
+_MATCH_LENGTHS = (2, 3, 5, 10)  # of the endings to look for
+_INITIAL_ACCEPTANCE_RATES = (0.3, 0.5, 0.7, 0.9)  # how often a match of each length foretells the next token
 _LEARNING_RATE = 0.1
-_WORTH_A_ROW = 0.35  # the least chance of acceptance that pays for checking a token
+_MIN_ACCEPTANCE = 0.35  # the least chance of acceptance that pays for checking a token
 
 
-class Drafter:
+class Proposer(Protocol):
+    def propose(self, request: Request, max_tokens: int) -> list[int]:
+        """Guess up to `max_tokens` of the tokens that follow the request's."""
+
+    def free(self, request: Request) -> None:
+        """Forget a request that has left the batch."""
+
+
+class NgramProposer:
+    """Guesses that the text goes on as it did where it last read the same."""
+
+    def __init__(self) -> None:
+        self._histories: dict[Request, _History] = {}
+
+    def propose(self, request: Request, max_tokens: int) -> list[int]:
+        if request not in self._histories:
+            self._histories[request] = _History()
+        return self._histories[request].propose(request.token_ids, max_tokens)
+
+    def free(self, request: Request) -> None:
+        self._histories.pop(request, None)
+
+
+class _History:
     """Learns how far to trust each length of match from every guess, also from those that were too weak to check."""
 
     def __init__(self) -> None:
         self._text = ""  # a character for each token, so that `str.rfind` does the searching
-        self._beliefs = list(_FIRST_BELIEFS)
-        self._guess: list[tuple[int, int]] = []  # each token with the kind of match behind it
+        self._acceptance_rates = list(_INITIAL_ACCEPTANCE_RATES)
+        self._last_guess: list[tuple[int, int]] = []  # each token, with the index of its match's length
 
-    def propose(self, tokens: list[int], most: int) -> list[int]:
-        self._learn(tokens[len(self._text) :])
-        kind, follows = self._longest_match()
+    def propose(self, token_ids: list[int], max_tokens: int) -> list[int]:
+        self._learn(token_ids[len(self._text) :])
+        match_length, match_end = self._longest_match()
+        period = len(token_ids) - match_end
         draft: list[int] = []
-        chance, period = 1.0, len(tokens) - follows
-        while follows and len(draft) < most:
-            stronger = sum(length <= _MATCHES[kind] + len(draft) for length in _MATCHES) - 1
-            token = tokens[follows + len(draft) % period]
-            self._guess.append((token, stronger))
-            chance *= self._beliefs[stronger]
-            if chance < _WORTH_A_ROW:
+        chance = 1.0
+        while match_length and len(draft) < max_tokens:
+            # Each accepted token would make the match one longer.
+            length_index = sum(length <= match_length + len(draft) for length in _MATCH_LENGTHS) - 1
+            token_id = token_ids[match_end + len(draft) % period]
+            self._last_guess.append((token_id, length_index))
+            chance *= self._acceptance_rates[length_index]
+            if chance < _MIN_ACCEPTANCE:
                 break
-            draft.append(token)
+            draft.append(token_id)
         return draft
 
-    def _learn(self, new: list[int]) -> None:
-        self._text += "".join(chr(token & 0xFFFFF) for token in new)
-        for (guessed, kind), token in zip(self._guess, new, strict=False):
-            self._beliefs[kind] += _LEARNING_RATE * ((guessed == token) - self._beliefs[kind])
-            if guessed != token:
+    def _learn(self, new_token_ids: list[int]) -> None:
+        self._text += "".join(chr(token_id & 0xFFFFF) for token_id in new_token_ids)
+        for (guessed, length_index), actual in zip(self._last_guess, new_token_ids, strict=False):
+            error = (guessed == actual) - self._acceptance_rates[length_index]
+            self._acceptance_rates[length_index] += _LEARNING_RATE * error
+            if guessed != actual:
                 break
-        self._guess = []
+        self._last_guess = []
 
     def _longest_match(self) -> tuple[int, int]:
-        """Its index in `_MATCHES`, and the position that follows it: 0 if there is no match."""
+        """Return the length and the end of the latest, longest earlier copy of the text's ending, or zeros."""
         best = (0, 0)
-        for kind, length in enumerate(_MATCHES):
+        for length in _MATCH_LENGTHS:
             start = self._text.rfind(self._text[-length:], 0, len(self._text) - 1)
             if start < 0:
                 break
-            best = kind, start + length
+            best = (length, start + length)
         return best

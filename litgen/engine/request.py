@@ -3,30 +3,29 @@
 from dataclasses import dataclass, field
 
 from litgen.engine.logits_processor import LogitsProcessor
-from litgen.engine.page_pool import page_key
-from litgen.engine.proposer import Drafter
+from litgen.engine.page_pool import hash_page
 from litgen.errors import SchemaError
+from litgen.executor.io import Logprobs
 from litgen.ops.batch import PAGE_SIZE
 from litgen.options import SamplingParams
 from litgen.text.detokenizer import IncrementalDetokenizer
 from litgen.text.grammar import GrammarMatcher
 
-Logprobs = dict[int, float]
-
 
 @dataclass(eq=False)
 class Request:
-    tokens: list[int]  # the prompt, then the output so far
+    token_ids: list[int]  # the prompt, then the output so far
     max_length: int  # of both together
     params: SamplingParams = field(default_factory=SamplingParams)
-    randomness: str = ""  # with a position, this decides the draw
+    seed: str = ""  # with a position, this decides the draw
     end_ids: frozenset[int] = frozenset()
     detokenizer: IncrementalDetokenizer | None = None
-    adapter: int = 0  # its slot
-    guide: GrammarMatcher | None = None
+    lora_id: int = 0  # 0 is the base model
+    grammar_matcher: GrammarMatcher | None = None
     logits_processor: LogitsProcessor | None = None
     is_bulk: bool = False  # it is one of many from a single call, and gives way to the requests of smaller calls
 
+    # Results.
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])  # nothing predicts the first token
     finish_reason: str | None = None
@@ -34,68 +33,81 @@ class Request:
     done: bool = False  # set last, because other threads read the rest once they see it
 
     # The scheduler's own.
-    pages: list[int] = field(default_factory=list)
-    page_keys: list[bytes] = field(default_factory=list)
-    horizon: int = 0  # at this length it ends, or must be computed anew
-    angle_offset: int = 0  # from a position to its row of the rotary tables
-    published: int = 0  # pages offered for reuse
-    scheduled: int = 0  # tokens that are in the cache, or in a step on its way there
-    preemptions: int = 0
+    num_computed_tokens: int = 0  # in the cache, or in a step on its way there
+    num_cached_tokens: int = 0  # of the prompt, found in the prefix cache when it was first admitted
+    num_preemptions: int = 0
     last_step: int = 0
-    drafter: Drafter = field(default_factory=Drafter)
+    rope_offset: int = 0  # from a position to its row of the rotary tables
+    recompute_at: int = 0  # at this length it ends, or LongRoPE changes the angles of all its tokens
+    page_hashes: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
+        self.num_prompt_tokens = len(self.token_ids)
 
     @property
-    def pending(self) -> int:
-        """Tokens that no step has taken yet. With none it awaits its next token, and at -1 a step already has that."""
-        return len(self.tokens) - self.scheduled
+    def num_tokens(self) -> int:
+        return len(self.token_ids)
 
     @property
-    def full_pages(self) -> int:
-        """Those whose tokens are all known and scheduled."""
-        return min(self.scheduled, len(self.tokens)) // PAGE_SIZE
+    def num_uncomputed_tokens(self) -> int:
+        """Tokens that no step has taken yet. At 0 it awaits its next token, and at -1 a step has a placeholder for it."""
+        return len(self.token_ids) - self.num_computed_tokens
 
     @property
-    def is_past_horizon(self) -> bool:
-        return self.horizon <= len(self.tokens) < self.max_length
-
-    def page_key(self, index: int) -> bytes:
-        keys = self.page_keys
-        while len(keys) <= index:
-            tokens = self.tokens[len(keys) * PAGE_SIZE : (len(keys) + 1) * PAGE_SIZE]
-            keys.append(page_key(keys[-1] if keys else f"{self.angle_offset}/{self.adapter}/".encode(), tokens))
-        return keys[index]
+    def num_full_pages(self) -> int:
+        """Pages whose tokens are all known and computed."""
+        return min(self.num_computed_tokens, len(self.token_ids)) // PAGE_SIZE
 
     @property
-    def first_scored(self) -> int:
+    def needs_recompute(self) -> bool:
+        return self.recompute_at <= len(self.token_ids) < self.max_length
+
+    @property
+    def first_logits_position(self) -> int:
         """The first position whose logits are still needed."""
-        if self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length:
+        if self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < self.num_prompt_tokens:
             return len(self.prompt_logprobs) - 1
-        return len(self.tokens) - 1
+        return len(self.token_ids) - 1
 
     @property
     def needs_history(self) -> bool:
         """Whether each draw needs all the tokens before it on the host."""
-        return self.guide is not None or (self.logits_processor is not None and self.logits_processor.needs_history)
+        if self.grammar_matcher is not None:
+            return True
+        return self.logits_processor is not None and self.logits_processor.needs_history
 
-    def append(self, token: int) -> None:
-        self.tokens.append(token)
-        if token in self.end_ids or (self.detokenizer is not None and self.detokenizer.push(token)):
-            self.finish("stop", flush=token in self.end_ids)
+    def page_hash(self, index: int) -> bytes:
+        """Return the hash of a full page, which covers all that its keys and values depend on."""
+        hashes = self.page_hashes
+        while len(hashes) <= index:
+            previous = hashes[-1] if hashes else f"{self.rope_offset}/{self.lora_id}/".encode()
+            start = len(hashes) * PAGE_SIZE
+            hashes.append(hash_page(previous, self.token_ids[start : start + PAGE_SIZE]))
+        return hashes[index]
+
+    def append(self, token_id: int) -> None:
+        """Add a generated token, and finish if it ends the answer."""
+        self.token_ids.append(token_id)
+        if token_id in self.end_ids:
+            self.finish("stop")
+            return
+        if self.detokenizer is not None and self.detokenizer.push(token_id):
+            self.finish("stop", flush=False)
             return
         try:
-            is_complete = self.guide is not None and self.guide.advance(token)
+            is_complete = self.grammar_matcher is not None and self.grammar_matcher.advance(token_id)
         except SchemaError as error:
             self.fail(error)
             return
-        if is_complete or len(self.tokens) >= self.max_length:
-            self.finish("stop" if is_complete else "length")
+        if is_complete:
+            self.finish("stop")
+        elif len(self.token_ids) >= self.max_length:
+            self.finish("length")
 
     def finish(self, reason: str, *, flush: bool = True) -> None:
-        stopped = flush and self.detokenizer is not None and self.detokenizer.finish()
-        self.finish_reason = "stop" if stopped else reason
+        """End the request. With `flush`, text that was held back is delivered, and may complete a stop string."""
+        hit_stop_string = flush and self.detokenizer is not None and self.detokenizer.finish()
+        self.finish_reason = "stop" if hit_stop_string else reason
         self.done = True
 
     def fail(self, error: Exception) -> None:

@@ -1,6 +1,6 @@
-"""Carry steps through the stages, each of which works through them in order on a lane of its own.
+"""Carry steps through the stages, each of which works through them in order on a stream of its own.
 
-On GPUs the caller's thread only queues the work, and marks order the hand-offs. A CPU stage keeps its thread busy, so
+On GPUs the caller's thread only queues the work, and events order the hand-offs. A CPU stage keeps its thread busy, so
 beside other hardware every stage gets a thread.
 """
 
@@ -8,100 +8,119 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from litgen.engine.scheduled import Step
+from litgen.executor.base import StageStats
+from litgen.executor.io import ModelInput, ModelOutput
+from litgen.executor.sampler import SamplerOutput
 from litgen.executor.stages import Stage
 from litgen.ops.streams import DEVICE_MODULES, Event, Stream
 from litgen.ops.transfer import transfer
 
 
-def micro_batches_for(devices: Sequence[torch.device]) -> int:
-    """How many steps can usefully be under way: one for each piece of hardware."""
-    return len(set(devices)) if all(device.type in ("cpu", *DEVICE_MODULES) for device in devices) else 1
-
-
-class Handoff(NamedTuple):
-    tensor: Any = None
+class StageOutput(NamedTuple):
+    tensor: Tensor | None = None  # hidden states, or the last stage's tokens
     ready: Event | None = None
+    sampled: SamplerOutput | None = None
 
 
 @dataclass
-class Flight:
-    """A step under way. It holds each tensor that passes between lanes, so that none is reused before it is read."""
-
-    step: Step
-    result: "Handoff | Future[Handoff]" = field(default_factory=Handoff)
-    held: list[Handoff] = field(default_factory=list)
-    timings: list[tuple[Event, Event]] = field(default_factory=list)
-
-
-def _resolved(result: "Handoff | Future[Handoff]") -> Handoff:
-    return result.result() if isinstance(result, Future) else result
+class _InFlightBatch:
+    model_input: ModelInput
+    output: StageOutput | Future[StageOutput]  # of the last stage that it was handed to
+    # Each tensor that passes between streams is held, so that its memory is not reused before it is read.
+    held: list[StageOutput] = field(default_factory=list)
+    timings: list[tuple[Event, Event]] = field(default_factory=list)  # each stage's start and end
 
 
-class Link:
-    """Copies between two devices. It has its own lanes, since a copy holds up a lane at both ends."""
+def _wait_for(output: StageOutput | Future[StageOutput]) -> StageOutput:
+    return output.result() if isinstance(output, Future) else output
+
+
+class _PeerCopy:
+    """Copies between two devices. It has its own streams, since a copy holds up a stream at both ends."""
 
     def __init__(self, source: torch.device, target: torch.device) -> None:
-        self._target, self.lanes = target, (Stream(source), Stream(target))
+        self._target = target
+        self.streams = (Stream(source), Stream(target))
 
-    def carry(self, given: Handoff) -> Handoff:
-        with self.lanes[0].after(given.ready), self.lanes[1].after(None):
-            return Handoff(transfer(given.tensor, self._target), self.lanes[1].record_event())
+    def __call__(self, given: StageOutput) -> StageOutput:
+        assert given.tensor is not None
+        source_stream, target_stream = self.streams
+        with source_stream.after(given.ready), target_stream.after(None):
+            return StageOutput(transfer(given.tensor, self._target), target_stream.record_event())
 
 
 class Pipeline:
     def __init__(self, stages: Sequence[Stage], *, threads: bool = False, own_streams: bool = True) -> None:
+        """Give each stage a stream, and with `threads` a thread. Without `own_streams`, it is the device's default."""
         self.stages = stages
-        self.busy_seconds = [0.0] * len(stages)
-        self.in_flight: deque[Flight] = deque()
+        self._busy_seconds = [0.0] * len(stages)
+        self._in_flight: deque[_InFlightBatch] = deque()
         devices = [stage.device for stage in stages]
-        self._lanes = [Stream(device, own_stream=own_streams) for device in devices]
-        self._links = {
-            i: Link(devices[i - 1], devices[i]) for i in range(1, len(stages)) if devices[i - 1] != devices[i]
+        self._streams = [Stream(device, own_stream=own_streams) for device in devices]
+        self._copies = {
+            index: _PeerCopy(devices[index - 1], devices[index])
+            for index in range(1, len(stages))
+            if devices[index - 1] != devices[index]
         }
-        self._workers = [ThreadPoolExecutor(1, f"litgen-stage-{index}") for index in range(len(stages)) if threads]
+        self._threads = [ThreadPoolExecutor(1, f"litgen-stage-{index}") for index in range(len(stages)) if threads]
         self._overlaps = threads or any(device.type in DEVICE_MODULES for device in devices)
 
-    def submit(self, step: Step, *, after: Flight | None = None) -> None:
-        """Start a step. If it continues from tokens that are unread, `after` is the one that draws them."""
-        flight = Flight(step, Handoff() if after is None else after.result)
-        self.in_flight.append(flight)
+    def submit(self, model_input: ModelInput) -> None:
+        """Start a step."""
+        previous = self._in_flight[0].output if model_input.has_placeholders else StageOutput()
+        batch = _InFlightBatch(model_input, previous)
+        self._in_flight.append(batch)
         for index in range(len(self.stages)):
-            work = (index, flight, flight.result)
-            flight.result = self._workers[index].submit(self._run, *work) if self._workers else self._run(*work)
+            if self._threads:
+                batch.output = self._threads[index].submit(self._run_stage, index, batch, batch.output)
+            else:
+                batch.output = self._run_stage(index, batch, batch.output)
 
-    def collect(self) -> Step:
-        """Wait for the oldest step."""
-        _resolved(self.in_flight[0].result)
-        self.in_flight[0].timings[-1][1].synchronize()
-        flight = self.in_flight.popleft()
-        for index, (start, end) in enumerate(flight.timings):
-            self.busy_seconds[index] += end.seconds_since(start)
-        return flight.step
+    def collect(self) -> ModelOutput:
+        """Wait for the oldest step, and return its results."""
+        output = _wait_for(self._in_flight[0].output)
+        assert output.ready is not None and output.sampled is not None
+        output.ready.synchronize()
+        for index, (start, end) in enumerate(self._in_flight.popleft().timings):
+            self._busy_seconds[index] += end.seconds_since(start)
+        return output.sampled.to_model_output()
+
+    def stats(self) -> list[StageStats]:
+        return [
+            StageStats(stage.name, str(stage.device), seconds)
+            for stage, seconds in zip(self.stages, self._busy_seconds, strict=True)
+        ]
 
     def close(self) -> None:
-        wait([flight.result for flight in self.in_flight if isinstance(flight.result, Future)])
-        for worker in self._workers:
-            worker.shutdown()
-        for lane in (*self._lanes, *(lane for link in self._links.values() for lane in link.lanes)):
-            lane.record_event().synchronize()
-        self.in_flight.clear()
+        """Wait for all queued work, and drop its results."""
+        wait([batch.output for batch in self._in_flight if isinstance(batch.output, Future)])
+        for thread in self._threads:
+            thread.shutdown()
+        copy_streams = (stream for copy in self._copies.values() for stream in copy.streams)
+        for stream in (*self._streams, *copy_streams):
+            stream.record_event().synchronize()
+        self._in_flight.clear()
 
-    def _run(self, index: int, flight: Flight, before: "Handoff | Future[Handoff]") -> Handoff:
-        given, lane = _resolved(before), self._lanes[index]
-        flight.held.append(given)
-        with torch.no_grad():
-            if index in self._links:
-                given = self._links[index].carry(given)
-                flight.held.append(given)
-            with lane.after(given.ready):
-                start = lane.record_event()
-                out = self.stages[index].run(flight.step, given.tensor)
-                out = out.clone() if self._overlaps else out  # the stage goes on to its next step at once
-                end = lane.record_event()
-        flight.timings.append((start, end))
-        return Handoff(out, end)
+    @torch.no_grad()
+    def _run_stage(self, index: int, batch: _InFlightBatch, before: StageOutput | Future[StageOutput]) -> StageOutput:
+        given = _wait_for(before)
+        batch.held.append(given)
+        if index in self._copies:
+            given = self._copies[index](given)
+            batch.held.append(given)
+        stream = self._streams[index]
+        with stream.after(given.ready):
+            start = stream.record_event()
+            result = self.stages[index].run(batch.model_input, given.tensor)
+            if isinstance(result, Tensor) and self._overlaps:
+                result = result.clone()  # the stage goes on to its next step at once
+            end = stream.record_event()
+        batch.timings.append((start, end))
+        if isinstance(result, Tensor):
+            return StageOutput(result, end)
+        return StageOutput(result.token_ids, end, result)

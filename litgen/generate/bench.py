@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 import tokenizers
 import torch
 
+from litgen.checkpoints.dtypes import stored_dtype
 from litgen.checkpoints.quant_config import scheme_of
 from litgen.errors import LitgenError
 from litgen.generate.llm import LLM
-from litgen.loader.load import model_on_meta
-from litgen.loader.stored import stored_dtype
+from litgen.loader.resolve import ResolvedModel, build_model
 from litgen.model import GPT
 from litgen.model.decoder import Decoder
 from litgen.model.presets import PRESETS
-from litgen.options import LoadOptions, SamplingParams, pick
+from litgen.options import LLMOptions, SamplingParams
 from litgen.source import as_source
 from litgen.text.tokenizer import Tokenizer
 
@@ -38,23 +38,22 @@ def write_number_tokenizer(folder: str | Path, size: int) -> None:
     tokenizers.Tokenizer(numbers).save(f"{folder}/tokenizer.json")
 
 
-def random_llm(name: str, **options: Any) -> LLM:
-    """A preset's or a checkpoint's shape with random weights."""
-    loading = pick(LoadOptions, options)
+def random_llm(name: str, options: LLMOptions) -> LLM:
+    """Open a preset's or a checkpoint's shape with random weights."""
     if name in PRESETS and not Path(name).exists():
         with torch.device("meta"):
             model: Decoder = GPT.from_name(name).bfloat16()
     else:
-        source = as_source(name, loading)
+        source = as_source(name, options.load)
         if scheme_of(source) is not None:
             raise LitgenError("Random weights cannot stand for a quantised checkpoint. Use --quantize on the original.")
-        model = model_on_meta(source)
+        model = build_model(source)
         model.module.to(stored_dtype(source)).eval()
     llm = LLM.__new__(LLM)
     with warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
         warnings.filterwarnings("ignore", ".*random weights")
         write_number_tokenizer(folder, model.config.vocab_size)
-        llm._load(model, Tokenizer(folder), None, options)
+        llm._open(ResolvedModel(model, None, options), Tokenizer(folder))
     return llm
 
 
@@ -89,7 +88,8 @@ def time_decoding(
 
     def reach(tokens: int) -> tuple[float, int, list[float]]:
         generations[-1].wait_for_tokens(tokens)
-        return time.perf_counter(), sum(g.token_count for g in generations), list(llm.engine.pipeline.busy_seconds)
+        busy_seconds = [stage.busy_seconds for stage in llm.stats().stages]
+        return time.perf_counter(), sum(generation.token_count for generation in generations), busy_seconds
 
     try:
         (start, before, busy_before), (end, after, busy_after) = reach(1), reach(1 + new_tokens)
@@ -129,7 +129,7 @@ def measure(llm: LLM, prompt_tokens: int, new_tokens: int, streams: int, repeats
     decode = median(lambda: time_decoding(llm, short[:1], new_tokens)).tokens_per_second
     together = median(lambda: time_decoding(llm, short, new_tokens))
     stages = [
-        {"name": stage.name, "device": str(stage.device), "busy": busy}
-        for stage, busy in zip(llm.engine.pipeline.stages, together.busy, strict=True)
+        {"name": stage.name, "device": stage.device, "busy": busy}
+        for stage, busy in zip(llm.stats().stages, together.busy, strict=True)
     ]
     return Speed(decode, decode * llm.plan.token_bytes, prefill, together.tokens_per_second, stages)

@@ -4,12 +4,12 @@ import json
 import numbers
 import reprlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from litgen.engine.logits_processor import LogitsProcessor
-from litgen.engine.lora_registry import Adapters
+from litgen.engine.lora_registry import LoRARegistry
 from litgen.engine.request import Request
 from litgen.errors import LitgenError
 from litgen.options import SamplingParams
@@ -27,8 +27,8 @@ Conversation = Sequence[Message]
 _CHARACTERS_PER_TOKEN = 64  # far more than text needs; past it, a prompt is refused without being tokenised
 
 
-def plain(value: Any) -> Any:
-    """Tensors and arrays as lists."""
+def to_list(value: Any) -> Any:
+    """Turn a tensor or an array into a list, and leave anything else."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -44,15 +44,15 @@ class InputProcessor:
         self._end_ids = end_ids(source, tokenizer.eos_id)
         self._defaults, self._bans = generation_defaults(source, self._end_ids, max_seq_length)
         self.grammars = Grammars(tokenizer, self._end_ids)
-        self.most_characters = _CHARACTERS_PER_TOKEN * max(max_seq_length, 1024)
+        self._max_characters = _CHARACTERS_PER_TOKEN * max(max_seq_length, 1024)
 
-    def make(
+    def make_requests(
         self,
         prompt: Prompt | Conversation,
         params: SamplingParams | None,
-        adapters: Adapters,
-        grammar: str | None = None,
+        loras: LoRARegistry,
         *,
+        grammar: str | None = None,
         starts_answer: bool = False,
     ) -> list[Request]:
         """Make a request for each sample.
@@ -67,32 +67,37 @@ class InputProcessor:
             grammar = f"start: {json_rule(json.loads(str(params.json_schema)))}"
         params, bans = self._with_defaults(params, has_grammar=grammar is not None)
 
-        given = plain(prompt)
+        given = to_list(prompt)
         tokens = self._token_ids(given)
         if is_conversation(given):
             starts_answer = not continues_final_message(given)
         max_length = self._max_length(len(tokens), params.max_new_tokens)
         seed = secrets.token_hex(16) if params.seed is None else params.seed
         ends = frozenset() if params.ignore_eos else self._end_ids
-        slot = adapters.slot_of(params.adapter)
-        guide = None if grammar is None else self.grammars.guide(grammar)
+        lora_id = loras.id_of(params.adapter)
+        matcher = None if grammar is None else self.grammars.new_matcher(grammar)
 
         requests = []
         for sample in range(params.num_samples):
-            processor = LogitsProcessor(params, bans, len(tokens), ends)
+            processor = LogitsProcessor(
+                params, bans, len(tokens), ends, min(self._tokenizer.vocab_size, self._embedding_rows)
+            )
             request = Request(
-                tokens=list(tokens),
+                token_ids=list(tokens),
                 max_length=max_length,
                 params=params,
-                randomness=f"{seed}/{sample}",
+                seed=f"{seed}/{sample}",
                 end_ids=ends,
                 detokenizer=IncrementalDetokenizer(self._tokenizer, () if starts_answer else tokens, params.stop),
-                adapter=slot,
-                guide=guide and guide.copy(),
+                lora_id=lora_id,
+                grammar_matcher=matcher and matcher.copy(),
                 logits_processor=processor if processor.is_active(len(tokens)) else None,
             )
             requests.append(request)
         return requests
+
+    def encode_chat(self, messages: Conversation, variables: Mapping[str, Any]) -> list[int]:
+        return self._tokenizer.encode_chat(messages, max_characters=self._max_characters, **variables)
 
     def _with_defaults(self, given: SamplingParams, *, has_grammar: bool) -> tuple[SamplingParams, TokenBans]:
         """Add the checkpoint's settings to a caller's."""
@@ -120,10 +125,10 @@ class InputProcessor:
 
     def _token_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
-            check_size(prompt, self.most_characters)
+            check_size(prompt, self._max_characters)
             tokens = self._tokenizer.encode(prompt)
         elif is_conversation(prompt):
-            tokens = self._tokenizer.encode_chat(prompt, max_characters=self.most_characters)
+            tokens = self.encode_chat(prompt, {})
         elif isinstance(prompt, list | tuple | range) and all(
             type(token) is int or (isinstance(token, numbers.Integral) and not isinstance(token, bool))
             for token in prompt

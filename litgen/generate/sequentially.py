@@ -3,31 +3,36 @@
 import os
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Never, TypeVar
 
 import torch
 from torch import nn
 
 from litgen.errors import LitgenError
 from litgen.loader.hooks import move_block_input, move_block_output
-from litgen.loader.load import place
+from litgen.loader.load import load_model
+from litgen.loader.resolve import ResolvedModel
+from litgen.loader.threads import limit_threads
 from litgen.model import GPT
 from litgen.model.decoder import Decoder
 from litgen.model.transformers_model import TransformersModel, is_transformers_model
 from litgen.ops.memory import memory_errors
 from litgen.ops.transfer import transfer
-from litgen.options import LoadOptions, build
+from litgen.options import LLMOptions, LoadOptions, names_of
 from litgen.planner.devices import resolve_device
 from litgen.planner.partition import chunk_sizes
+from litgen.planner.topology import local_topology
 from litgen.source import as_source
+from litgen.validation import check_names
 
 __all__ = ["chunk_sizes", "layer_to_device", "move_block_input", "move_block_output", "replace_device", "sequential"]
 
+Name = str | os.PathLike[str]  # of a checkpoint: a Hub id, a path or a URL
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def unwrap(model: Any) -> Decoder:
-    """A `GPT` or a causal language model of transformers', also from inside Fabric's wrapper."""
+def unwrap(model: nn.Module) -> Decoder:
+    """Return a `GPT` or a causal language model of transformers', also from inside Fabric's wrapper."""
     if isinstance(model, GPT):
         model.update_config()
         return model
@@ -38,7 +43,7 @@ def unwrap(model: Any) -> Decoder:
     if not is_wrapped(model):
         kind = f"{type(model).__module__}.{type(model).__name__}"
         raise LitgenError(f"Expected a litgen.GPT or a causal language model of transformers', not a {kind}.")
-    return unwrap(model.module)
+    return unwrap(model.module)  # type: ignore[arg-type]
 
 
 def sequential(
@@ -47,10 +52,25 @@ def sequential(
     max_seq_length: int | None,
     devices: int | str | Sequence[int | str | torch.device],
     *,
-    checkpoint: str | os.PathLike[str] | None = None,
-    **options: Any,
+    checkpoint: Name | None = None,
+    split: Sequence[int] | None = None,
+    max_memory: int | str | Sequence[int | str] | None = None,
+    quantize: str | None = None,
+    precision: str | None = None,
+    merge_adapter: Name | None = None,
+    model_config: Name | None = None,
+    key_file: Name | None = None,
+    revision: str | None = None,
+    **unknown: Never,  # so that a misspelling gets a suggestion
 ) -> Module:
     """Deal the model's blocks out to `devices`, each with its cache, and keep the rest on `root`.
+
+    Example:
+        >>> name = "EleutherAI/pythia-14m"
+        >>> with torch.device("meta"):
+        ...     model = GPT(Config.from_checkpoint(name))
+        >>> model = sequential(model, "cuda:0", 2048, 2, checkpoint=name)
+        >>> logits = model(torch.tensor([[1, 2, 3]]))
 
     Args:
         model: A `GPT` or a model of transformers', on meta or loaded, bare or set up by Fabric. It is changed in place.
@@ -58,21 +78,37 @@ def sequential(
         max_seq_length: The longest sequence to allow for. `None` takes the longest that fits.
         devices: A count of devices of the root's kind, which get even chunks; or "auto" or a list, planned by memory.
         checkpoint: A Hub id or path whose weights stream straight to their devices.
-        options: The other fields of `LoadOptions`, such as `split`, `quantize` and `precision`, as for `LLM`.
+        split: How many blocks each device gets.
+        max_memory: The most to take on each device, such as "24GiB,12GiB", or one size for all.
+        quantize: "int8" or "int4" rounds the weights as they load.
+        precision: "32-true", "bf16-true" or "16-true". By default the weights' own.
+        merge_adapter: A LoRA adapter to fold into the checkpoint's weights.
+        model_config: A Hub id or folder whose config goes with bare weights.
+        key_file: The key that decrypts the weights.
+        revision: A branch, tag or commit of a model on the Hub.
+
+    Returns:
+        `model`, an ordinary module whose hooks carry activations from device to device.
     """
-    gpt, loading = unwrap(model), build(LoadOptions, {"devices": devices, **options})
-    if checkpoint is None and (loading.revision or loading.model_config or loading.key_file):
+    arguments = locals()
+    check_names(list(unknown), names_of(LoadOptions))
+    decoder = unwrap(model)
+    options = LLMOptions.from_dict(arguments | {"max_batch_size": 1})
+    if checkpoint is None and (revision or model_config or key_file):
         raise LitgenError("revision, model_config and key_file need a checkpoint.")
     root = resolve_device(root)
-    place(gpt, None if checkpoint is None else as_source(checkpoint, loading), loading, max_seq_length, 1, root)
-    if isinstance(gpt, GPT):
+    source = None if checkpoint is None else as_source(checkpoint, options.load)
+    decoder.clear_kv_cache()  # so that its memory counts as free
+    limit_threads()
+    load_model(ResolvedModel(decoder, source, options), local_topology(decoder, options.load, root=root))
+    if isinstance(decoder, GPT):
         with memory_errors("Lower max_seq_length."):
-            gpt.set_kv_cache(1)
+            decoder.set_kv_cache(1)
     return model
 
 
 def layer_to_device(module: nn.Module, chunk_on: type[nn.Module], chunk_sizes: Sequence[int]) -> dict[str, int]:
-    """The index of a device for each submodule of type `chunk_on`, by name."""
+    """Return the index of a device for each submodule of type `chunk_on`, by name."""
     names = [name for name, child in module.named_modules() if isinstance(child, chunk_on)]
     if len(names) != sum(chunk_sizes):
         raise LitgenError(

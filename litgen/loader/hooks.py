@@ -1,4 +1,4 @@
-"""The hooks that carry a plain `model(x)` across the cuts."""
+"""The hooks that carry a plain `model(x)` across the boundaries between devices."""
 
 from functools import partial
 from typing import Any

@@ -1,211 +1,213 @@
-"""Put a model's weights on their devices: from a checkpoint, from where they are, or at random."""
+"""Give a `GPT` its weights: from a checkpoint, from where they are, or at random."""
 
 import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Protocol
+from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from litgen.checkpoints.dtypes import stored_dtype
+from litgen.checkpoints.files import TensorFile
 from litgen.checkpoints.names import is_task_head
 from litgen.checkpoints.quant_config import scheme_of
-from litgen.checkpoints.quantised import join_quantised
+from litgen.checkpoints.weight_names import format_names
 from litgen.errors import LitgenError
-from litgen.loader.quantise import Slices, quantise
-from litgen.loader.stored import open_checkpoint, stored_dtype
-from litgen.loader.weight_mapping import MappedWeight, format_names, match_tensors
+from litgen.loader.stored import open_checkpoint
+from litgen.loader.weight_mapping import WEIGHTS_PER_CHUNK, MappedWeight, map_weights
+from litgen.loader.weight_writer import write_floats, write_mapped
 from litgen.model import GPT, Config
-from litgen.model.weights import HEAD, base_weights, named_weights, set_weight
+from litgen.model.decoder import Decoder
+from litgen.model.tensor_parallel import REPLICATED
+from litgen.model.weights import EMBEDDING, HEAD, Role, get_weight, named_weights, set_weight
 from litgen.ops.packed import Packed, QuantConfig, Weight
 from litgen.ops.transfer import transfer
-from litgen.planner.weight_spec import WeightSpec, WeightSpecs, block_of, form_of
+from litgen.planner.weight_spec import WeightSpecs, weight_specs_of
 from litgen.source import Source
 
-Homes = dict[str, tuple[WeightSpec, torch.device]]
-_FREE_FIELDS = ("name", "block_size", "vocab_size", "padding_multiple", "tie_embeddings")
-_SLICE = 1 << 22  # weights
+_MAY_DIFFER = ("name", "block_size", "vocab_size", "padding_multiple", "tie_embeddings")  # from a checkpoint's config
 
 
 class ModelLoader(Protocol):
-    def forms(self) -> WeightSpecs:
-        """The weights as they come."""
+    def weight_specs(self) -> WeightSpecs:
+        """Describe the weights as they are stored. Until they are downloaded, this is a forecast from the config."""
 
-    def fill(self, homes: Homes) -> None:
-        """Give the model its weights."""
+    def download(self) -> None:
+        """Fetch the weights, if they are elsewhere."""
+
+    def load_weights(self, model: Decoder, specs: WeightSpecs, check_health: Callable[[], None]) -> None:
+        """Give `model` the weights in `specs`, each on its device. `check_health` may raise to end a long load."""
 
 
 @contextmanager
-def _new_weights(model: GPT, homes: Homes) -> Iterator[dict[str, Weight]]:
-    """Weights to fill. The model gets them only when all are full, and is on the meta device until then."""
-    for name, form in {name: form_of(weight) for name, weight in named_weights(model).items()}.items():
-        set_weight(model, name, torch.empty(form.shape, dtype=form.dtype, device="meta"))
-    if HEAD not in homes:
-        model.tie_head()
+def _new_weights(model: GPT, specs: WeightSpecs) -> Iterator[dict[str, Weight]]:
+    """Yield weights to fill. The model gets them only when all are full, and is on the meta device until then."""
+    blanks = {
+        name: torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+        for name, weight in named_weights(model).items()
+    }
+    _set_weights(model, blanks, is_tied=HEAD not in specs)
     # All are mapped before any is written, so that neighbours share huge pages.
-    weights = {name: form.blank(device) for name, (form, device) in homes.items()}
+    weights = {name: spec.allocate() for name, spec in specs.items()}
     yield weights
+    _set_weights(model, weights, is_tied=HEAD not in specs)
+
+
+def _set_weights(model: GPT, weights: dict[str, Weight] | dict[str, Tensor], *, is_tied: bool) -> None:
     for name, weight in weights.items():
         set_weight(model, name, weight)
-    if HEAD not in homes:
+    if is_tied:
         model.tie_head()
 
 
-def _write(name: str, slices: Slices, target: Weight) -> None:
-    if isinstance(target, Packed):
-        quantise(name, slices, target)
-        return
-    for start, rows in slices():
-        written = target[start : start + len(rows)].copy_(rows)
-        if target.dtype == torch.float16 != rows.dtype and written.isinf().any():
-            raise LitgenError(f"{name} has values too large for float16. Use precision bf16-true or 32-true.")
+class CheckpointLoader:
+    """Streams a checkpoint's tensors straight to their devices."""
 
-
-def _read_into(name: str, match: Any, target: Weight) -> None:
-    if match.form.quant_config is None:
-        _write(name, match.slices, target)
-        return
-    assert isinstance(target, Packed)
-    for start, codes in match.slices():
-        target.write(start, codes)
-    if target.order is not None:
-        target.order.copy_(match.parts[0].order)
-    if target.channel_scales is not None:
-        target.channel_scales.copy_(match.channel_scales)
-
-
-def read_weight(name: str, match: Any, form: WeightSpec, device: torch.device) -> Weight:
-    _read_into(name, match, weight := form.blank(device))
-    return weight
-
-
-class OpenFileCache:
-    """Closes a file once reading moves on to another."""
-
-    _file: Any = None
-
-    def turn_to(self, match: MappedWeight) -> MappedWeight:
-        if self._file is not None and self._file.path is not match.parts[0].file.path:
-            self._file.close()
-        self._file = match.parts[0].file
-        return match
-
-
-class Checkpoint:
-    def __init__(
-        self, model: GPT, source: Source, matches: Any = None, between_weights: Callable[[], None] = lambda: None
-    ) -> None:
-        """With `matches`, only those weights are read."""
-        self._model, self._source, self._between_weights = model, source, between_weights
+    def __init__(self, model: GPT, source: Source, *, resize_vocab: bool = False) -> None:
+        """With `resize_vocab`, the model's embedding and head may have more or fewer rows than the stored ones."""
+        self._model = model
+        self._source = source
+        self._resize_vocab = resize_vocab
         self._scheme = scheme_of(source)
-        self._unreported_heads: list[str] = []
-        if matches is not None:
-            self.matches = matches
+        self._is_downloaded = False
+        self._open_file: TensorFile | None = None
 
     @cached_property
-    def matches(self) -> dict[str, MappedWeight]:
+    def _mapping(self) -> dict[str, MappedWeight]:
         source = self._source
-        tied = self._checked_config().tie_embeddings or self._model.config.tie_embeddings
+        is_tied = self._checked_config().tie_embeddings or self._model.config.tie_embeddings
         tensors, family = open_checkpoint(source, self._model.config)
-        if self._scheme is not None:
-            tensors = join_quantised(tensors, self._scheme, source.name)
-        self._unreported_heads = [name for name in tensors if is_task_head(name)]
-        resize_vocab = source.vocab_size_override is not None
-        return match_tensors(self._model, tensors, family, source.name, tied, resize_vocab=resize_vocab)
+        mapping = map_weights(
+            self._model, tensors, family, where=source.name, is_tied=is_tied, resize_vocab=self._resize_vocab
+        )
+        if heads := format_names(filter(is_task_head, tensors)):
+            warnings.warn(f"{source.name} has a head for another task, which is not run: {heads}.", stacklevel=2)
+        return mapping
 
     def _checked_config(self) -> Config:
-        """A config that was read from this checkpoint may have overrides. Any other must agree with it."""
-        ours, theirs = self._model.config, Config.from_checkpoint(self._source)
-        pairs = {name: (value, getattr(theirs, name)) for name, value in vars(ours).items() if name not in _FREE_FIELDS}
-        if self._source.vocab_size_override is not None:
-            del pairs["padded_vocab_size"]
-        if ours.name != theirs.name and (odd := [f"{n} {b}, not {a}" for n, (a, b) in pairs.items() if a != b]):
+        """Return the checkpoint's config. One that was read from it may have overrides, and any other must agree."""
+        ours = self._model.config
+        theirs = Config.from_checkpoint(self._source)
+        may_differ = (*_MAY_DIFFER, "padded_vocab_size") if self._resize_vocab else _MAY_DIFFER
+        differences = [
+            f"{name} {getattr(theirs, name)}, not {value}"
+            for name, value in vars(ours).items()
+            if name not in may_differ and value != getattr(theirs, name)
+        ]
+        if ours.name != theirs.name and differences:
             raise LitgenError(
-                f"{theirs.name} has {format_names(odd)}, so its weights do not belong in this model. "
+                f"{theirs.name} has {format_names(differences)}, so its weights do not belong in this model. "
                 "Build the model from Config.from_checkpoint, which takes overrides."
             )
         return theirs
 
-    def fetch(self) -> WeightSpecs:
-        """Fetch the weights, and return the forms in which they are stored."""
-        forms = {name: match.form for name, match in self.matches.items()}
-        if self._unreported_heads:
-            heads = format_names(self._unreported_heads)
-            warnings.warn(f"{self._source.name} has a head for another task, which is not run: {heads}.", stacklevel=2)
-            self._unreported_heads = []
-        return forms
+    def download(self) -> None:
+        self._mapping  # noqa: B018  # opening the files fetches them
+        self._is_downloaded = True
 
-    def forms(self) -> WeightSpecs:
-        """Until the weights are here, a forecast from the config."""
-        if self._source.holds_weights():
-            return self.fetch()
-        dtype, scheme, forms = stored_dtype(self._source), self._scheme, {}
-        for name, weight in base_weights(self._model).items():
-            shape = tuple(weight.shape)
-            forms[name] = WeightSpec(shape, dtype)
-            if scheme is not None and len(shape) > 1 and block_of(name) is not None:
-                scales = torch.float16 if dtype == torch.float16 and not scheme.block else torch.float32
-                forms[name] = WeightSpec(
-                    shape, None, QuantConfig(f"int{scheme.bits}", scheme.group or shape[-1], scales)
-                )
-        return forms
+    def weight_specs(self) -> WeightSpecs:
+        specs = weight_specs_of(self._model)
+        if not self._is_downloaded and not self._source.holds_weights():
+            return self._forecast(specs)
+        specs.setdefault(HEAD, replace(specs[EMBEDDING], role=Role.HEAD))  # a stored head may untie it
+        return {
+            name: specs[name].stored_as(mapped.dtype, mapped.quantised.quant_config if mapped.quantised else None)
+            for name, mapped in self._mapping.items()
+        }
 
-    def fill(self, homes: Homes) -> None:
-        with _new_weights(self._model, homes) as weights:
-            by_file = sorted(self.matches, key=lambda name: str(self.matches[name].parts[0].file.path))
-            files = OpenFileCache()
-            for name in by_file:
-                self._between_weights()
-                _read_into(name, files.turn_to(self.matches[name]), weights[name])
+    def _forecast(self, specs: WeightSpecs) -> WeightSpecs:
+        dtype = stored_dtype(self._source)
+        scheme = self._scheme
+        forecast = {name: spec.stored_as(dtype) for name, spec in specs.items()}
+        if scheme is None:
+            return forecast
+        scale_dtype = torch.float16 if dtype == torch.float16 and not scheme.block else torch.float32
+        for name, spec in specs.items():
+            if len(spec.shape) > 1 and spec.layer is not None:
+                quant_config = QuantConfig(f"int{scheme.bits}", scheme.group or spec.shape[-1], scale_dtype)
+                forecast[name] = spec.stored_as(None, quant_config)
+        return forecast
+
+    def load_weights(self, model: Decoder, specs: WeightSpecs, check_health: Callable[[], None]) -> None:
+        in_file_order = sorted(specs, key=lambda name: str(self._mapping[name].parts[0].file.path))
+        with _new_weights(model.require_native("loading"), specs) as weights:
+            for name in in_file_order:
+                check_health()
+                self.read_into(name, specs, weights[name])
+
+    def read_into(self, name: str, specs: WeightSpecs, target: Weight) -> None:
+        """Read one weight. A file is closed once reading moves on to another, which frees its mapped pages."""
+        mapped = self._mapping[name]
+        file = mapped.parts[0].file
+        if self._open_file is not None and self._open_file.path is not file.path:
+            self._open_file.close()
+        self._open_file = file
+        write_mapped(name, mapped, specs[name], target)
 
 
-def _noise(shape: tuple[int, ...], device: torch.device) -> Iterator[tuple[int, Tensor]]:
-    rows, step = math.prod(shape[:-1]), max(1, _SLICE // shape[-1])
-    for start in range(0, rows, step):
-        yield start, torch.randn(min(step, rows - start), shape[-1], device=device).mul_(0.02)
+def _noise(shape: tuple[int, ...], device: torch.device, rows: np.ndarray | None) -> Iterator[tuple[int, Tensor]]:
+    num_rows = math.prod(shape[:-1])
+    step = max(1, WEIGHTS_PER_CHUNK // shape[-1])
+    for start in range(0, num_rows, step):
+        yield start, torch.randn(min(step, num_rows - start), shape[-1], device=device).mul_(0.02)
 
 
-class Random:
+class DummyLoader:
+    """Draws random weights, for timing a shape."""
+
     def __init__(self, model: GPT) -> None:
         self._model = model
 
-    def forms(self) -> WeightSpecs:
-        return {name: form_of(weight) for name, weight in base_weights(self._model).items()}
+    def weight_specs(self) -> WeightSpecs:
+        return weight_specs_of(self._model)
 
-    def fill(self, homes: Homes) -> None:
-        with _new_weights(self._model, homes) as weights:
+    def download(self) -> None:
+        """Do nothing, since there is nothing to fetch."""
+
+    def load_weights(self, model: Decoder, specs: WeightSpecs, check_health: Callable[[], None]) -> None:
+        with _new_weights(model.require_native("loading"), specs) as weights:
             for name, weight in weights.items():
                 if isinstance(weight, Packed):
-                    quantise(name, partial(_noise, weight.shape, weight.device), weight)
+                    shape = specs[name].local_shape
+                    own = replace(specs[name], shape=shape, shard=REPLICATED, quant_config=weight.quant_config)
+                    write_floats(name, partial(_noise, shape, weight.device), own, weight)
                 elif weight.dim() > 1:
                     weight.normal_(std=0.02)
                 elif name.endswith(".weight"):  # a norm's
-                    weight.fill_(1 - self._model.config.norm_offset / 2)
+                    weight.fill_(1 - model.config.norm_offset / 2)
 
 
-def _slices_on(weight: Tensor, device: torch.device) -> Iterator[tuple[int, Tensor]]:
-    step = max(1, _SLICE // weight[0].numel())
+def _chunks_on(weight: Tensor, device: torch.device, rows: np.ndarray | None) -> Iterator[tuple[int, Tensor]]:
+    step = max(1, WEIGHTS_PER_CHUNK // weight[0].numel())
     for start in range(0, len(weight), step):
         yield start, transfer(weight.detach()[start : start + step], device)
 
 
-class Loaded(Random):
-    """The weights that the model has."""
+class InPlaceLoader:
+    """Moves, casts or quantises the weights that a model has, one at a time."""
 
-    def fill(self, homes: Homes) -> None:
-        model = self._model
-        for name, (form, device) in homes.items():
-            owner, _, attribute = name.rpartition(".")
-            weight = getattr(model.get_submodule(owner), attribute)
+    def __init__(self, model: GPT) -> None:
+        self._model = model
+
+    def weight_specs(self) -> WeightSpecs:
+        return weight_specs_of(self._model)
+
+    def download(self) -> None:
+        """Do nothing, since the weights are here."""
+
+    def load_weights(self, model: Decoder, specs: WeightSpecs, check_health: Callable[[], None]) -> None:
+        for name, spec in specs.items():
+            assert spec.device is not None
+            weight = get_weight(self._model, name)
             if isinstance(weight, Packed):
-                weight._apply(partial(transfer, device=device)).to(form.dtype)
-            elif (form_of(weight), weight.device) != (form, device):
-                moved: Any = form.blank(device)
-                _write(
-                    name, partial(_slices_on, torch.atleast_1d(weight), device), moved if form.shape else moved[None]
-                )
-                set_weight(model, name, moved)
-                if HEAD not in homes:
-                    model.tie_head()
+                weight._apply(partial(transfer, device=spec.device)).to(spec.dtype)
+            elif not spec.describes(weight):
+                moved = spec.allocate()
+                target = torch.atleast_1d(moved) if isinstance(moved, Tensor) else moved
+                write_floats(name, partial(_chunks_on, torch.atleast_1d(weight), spec.device), spec, target)
+                _set_weights(self._model, {name: moved}, is_tied=HEAD not in specs)

@@ -1,21 +1,20 @@
 """Open a checkpoint's tensors, whichever layout its files have."""
 
-from typing import Any
+from collections.abc import Mapping
 
-from litgen.checkpoints.dtypes import stored_dtype
 from litgen.checkpoints.files import StoredTensor
 from litgen.checkpoints.names import is_unused_part
 from litgen.checkpoints.native import MERGED, open_saved
 from litgen.checkpoints.quant_config import scheme_of
+from litgen.checkpoints.quantised import join_quantised
 from litgen.checkpoints.sharded_state import join_ranks
 from litgen.checkpoints.tensors import open_tensors
 from litgen.errors import LitgenError
+from litgen.loader.weight_mapping import Stored
 from litgen.model import Config
 from litgen.model.families import family_of, gpt_neox, llama, opt, phi3
 from litgen.model.families.family import Family
 from litgen.source import PART, Source
-
-__all__ = ["open_checkpoint", "stored_dtype"]
 
 
 def _written_by_engine(source: Source, tensors: dict[str, StoredTensor], family: Family) -> bool:
@@ -38,15 +37,16 @@ def _can_join_ranks(family: Family, config: Config) -> bool:
     return config.norm_class_name == "RMSNorm" and not config.n_expert and "recurrent" not in config.block_kinds
 
 
-def open_checkpoint(source: Source, config: Config) -> tuple[dict[str, Any], Family]:
+def open_checkpoint(source: Source, config: Config) -> tuple[Mapping[str, Stored], Family]:
     """Return a checkpoint's whole tensors, and the family whose names they have."""
     family = family_of(source)[0]
     if source.manifest is not None:
         return {name: tensor for name, tensor in open_saved(source).items() if not name.endswith(MERGED)}, family
     ranks = [open_tensors(source, files) for files in source.rank_files()] or [open_tensors(source)]
+    scheme = scheme_of(source)
     if len(ranks) == 1 and not _written_by_engine(source, ranks[0], family):
-        return ranks[0], family
-    if scheme_of(source) is not None:
+        return (ranks[0] if scheme is None else join_quantised(ranks[0], scheme, source.name)), family
+    if scheme is not None:
         raise LitgenError(f"{source.name} holds an engine's shards of quantised weights, which are not supported.")
     if not _can_join_ranks(family, config):
         raise LitgenError(

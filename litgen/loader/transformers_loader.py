@@ -1,7 +1,7 @@
 """Weights for a model of transformers'. It loads the tensors itself, since only it knows how they are converted."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -12,11 +12,11 @@ from litgen.checkpoints.dtypes import stored_dtype
 from litgen.checkpoints.names import is_unused_part, strip_wrapper_prefixes
 from litgen.checkpoints.quant_config import is_stale, quantisation_settings
 from litgen.checkpoints.tensors import open_tensors
+from litgen.checkpoints.weight_names import format_names
 from litgen.errors import LitgenError
-from litgen.loader.loaders import Homes
-from litgen.loader.weight_mapping import format_names
+from litgen.model.decoder import Decoder
 from litgen.model.transformers_model import TransformersModel
-from litgen.model.weights import EMBEDDING, HEAD
+from litgen.model.weights import Role
 from litgen.ops.transfer import transfer
 from litgen.options import LoadOptions
 from litgen.planner.devices import weight_dtype
@@ -62,29 +62,57 @@ def _state_dict(source: Source) -> dict[str, Tensor]:
 class TransformersLoader:
     def __init__(self, model: TransformersModel, source: Source | None, options: LoadOptions) -> None:
         if options.quantize is not None:
-            raise LitgenError(
-                f"quantize is not supported on the general path, which {type(model.module).__name__} takes."
-            )
+            model.require_native("quantize")
         self._model = model
         self._source = source
         self._precision = options.precision
         if source is not None:
             _quantisation_to_unpack(source)  # refuses other formats before the download
 
-    def _our_name(self, name: str, tensor: Tensor) -> str:
-        """As the planner knows them."""
-        module, blocks = self._model.module, f"{self._model.prefix}."
-        for ours, owner in ((EMBEDDING, module.get_input_embeddings()), (HEAD, module.get_output_embeddings())):
-            if tensor is getattr(owner, "weight", None):
-                return ours
-        return f"transformer.h.{name.removeprefix(blocks)}" if name.startswith(blocks) else f"other.{name}"
+    def _layer_of(self, name: str) -> int | None:
+        blocks = f"{self._model.prefix}."
+        return int(name.removeprefix(blocks).partition(".")[0]) if name.startswith(blocks) else None
 
-    def forms(self) -> WeightSpecs:
+    def _role_of(self, weight: Tensor) -> Role:
+        module = self._model.module
+        if weight is module.get_input_embeddings().weight:
+            return Role.EMBEDDING
+        if weight is getattr(module.get_output_embeddings(), "weight", None):
+            return Role.HEAD
+        return Role.OTHER
+
+    def weight_specs(self) -> WeightSpecs:
         stored = None if self._source is None else stored_dtype(self._source)
-        weights = self._model.module.named_parameters()
-        return {self._our_name(name, t): WeightSpec(tuple(t.shape), stored or t.dtype) for name, t in weights}
+        return {
+            name: WeightSpec(
+                shape=tuple(weight.shape),
+                dtype=stored or weight.dtype,
+                layer=self._layer_of(name),
+                role=self._role_of(weight),
+            )
+            for name, weight in self._model.module.named_parameters()
+        }
 
-    def _read(self, source: Source, dtype: torch.dtype) -> Any:
+    def download(self) -> None:
+        if self._source is not None:
+            _download(self._source)
+
+    def load_weights(self, model: Decoder, specs: WeightSpecs, check_health: Callable[[], None]) -> None:
+        module = self._model.module
+        stored = self.weight_specs()
+        usual = next(spec.dtype for spec in stored.values() if spec.role == Role.EMBEDDING)
+        assert usual is not None
+        dtype = self._common_dtype(specs, stored, usual)
+        devices = {spec.layer: spec.device for spec in specs.values() if spec.device is not None}
+        if self._source is not None:
+            self._move(self._read(self._source, dtype), devices, None)
+            module.eval()
+        elif self._model.root.type == "meta":
+            self._move(type(module)._from_config(module.config, dtype=dtype), devices, None)
+        else:
+            self._move(module, devices, None if dtype == usual else dtype)
+
+    def _read(self, source: Source, dtype: torch.dtype) -> nn.Module:
         config = copy.deepcopy(self._model.module.config)
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
@@ -106,47 +134,29 @@ class TransformersLoader:
                 raise LitgenError(f"{name} in {source.name} has values that are not numbers.")
         return loaded
 
-    def _common_dtype(self, homes: Homes, forms: WeightSpecs) -> torch.dtype:
-        """Choose one dtype for all, since nothing converts between blocks.
-
-        It is the weights' own unless the user or a device asks for another. The plan's may only have been a forecast.
-        """
-        usual: Any = forms[EMBEDDING].dtype
-        for name, (_, device) in homes.items():
-            own = forms[name].dtype or usual
-            if (dtype := weight_dtype(self._precision, own, usual, device)) != own:
+    def _common_dtype(self, specs: WeightSpecs, stored: WeightSpecs, usual: torch.dtype) -> torch.dtype:
+        """Choose one dtype, since nothing converts between blocks: the weights' own, unless another is needed."""
+        for name, spec in specs.items():
+            assert spec.device is not None
+            own = stored[name].dtype or usual
+            if (dtype := weight_dtype(self._precision, own, usual, spec.device)) != own:
                 return dtype
         return usual
 
-    def fill(self, homes: Homes) -> None:
-        if self._source is not None:
-            _download(self._source)
-        module = self._model.module
-        forms = self.forms()
-        dtype = self._common_dtype(homes, forms)
-        given = module
-        if self._source is not None:
-            given = self._read(self._source, dtype)
-        elif self._model.root.type == "meta":
-            given = type(module)._from_config(module.config, dtype=dtype)
-        casts = given is module and dtype != forms[EMBEDDING].dtype
-        blocks = {
-            name.split(".")[2]: device for name, (_, device) in homes.items() if name.startswith("transformer.h.")
-        }
-        waiting: dict[int, list[str]] = {}  # the names of each tensor, so that tied ones stay tied
-        for name, tensor in _tensors(given):
-            waiting.setdefault(id(tensor), []).append(name)
-        for names in waiting.values():
+    def _move(self, loaded: nn.Module, devices: Mapping[int | None, torch.device], dtype: torch.dtype | None) -> None:
+        """Give the model the tensors of `loaded`, each on its layer's device, and cast its parameters to `dtype`."""
+        names_by_tensor: dict[int, list[str]] = {}  # so that tied weights stay tied
+        for name, tensor in _tensors(loaded):
+            names_by_tensor.setdefault(id(tensor), []).append(name)
+        for names in names_by_tensor.values():
             moved: dict[torch.device, Tensor] = {}
             for name in names:
                 path, _, attribute = name.rpartition(".")
-                index = name.removeprefix(f"{self._model.prefix}.").partition(".")[0]
-                device, tensor = blocks.get(index, homes[EMBEDDING][1]), getattr(given.get_submodule(path), attribute)
+                device = devices.get(self._layer_of(name), devices[None])
+                tensor = getattr(loaded.get_submodule(path), attribute)
                 if device not in moved:
                     moved[device] = transfer(tensor.detach(), device)
                     if isinstance(tensor, nn.Parameter):
-                        moved[device] = nn.Parameter(moved[device].to(dtype if casts else None), tensor.requires_grad)
-                for owner in (given, module):  # which frees the host's copy as it goes
+                        moved[device] = nn.Parameter(moved[device].to(dtype), tensor.requires_grad)
+                for owner in (loaded, self._model.module):  # which frees the host's copy as it goes
                     setattr(owner.get_submodule(path), attribute, moved[device])
-        if self._source is not None:
-            module.eval()

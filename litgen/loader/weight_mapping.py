@@ -1,124 +1,104 @@
-"""Match a checkpoint's tensors to a model's parameters, accounting for every one on both sides."""
+"""Match a checkpoint's tensors to a model's weights, accounting for every one on both sides."""
 
 import math
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from litgen.checkpoints.files import StoredTensor
-from litgen.checkpoints.names import is_unused_part, strip_wrapper_prefixes
+from litgen.checkpoints.names import is_unused_part
 from litgen.checkpoints.quantised import StoredQuantized, dequantised, with_expert_orders
+from litgen.checkpoints.weight_names import SourceSlice, candidate_names, format_names, prefix_stripper
 from litgen.errors import LitgenError
-from litgen.model import GPT, Config
-from litgen.model.families.family import Family, stored
-from litgen.model.weights import EMBEDDING, HEAD, named_weights
+from litgen.model import GPT
+from litgen.model.families.family import Family
+from litgen.model.weights import EMBEDDING, HEAD, Role, named_weights, roles_of
 from litgen.ops.packed import PANEL, QuantizedRows
-from litgen.planner.weight_spec import WeightSpec
 
-_SLICE = 1 << 22  # weights
-_BY_TOKEN = (EMBEDDING, HEAD, "lm_head.bias")  # these have a row for each token
+WEIGHTS_PER_CHUNK = 1 << 22
+_ROW_PER_TOKEN = (EMBEDDING, HEAD, "lm_head.bias")
 
-
-class SourceSlice(NamedTuple):
-    """Some of a parameter's rows, as a checkpoint should have them."""
-
-    name: str
-    size: int  # the rows that the stored tensor has
-    rows: np.ndarray | None  # those that are ours, in our order; `None` is all
-
-    @property
-    def taken(self) -> int:
-        return self.size if self.rows is None else len(self.rows)
+Stored = StoredTensor | StoredQuantized
 
 
 @dataclass(frozen=True)
 class MappedWeight:
-    """The stored tensors that make up one parameter."""
+    """The stored tensors that make up one weight."""
 
-    parts: list[Any]  # all `StoredTensor`, or all `StoredQuantized`
-    pieces: list[SourceSlice]
+    parts: list[Stored]  # all plain, or all quantised
+    slices: list[SourceSlice]  # the rows to take from each
     shape: tuple[int, ...]
-    transposed: bool
+    is_transposed: bool
 
     @property
-    def form(self) -> WeightSpec:
-        if isinstance(self.parts[0], StoredQuantized):
-            return WeightSpec(self.shape, None, self.parts[0].quant_config)
-        dtypes = {part.dtype for part in self.parts}
-        return WeightSpec(
-            self.shape, dtypes.pop() if len(dtypes) == 1 and torch.float64 not in dtypes else torch.float32
-        )
+    def quantised(self) -> StoredQuantized | None:
+        """Its first part, which has the settings of all, if it is stored quantised."""
+        return self.parts[0] if isinstance(self.parts[0], StoredQuantized) else None
 
     @property
-    def channel_scales(self) -> Any:
-        return self.parts[0].channel_scales
+    def dtype(self) -> torch.dtype | None:
+        dtypes = {part.dtype for part in self.parts if isinstance(part, StoredTensor)}
+        if not dtypes:
+            return None
+        dtype = dtypes.pop()
+        is_usable = not dtypes and dtype != torch.float64
+        return dtype if is_usable and isinstance(dtype, torch.dtype) else torch.float32
 
-    def slices(self) -> Iterator[tuple[int, Any]]:
-        """The parameter's rows in bounded lots, each with the index of its first."""
-        if self.transposed:
-            yield 0, self.parts[0].read().flatten(0, -2).t()
+    def chunks(self, rows: np.ndarray | None = None) -> Iterator[tuple[int, Tensor]]:
+        """Read these rows of a plain weight, by default all, in bounded chunks, each with the index of its first."""
+        if self.is_transposed:
+            assert isinstance(self.parts[0], StoredTensor)
+            whole = self.parts[0].read().flatten(0, -2).t()
+            yield 0, whole if rows is None else whole[torch.from_numpy(rows)]
             return
-        done, step = 0, max(1, _SLICE // math.prod(self.shape[1:]) // PANEL) * PANEL
-        for part, piece in zip(self.parts, self.pieces, strict=True):
-            index = np.arange(piece.size) if piece.rows is None else piece.rows
-            for wanted in np.split(index, range(step, len(index), step)):
-                rows = part.rows(slice(int(wanted.min()), int(wanted.max()) + 1))
-                if (np.diff(wanted) != 1).any():
-                    chosen = torch.from_numpy(wanted - wanted.min())
-                    rows = (
-                        QuantizedRows(*(values[chosen] for values in rows))
-                        if isinstance(rows, QuantizedRows)
-                        else rows[chosen]
-                    )
-                yield done, rows
-                done += len(wanted)
+        for start, part, span, chosen in self._reads(rows):
+            assert isinstance(part, StoredTensor)
+            values = part.rows(span)
+            yield start, values if chosen is None else values[chosen]
+
+    def quantised_chunks(self, rows: np.ndarray | None = None) -> Iterator[tuple[int, QuantizedRows]]:
+        """Do the same for a weight that is stored quantised."""
+        for start, part, span, chosen in self._reads(rows):
+            assert isinstance(part, StoredQuantized)
+            codes = part.rows(span)
+            yield start, codes if chosen is None else QuantizedRows(*(values[chosen] for values in codes))
+
+    def _reads(self, rows: np.ndarray | None) -> Iterator[tuple[int, Stored, slice, Tensor | None]]:
+        """Yield where each chunk goes, the stored span that holds it, and which rows of that, if not all."""
+        rows_per_chunk = max(1, WEIGHTS_PER_CHUNK // math.prod(self.shape[1:]) // PANEL) * PANEL
+        part_start = 0
+        num_done = 0
+        for part, source in zip(self.parts, self.slices, strict=True):
+            stored_rows = np.arange(source.num_rows) if source.rows is None else source.rows
+            if rows is not None:
+                is_in_part = (part_start <= rows) & (rows < part_start + source.num_rows)
+                stored_rows = stored_rows[rows[is_in_part] - part_start]
+            part_start += source.num_rows
+            for first in range(0, len(stored_rows), rows_per_chunk):
+                wanted = stored_rows[first : first + rows_per_chunk]
+                span = slice(int(wanted.min()), int(wanted.max()) + 1)
+                is_whole_span = (np.diff(wanted) == 1).all()
+                yield num_done, part, span, None if is_whole_span else torch.from_numpy(wanted - span.start)
+                num_done += len(wanted)
 
 
-def format_names(names: Iterable[str]) -> str:
-    """A list that stays readable when it is long."""
-    names = list(names)
-    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
-
-
-def shortener(family: Family) -> Callable[[str], str]:
-    """Return a function that drops wrappers' and the family's prefixes from a stored name."""
-    prefixes = re.compile(rf"(?:^|(?<=\.))(?:{'|'.join(map(re.escape, family.prefixes))})")
-    return lambda name: prefixes.sub("", strip_wrapper_prefixes(name))
-
-
-def candidate_names(
-    name: str, shape: tuple[int, ...], family: Family, config: Config
-) -> list[tuple[list[SourceSlice], bool]]:
-    """The ways that a parameter may be stored, the usual one first, each with whether it is transposed."""
-    module, _, kind = name.rpartition(".")
-    numbers, pattern = re.findall(r"(?<=\.)\d+(?=\.)", module), re.sub(r"(?<=\.)\d+(?=\.)", "{}", module)
-    ways = []
-    for how in filter(None, [family.modules.get(pattern, stored(pattern)), family.aliases.get(pattern)]):
-        parts = how.parts * (config.n_expert if "{expert}" in how.parts[0].name else 1)
-        sizes = config.qkv_rows if len(how.parts) == 3 else [shape[0] // len(parts)] * len(parts)
-        pieces = []
-        for index, (part, size) in enumerate(zip(parts, sizes, strict=True)):
-            stored_name = part.name.format(*numbers, expert=index) + ("" if part.is_bare else f".{kind}")
-            pieces.append(SourceSlice(stored_name, *(part.rows(config) if part.rows else (size, None))))
-        ways.append((pieces, how.transposed and len(shape) == 2))
-    return ways
-
-
-def _check_shapes(match: MappedWeight) -> None:
-    for part, piece in zip(match.parts, match.pieces, strict=True):
+def _check_shapes(mapped: MappedWeight) -> None:
+    for part, source in zip(mapped.parts, mapped.slices, strict=True):
         where = f"{part.name} in {part.file.path}"
         if isinstance(part, StoredTensor) and not part.is_float:
             raise LitgenError(f"{where} is {part.dtype}, but with no quantization_config weights must be floats.")
-        needed = match.shape[::-1] if match.transposed else (piece.size, *match.shape[1:])
-        if needed != ((math.prod(part.shape[:-1]), part.shape[-1]) if len(part.shape) == 3 else part.shape):
+        needed = mapped.shape[::-1] if mapped.is_transposed else (source.num_stored_rows, *mapped.shape[1:])
+        found = part.shape
+        if len(found) == 3:  # a stack of matrices counts as one
+            found = (found[0] * found[1], found[2])
+        if found != needed:
             raise LitgenError(f"{where} has shape {part.shape}, but the config needs {needed}.")
 
 
-def _quantised_alike(first: StoredQuantized, second: StoredQuantized) -> bool:
+def _are_quantised_alike(first: StoredQuantized, second: StoredQuantized) -> bool:
     if first.quant_config != second.quant_config:
         return False
     if first.order is None or second.order is None or first.order is second.order:
@@ -126,84 +106,90 @@ def _quantised_alike(first: StoredQuantized, second: StoredQuantized) -> bool:
     return torch.equal(first.order, second.order)
 
 
-def _stackable(match: MappedWeight) -> MappedWeight:
-    """Bring the parts of one parameter to a common storage, or refuse them."""
-    parts = match.parts
-    plain = [part for part in parts if isinstance(part, StoredTensor)]
-    if plain:  # the quantiser may have left out only some, such as a block's values or one expert
-        dtype = plain[0].dtype
+def _with_common_storage(mapped: MappedWeight, role: Role) -> MappedWeight:
+    """Bring the parts of one weight to a common storage, or refuse them."""
+    quantised = [part for part in mapped.parts if isinstance(part, StoredQuantized)]
+    if len(quantised) < len(mapped.parts):  # the quantiser may have left out only some, such as one expert
+        dtype = next(part.dtype for part in mapped.parts if isinstance(part, StoredTensor))
         assert isinstance(dtype, torch.dtype)  # a float, as was checked with the shapes
-        parts = [dequantised(part, dtype) if isinstance(part, StoredQuantized) else part for part in parts]
-        return replace(match, parts=parts)
-    if len(parts) > 1 and ".experts." in match.pieces[0].name:
-        parts = with_expert_orders(parts)
-    for part in parts[1:]:
-        if not _quantised_alike(parts[0], part):
+        parts = [dequantised(part, dtype) if isinstance(part, StoredQuantized) else part for part in mapped.parts]
+        return replace(mapped, parts=list(parts))
+    if len(quantised) > 1 and role & Role.EXPERT:
+        quantised = with_expert_orders(quantised)
+    first, *others = quantised
+    for part in others:
+        if not _are_quantised_alike(first, part):
             raise LitgenError(
-                f"{part.name} in {part.file.path} is not quantised like {parts[0].name}, with which it is stacked."
+                f"{part.name} in {part.file.path} is not quantised like {first.name}, with which it is stacked."
             )
-    return replace(match, parts=parts)
+    return replace(mapped, parts=list(quantised))
 
 
-def _common_rows(piece: SourceSlice, num_stored: int) -> SourceSlice:
-    """Take only the rows that both the stored vocabulary and the model's have."""
-    return SourceSlice(piece.name, num_stored, np.arange(min(piece.size, num_stored)))
-
-
-def _same_values(first: MappedWeight, second: MappedWeight) -> bool:
-    if first.form != second.form or first.form.quant_config or first.pieces[0].taken != second.pieces[0].taken:
+def _have_same_values(first: MappedWeight, second: MappedWeight) -> bool:
+    if first.quantised or first.dtype != second.dtype or first.slices[0].num_rows != second.slices[0].num_rows:
         return False
-    return all(torch.equal(a, b) for (_, a), (_, b) in zip(first.slices(), second.slices(), strict=True))
+    return all(torch.equal(a, b) for (_, a), (_, b) in zip(first.chunks(), second.chunks(), strict=True))
 
 
-def _is_filler(name: str, tensors: dict[str, Any]) -> bool:
+def _is_filler_bias(name: str, tensors: Mapping[str, Stored]) -> bool:
     """AutoGPTQ gives every matrix a bias, of zeros where the model has none."""
-    weight = tensors.get(name.removesuffix("bias") + "weight")
-    return name.endswith(".bias") and isinstance(weight, StoredQuantized) and not tensors[name].read().any()
+    bias = tensors.get(name)
+    if not name.endswith(".bias") or not isinstance(bias, StoredTensor):
+        return False
+    return isinstance(tensors.get(name.removesuffix("bias") + "weight"), StoredQuantized) and not bias.read().any()
 
 
-def match_tensors(
-    model: GPT, tensors: dict[str, Any], family: Family, where: str, tied: bool, *, resize_vocab: bool = False
+def _by_short_name(tensors: Mapping[str, Stored], family: Family, where: str) -> dict[str, Stored]:
+    strip_prefixes = prefix_stripper(family)
+    found: dict[str, Stored] = {}
+    for name, tensor in tensors.items():
+        if name.endswith(family.ignore_suffixes) or is_unused_part(name):
+            continue
+        other = found.setdefault(strip_prefixes(name), tensor)
+        if other is not tensor:
+            raise LitgenError(f"{where} holds one weight under two names: {name} and {other.name}.")
+    return found
+
+
+def map_weights(
+    model: GPT, tensors: Mapping[str, Stored], family: Family, *, where: str, is_tied: bool, resize_vocab: bool
 ) -> dict[str, MappedWeight]:
-    """Find the stored tensors of each parameter. A tied head has none, unless it differs from the stored embedding.
+    """Find the stored tensors of each weight. A tied head has none, unless it differs from the stored embedding.
 
     With `resize_vocab`, the embedding and head may be stored with more or fewer rows than the model has.
     """
-    shorten = shortener(family)
-    found: dict[str, Any] = {}
-    for name, tensor in tensors.items():
-        short = shorten(name)
-        is_weight = not name.endswith(family.ignore_suffixes) and not is_unused_part(name)
-        if is_weight and found.setdefault(short, tensor) is not tensor:
-            raise LitgenError(f"{where} holds one weight under two names: {name} and {found[short].name}.")
+    found = _by_short_name(tensors, family, where)
+    roles = roles_of(model)
+    unused = dict(found)
+    mapping: dict[str, MappedWeight] = {}
+    missing: dict[str, list[str]] = {}
+    for name, weight in named_weights(model).items():
+        shape = tuple(weight.shape)
+        candidates = candidate_names(name, shape, family, model.config)
+        slices, is_transposed = next((each for each in candidates if each.slices[0].name in found), candidates[0])
+        for source in slices:
+            unused.pop(source.name, None)
+        if absent := [source.name for source in slices if source.name not in found]:
+            missing[name] = absent
+            continue
+        parts = [found[source.name] for source in slices]
+        if resize_vocab and name in _ROW_PER_TOKEN:
+            num_stored = parts[0].shape[0]
+            slices = [SourceSlice(slices[0].name, num_stored, np.arange(min(shape[0], num_stored)))]
+        mapped = MappedWeight(parts, slices, shape, is_transposed and isinstance(parts[0], StoredTensor))
+        _check_shapes(mapped)
+        mapping[name] = _with_common_storage(mapped, roles.get(name, Role.OTHER))
 
-    matches, missing, unused = {}, {}, dict(found)
-    for name, parameter in named_weights(model).items():
-        ways = candidate_names(name, tuple(parameter.shape), family, model.config)
-        pieces, transposed = next((way for way in ways if way[0][0].name in found), ways[0])
-        parts = [found[piece.name] for piece in pieces if piece.name in found]
-        for piece in pieces:
-            unused.pop(piece.name, None)
-        if len(parts) < len(pieces):
-            missing[name] = [piece.name for piece in pieces if piece.name not in found]
-        else:
-            is_transposed = transposed and isinstance(parts[0], StoredTensor)
-            if resize_vocab and name in _BY_TOKEN:
-                pieces = [_common_rows(pieces[0], parts[0].shape[0])]
-            match = MappedWeight(parts, pieces, tuple(parameter.shape), is_transposed)
-            _check_shapes(match)
-            matches[name] = _stackable(match)
-
-    if tied and HEAD in matches:
-        if missing.pop(EMBEDDING, None) or _same_values(matches[HEAD], matches[EMBEDDING]):
-            matches[EMBEDDING] = matches.pop(HEAD)
-    elif tied:
+    if is_tied and HEAD not in mapping:
         del missing[HEAD]
+    elif is_tied and (EMBEDDING in missing or _have_same_values(mapping[HEAD], mapping[EMBEDDING])):
+        missing.pop(EMBEDDING, None)
+        mapping[EMBEDDING] = mapping.pop(HEAD)
     problems = []
     if missing:
-        problems.append(f"lacks {format_names(part for parts in missing.values() for part in parts)}")
-    if extra := [tensor.name for tensor in unused.values() if not _is_filler(tensor.name, tensors)]:
+        problems.append(f"lacks {format_names(name for names in missing.values() for name in names)}")
+    if extra := [tensor.name for tensor in unused.values() if not _is_filler_bias(tensor.name, tensors)]:
         problems.append(f"has tensors that the model has no place for: {format_names(extra)}")
     if problems:
         raise LitgenError(f"{where} {', and '.join(problems)}.")
-    return matches
+    return mapping

@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from litgen.checkpoints.files import StoredTensor
 from litgen.checkpoints.format_names import our_name
 from litgen.checkpoints.names import is_unused_part
 from litgen.checkpoints.native import MERGED, open_saved
 from litgen.checkpoints.peft import PeftAdapter
+from litgen.checkpoints.weight_names import SourceSlice, candidate_names, format_names, prefix_stripper
 from litgen.errors import LitgenError
-from litgen.loader.weight_mapping import SourceSlice, candidate_names, format_names, shortener
 from litgen.model import GPT
 from litgen.model.decoder import Decoder
 from litgen.model.families import FAMILIES, family_of, is_native
@@ -22,14 +23,14 @@ from litgen.model.families.family import Family
 from litgen.model.modules import Embedding, LoRALayer
 from litgen.model.weights import EMBEDDING, HEAD, base_weights
 from litgen.ops.lora import LoRAWeights
-from litgen.options import AdapterOptions
-from litgen.planner.weight_spec import WeightSpec
 from litgen.source import Source
 
 _VOCABULARY_MODULES = ("transformer.wte", "lm_head")
 # Where PEFT's wrappers keep a whole weight: a copy that was trained, or the base model's own tensor.
 _OWN_COPY = ("", ".modules_to_save")
 _BASE_COPY = (".base_layer", ".original_module", ".token_adapter.base_layer")
+
+Replacement = list[tuple[int, Tensor]]  # rows of a weight, each run with the index of its first
 
 
 @dataclass
@@ -38,19 +39,12 @@ class Adapter:
 
     source: Source | None  # `None` if it was saved within a checkpoint
     updates: dict[str, LoRAWeights] = field(default_factory=dict)  # by module
-    replacements: dict[str, list[tuple[int, Tensor]]] = field(default_factory=dict)  # by weight: rows, from an index on
+    replacements: dict[str, Replacement] = field(default_factory=dict)  # by weight
     vocab_size: int | None = None  # if it has fewer tokens than the model
 
     @property
     def modules(self) -> set[str]:
         return {*self.updates, *(name.rpartition(".")[0] for name in self.replacements)}
-
-    def forms(self, model: GPT, label: str) -> dict[str, WeightSpec]:
-        """What it takes beside the model, under names that tell the planner which block holds each."""
-        sizes = {name: update.down.numel() + update.up.numel() for name, update in self.updates.items()}
-        weights = base_weights(model, with_tied_head=True)
-        sizes |= {name: weights[name].shape.numel() for name in self.replacements}
-        return {f"{name}.{label}": WeightSpec((size,), torch.float32) for name, size in sizes.items()}
 
 
 class _Reader:
@@ -58,7 +52,7 @@ class _Reader:
         self._model = model
         self._peft = peft
         self._family = family
-        shorten = shortener(family)
+        shorten = prefix_stripper(family)
         self._tensors = {shorten(name): (name, tensor) for name, tensor in peft.tensors().items()}
         self._targets = [f".{shorten(target)}" for target in peft.targets_in_every_block()]
         self._unused = set(self._tensors)
@@ -98,20 +92,22 @@ class _Reader:
             raise LitgenError(f"{tensor.name} in the adapter {self._peft.name} has values that are not numbers.")
         return values
 
-    def _update(self, piece: SourceSlice, start: int, shape: tuple[int, ...], looks_up: bool) -> LoRAWeights | None:
+    def _update(self, piece: SourceSlice, start: int, shape: tuple[int, ...], is_embedding: bool) -> LoRAWeights | None:
         module = piece.name.removesuffix(".weight")
-        first, second = (f"{module}.lora_embedding_{x}" if looks_up else f"{module}.lora_{x}.weight" for x in "AB")
+        first, second = (f"{module}.lora_embedding_{x}" if is_embedding else f"{module}.lora_{x}.weight" for x in "AB")
         if first not in self._tensors:
             if f".{module}".endswith(tuple(self._targets)) and piece.name not in self._tensors:
                 self._missing.add(module)
             return None
         full_name = self._tensors[first][0].rpartition(".lora_")[0]
         rank, rows = self._peft.rank(full_name), slice(None) if piece.rows is None else torch.from_numpy(piece.rows)
-        down = self._take(first, (rank, piece.size if looks_up else shape[1]))
-        up = self._take(second, (shape[1] if looks_up else piece.size, rank)).T * self._peft.scale(full_name)
-        if looks_up:
+        down = self._take(first, (rank, piece.num_stored_rows if is_embedding else shape[1]))
+        up = self._take(second, (shape[1] if is_embedding else piece.num_stored_rows, rank)).T * self._peft.scale(
+            full_name
+        )
+        if is_embedding:
             return LoRAWeights(down[:, rows], up)
-        return LoRAWeights(down, F.pad(up[:, rows], (start, shape[0] - start - piece.taken)))
+        return LoRAWeights(down, F.pad(up[:, rows], (start, shape[0] - start - piece.num_rows)))
 
     def _replace(self, name: str, piece: SourceSlice, start: int, shape: tuple[int, ...], transposed: bool) -> None:
         """Take a weight that the adapter saved whole."""
@@ -119,7 +115,7 @@ class _Reader:
         if not (keys := self._saved_forms(module, kind)):
             return
         self._unused.difference_update(keys)
-        stored_shape = (piece.size, *shape[1:])
+        stored_shape = (piece.num_stored_rows, *shape[1:])
         values = self._take(keys[0], shape[::-1]).T if transposed else self._take(keys[0], stored_shape)
         if piece.rows is not None:
             values = values[torch.from_numpy(piece.rows)]
@@ -178,7 +174,7 @@ class _Reader:
                     self._replace(name, piece, start, shape, transposed)
                     if len(shape) == 2:
                         updates.append(self._update(piece, start, shape, isinstance(module, Embedding)))
-                    start += piece.taken
+                    start += piece.num_rows
             if found := [update for update in updates if update is not None]:
                 self.adapter.updates[path] = LoRAWeights(*map(torch.cat, zip(*found, strict=True)))
         self._read_ends((vocab_size, weights[EMBEDDING].shape[1]))
@@ -213,20 +209,17 @@ def saved_adapter(source: Source | None) -> Adapter | None:
     names = map(our_name, source.manifest["weights"] if source and source.manifest else ())
     if source is None or not (paths := [name.removesuffix(MERGED[0]) for name in names if name.endswith(MERGED[0])]):
         return None
-    tensors = open_saved(source)
-    return Adapter(
-        None, {path: LoRAWeights(*(tensors[path + end].read().float().clone() for end in MERGED)) for path in paths}
-    )
-
-
-def read_adapters(model: Decoder, base: Source | None, options: AdapterOptions) -> dict[str, Adapter]:
-    return {name: read_adapter(model, base, checkpoint) for name, checkpoint in (options.adapters or {}).items()}
+    tensors = {name: tensor for name, tensor in open_saved(source).items() if isinstance(tensor, StoredTensor)}
+    updates = {}
+    for path in paths:
+        down, up = (tensors[path + ending].read().float().clone() for ending in MERGED)
+        updates[path] = LoRAWeights(down, up)
+    return Adapter(None, updates)
 
 
 def _readers(model: Decoder, base: Source | None, source: Source) -> Iterator[_Reader]:
     """Yield a reader for the base's family, or for each family if that is unknown, since the names tell the layout."""
-    if not isinstance(model, GPT):
-        raise LitgenError(f"adapters are not supported on the general path, which {type(model.module).__name__} takes.")
+    gpt = model.require_native("adapters")
     peft = PeftAdapter(source)
     families = list(FAMILIES.values())
     if base is not None:
@@ -234,7 +227,7 @@ def _readers(model: Decoder, base: Source | None, source: Source) -> Iterator[_R
         if not base.is_litgpt and not base.manifest and is_native(base):
             families = [family_of(base)[0]]
     for family in families:
-        yield _Reader(model, peft, family)
+        yield _Reader(gpt, peft, family)
 
 
 def trained_vocab_size(model: Decoder, base: Source, source: Source) -> int | None:

@@ -105,7 +105,7 @@ class Block(nn.Module):
             x = norm(x)
         return x
 
-    def cut(self, tp: TPGroup) -> ShardSpecs:
+    def shard(self, tp: TPGroup) -> ShardSpecs:
         """Turn this into one tensor-parallel rank's block, and return the part of each weight that it holds."""
         self.tp_group = tp.group
-        return with_prefix("attn", self.attn.cut(tp)) | with_prefix("mlp", self.mlp.cut(tp))
+        return with_prefix("attn", self.attn.shard(tp)) | with_prefix("mlp", self.mlp.shard(tp))

@@ -12,7 +12,7 @@ from litgen.model.families.limits import MAX_CONTEXT, check_limit, check_sizes
 from litgen.model.families.litgpt import without_unknown_keys
 from litgen.model.families.rope import check_scaling
 from litgen.model.presets import PRESETS
-from litgen.ops.batch import MOST_KEY_SIZE, MOST_TAPS, GatedDeltaSpec
+from litgen.ops.batch import MAX_CONV_KERNEL_SIZE, MAX_KEY_SIZE, GatedDeltaSpec
 from litgen.ops.reference import ACTIVATIONS
 from litgen.options import LoadOptions
 from litgen.source import Source, as_source
@@ -289,10 +289,14 @@ class Config:
         if self.n_expert and self.mlp_bias:
             raise LitgenError("Experts with biases are not supported.")
         shape = self.recurrence
-        if shape.value_heads % shape.key_heads or shape.key_size > MOST_KEY_SIZE or shape.taps > MOST_TAPS:
+        if (
+            shape.num_value_heads % shape.num_key_heads
+            or shape.key_size > MAX_KEY_SIZE
+            or shape.conv_kernel_size > MAX_CONV_KERNEL_SIZE
+        ):
             raise LitgenError(
-                f"Recurrent blocks need whole groups of heads, keys of at most {MOST_KEY_SIZE} values and a "
-                f"convolution of at most {MOST_TAPS} taps, but the config has {shape}."
+                f"Recurrent blocks need whole groups of heads, keys of at most {MAX_KEY_SIZE} values and a "
+                f"convolution of at most {MAX_CONV_KERNEL_SIZE} taps, but the config has {shape}."
             )
 
     def is_recurrent(self, block_index: int) -> bool:
@@ -309,11 +313,11 @@ class Config:
     def recurrence(self) -> GatedDeltaSpec:
         """The shape of the recurrent blocks."""
         return GatedDeltaSpec(
-            key_heads=self.recurrent_key_heads,
-            value_heads=self.recurrent_value_heads,
+            num_key_heads=self.recurrent_key_heads,
+            num_value_heads=self.recurrent_value_heads,
             key_size=self.recurrent_key_size,
             value_size=self.recurrent_value_size,
-            taps=self.conv_size,
+            conv_kernel_size=self.conv_size,
         )
 
     @property

@@ -44,7 +44,7 @@ class Mixer(nn.Module):
         weight = next(self.parameters())
         return self.kv_cache_spec.allocate(num_pages, compute_dtype(weight.device, weight.dtype), weight.device)
 
-    def cut(self, tp: TPGroup) -> ShardSpecs:
+    def shard(self, tp: TPGroup) -> ShardSpecs:
         """Keep one tensor-parallel rank's heads, and return the part of each weight that they take."""
         raise NotImplementedError
 
@@ -85,7 +85,7 @@ class Attention(Mixer):
         qkv = self.qkv(x)  # all queries, then all keys, then all values
         if self.norm_q is not None and self.norm_k is not None:
             weights = (self.norm_q.weight, self.norm_k.weight)
-            qkv = ops.qk_norm(qkv, *weights, heads.queries, heads.keys, self.eps, self.offset)
+            qkv = ops.qk_norm(qkv, *weights, heads.num_heads, heads.num_kv_heads, self.eps, self.offset)
         if heads.window and batch.local is not None:
             batch = batch.local  # sliding blocks have rotary tables of their own
         out = ops.attention(qkv, batch, self._cache_buffers(batch), heads)  # rotates, caches and attends
@@ -95,24 +95,24 @@ class Attention(Mixer):
 
     @property
     def kv_cache_spec(self) -> KVCacheSpec:
-        if self.heads.group == SlidingWindowSpec.page_table_column:
-            return SlidingWindowSpec(self.heads.keys, self.head_size, self.heads.window)
-        return FullAttentionSpec(self.heads.keys, self.head_size)
+        if self.heads.cache_group == SlidingWindowSpec.page_table_column:
+            return SlidingWindowSpec(self.heads.num_kv_heads, self.head_size, self.heads.window)
+        return FullAttentionSpec(self.heads.num_kv_heads, self.head_size)
 
-    def cut(self, tp: TPGroup) -> ShardSpecs:
+    def shard(self, tp: TPGroup) -> ShardSpecs:
         whole = self.heads
-        query_heads, kv_heads = tp.heads(whole.queries, whole.keys)
+        query_heads, kv_heads = tp.heads(whole.num_heads, whole.num_kv_heads)
         slopes = whole.slopes[query_heads.start : query_heads.stop]
-        self.heads = whole._replace(queries=len(query_heads), keys=len(kv_heads), slopes=slopes)
+        self.heads = whole._replace(num_heads=len(query_heads), num_kv_heads=len(kv_heads), slopes=slopes)
         query_rows = expand_indices(query_heads, self.head_size)
-        key_rows = expand_indices(kv_heads, self.head_size, start=whole.queries * self.head_size)
-        value_rows = key_rows + whole.keys * self.head_size
+        key_rows = expand_indices(kv_heads, self.head_size, start=whole.num_heads * self.head_size)
+        value_rows = key_rows + whole.num_kv_heads * self.head_size
         qkv_rows = np.concatenate([query_rows, key_rows, value_rows])
         return tp.colwise("qkv", qkv_rows) | tp.colwise("gate", query_rows) | tp.rowwise("proj", query_rows)
 
     @property
     def sizes(self) -> dict[str, Any]:
-        return {"n_head": self.heads.queries, "n_query_groups": self.heads.keys}
+        return {"n_head": self.heads.num_heads, "n_query_groups": self.heads.num_kv_heads}
 
 
 def _attention_spec(config: Config, block_index: int) -> AttentionSpec:
@@ -123,7 +123,7 @@ def _attention_spec(config: Config, block_index: int) -> AttentionSpec:
     if config.alibi:
         spec = spec._replace(slopes=alibi_slopes(config.n_head))
     if window := config.window_of(block_index):
-        spec = spec._replace(window=window, group=SlidingWindowSpec.page_table_column)
+        spec = spec._replace(window=window, cache_group=SlidingWindowSpec.page_table_column)
     return spec
 
 
@@ -136,10 +136,10 @@ class DeltaNet(Mixer):
         super().__init__()
         self.shape = config.recurrence
         self.eps = config.norm_eps
-        num_heads = self.shape.value_heads
+        num_heads = self.shape.num_value_heads
         width = num_heads * self.shape.value_size
         self.in_proj_qkv = Linear(config.n_embd, self.shape.channels, bias=False)
-        self.conv = ParameterHolder(self.shape.taps, self.shape.channels)
+        self.conv = ParameterHolder(self.shape.conv_kernel_size, self.shape.channels)
         self.in_proj_a = Linear(config.n_embd, num_heads, bias=False)  # how fast the state decays
         self.in_proj_b = Linear(config.n_embd, num_heads, bias=False)  # how far a token corrects it
         self.A_log = ParameterHolder(num_heads, fill=0)
@@ -154,18 +154,18 @@ class DeltaNet(Mixer):
         weights = (self.conv.weight, self.A_log.weight, self.dt_bias.weight)
         out = ops.gated_delta_rule(inputs, weights, batch, self._cache_buffers(batch), self.shape)
         # An RMS norm of each head: to `qk_norm` they are all queries, and there are no keys.
-        out = ops.qk_norm(out, self.norm.weight, self.norm.weight, self.shape.value_heads, 0, self.eps, 0.0)
+        out = ops.qk_norm(out, self.norm.weight, self.norm.weight, self.shape.num_value_heads, 0, self.eps, 0.0)
         return self.out_proj(ops.activate(gate, "silu", out))
 
     @property
     def kv_cache_spec(self) -> KVCacheSpec:
         return RecurrentStateSpec(self.shape)
 
-    def cut(self, tp: TPGroup) -> ShardSpecs:
+    def shard(self, tp: TPGroup) -> ShardSpecs:
         whole = self.shape
-        value_heads, key_heads = tp.heads(whole.value_heads, whole.key_heads)
-        self.shape = whole._replace(key_heads=len(key_heads), value_heads=len(value_heads))
-        key_width = whole.key_heads * whole.key_size
+        value_heads, key_heads = tp.heads(whole.num_value_heads, whole.num_key_heads)
+        self.shape = whole._replace(num_key_heads=len(key_heads), num_value_heads=len(value_heads))
+        key_width = whole.num_key_heads * whole.key_size
         keys = expand_indices(key_heads, whole.key_size)
         values = expand_indices(value_heads, whole.value_size)
         channels = np.concatenate([keys, keys + key_width, values + 2 * key_width])  # queries, keys, values
@@ -177,7 +177,7 @@ class DeltaNet(Mixer):
 
     @property
     def sizes(self) -> dict[str, Any]:
-        return {"recurrent_key_heads": self.shape.key_heads, "recurrent_value_heads": self.shape.value_heads}
+        return {"recurrent_key_heads": self.shape.num_key_heads, "recurrent_value_heads": self.shape.num_value_heads}
 
 
 def build_mixer(config: Config, block_index: int) -> Mixer:

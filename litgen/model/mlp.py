@@ -25,7 +25,7 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.proj(ops.activate(self.fc(x), self.activation))
 
-    def cut(self, tp: TPGroup) -> ShardSpecs:
+    def shard(self, tp: TPGroup) -> ShardSpecs:
         """Return the part of each weight that one tensor-parallel rank holds."""
         features = tp.features(self.proj.in_features)
         return tp.colwise("fc", features) | tp.rowwise("proj", features)
@@ -48,7 +48,7 @@ class GatedMLP(nn.Module):
         up = self.fc_2(x)
         return self.proj(ops.activate(gate, self.activation, up))
 
-    def cut(self, tp: TPGroup) -> ShardSpecs:
+    def shard(self, tp: TPGroup) -> ShardSpecs:
         """Return the part of each weight that one tensor-parallel rank holds."""
         features = tp.features(self.proj.in_features)
         return tp.colwise("fc_1", features) | tp.colwise("fc_2", features) | tp.rowwise("proj", features)
@@ -92,7 +92,7 @@ class MoE(nn.Module):
         shared_weight = ops.activate(self.shared_gate(x), "sigmoid")  # one for each token
         return ops.add(routed, ops.scale(self.shared(x), shared_weight))
 
-    def cut(self, tp: TPGroup) -> ShardSpecs:
+    def shard(self, tp: TPGroup) -> ShardSpecs:
         """Give one rank a part of every expert, so that the ranks are equally busy whichever experts are chosen."""
         features = tp.features(self.expert_size)
         expert_starts = np.arange(self.gate.out_features) * self.expert_size
@@ -103,7 +103,7 @@ class MoE(nn.Module):
             "experts.proj.weight": ShardSpec(columns=features),
         }
         if self.shared is not None:
-            specs |= with_prefix("shared", self.shared.cut(tp))
+            specs |= with_prefix("shared", self.shared.shard(tp))
         return specs
 
 

@@ -187,7 +187,7 @@ def fused_moe(x: Tensor, logits: Tensor, matrices: Sequence[Weight], router: Rou
 
 def add_lora(out: Tensor, x: Tensor, lora: StackedLoRA, lora_ids: Tensor | None) -> Tensor:
     """Add each row's LoRA update to a layer's output, which may be changed. With no ids, every row has adapter 1."""
-    activations = (out,) if lora.looks_up else (out, x)  # an embedding's `x` is token ids
+    activations = (out,) if lora.is_embedding else (out, x)  # an embedding's `x` is token ids
     return get_backend(activations).add_lora(out, x, lora, lora_ids)
 
 
@@ -214,9 +214,3 @@ def with_rotary(batch: ForwardBatch, tables: Sequence[Tensor]) -> ForwardBatch:
     """Give a batch its tokens' rows of the rotary tables."""
     batch.set_rotary([embedding(table, batch.device_metadata.rope_indices) for table in tables])
     return batch
-
-
-def backend(activations, weights):  # type: ignore  # until the last callers have moved to `make_runner`
-    from types import SimpleNamespace
-
-    return SimpleNamespace(Replay=get_backend(activations, weights).make_runner)

@@ -26,7 +26,7 @@ class SamplingMetadata(NamedTuple):
 class RouterConfig(NamedTuple):
     """How tokens go through a mixture of experts."""
 
-    chosen: int  # experts for each token
+    top_k: int  # experts for each token
     normalise: bool  # their weights add up to one
     activation: str
 

@@ -16,8 +16,8 @@ from litgen.ops.memory import zeros
 from litgen.ops.transfer import transfer, upload
 
 PAGE_SIZE = 32  # tokens
-MOST_KEY_SIZE = 256  # the largest key head that the recurrent kernels take
-MOST_TAPS = 8  # and the longest convolution
+MAX_KEY_SIZE = 256  # the largest key head that the recurrent kernels take
+MAX_CONV_KERNEL_SIZE = 8  # and the longest convolution
 SPAN, READ, WRITE = range(3)  # the columns of `AttentionMetadata.states`
 
 Array = TypeVar("Array", np.ndarray, Tensor)
@@ -46,32 +46,32 @@ def page_pool(
 class AttentionSpec(NamedTuple):
     """How a block attends."""
 
-    queries: int  # query heads
-    keys: int  # KV heads
+    num_heads: int  # query heads
+    num_kv_heads: int
     scale: float
     window: int = 0  # a token sees this many keys, its own included; 0 sees all
     slopes: tuple[float, ...] = ()  # for each query head, what a key's score loses per token of distance
-    group: int = 0  # the block's column of the page tables
+    cache_group: int = 0  # the block's column of the page tables
 
 
 class GatedDeltaSpec(NamedTuple):
     """The shape of a recurrent block."""
 
-    key_heads: int
-    value_heads: int
+    num_key_heads: int
+    num_value_heads: int
     key_size: int
     value_size: int
-    taps: int  # of the convolution
+    conv_kernel_size: int
 
     @property
     def channels(self) -> int:
         """The width of a token's queries, keys and values together, which the convolution covers."""
-        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+        return 2 * self.num_key_heads * self.key_size + self.num_value_heads * self.value_size
 
 
 def state_shapes(spec: GatedDeltaSpec) -> tuple[Shape, Shape]:
-    """Return the shapes of the convolution's last inputs, each at its position modulo the taps, and of the state."""
-    return (1, spec.taps, spec.channels), (spec.value_heads, spec.key_size, spec.value_size)
+    """Return the shapes of the convolution's last inputs, each at its position modulo its size, and of the state."""
+    return (1, spec.conv_kernel_size, spec.channels), (spec.num_value_heads, spec.key_size, spec.value_size)
 
 
 def state_pool(num_slots: int, spec: GatedDeltaSpec, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -32,7 +32,7 @@ class StackedLoRA(nn.Module):
         updates: The adapters that change this layer, by LoRA id. Id 0 is the base model, and has none.
         slots: How many LoRA ids there are.
         like: Has the dtype and device to take.
-        looks_up: Whether the layer is an embedding.
+        is_embedding: Whether the layer is an embedding.
         persistent: Whether the buffers are in the state dict.
     """
 
@@ -42,11 +42,17 @@ class StackedLoRA(nn.Module):
     reach: Tensor  # (total rank, 2) the range of outputs that a rank changes, which in a fused matrix is one part's
 
     def __init__(
-        self, updates: Mapping[int, LoRAWeights], slots: int, like: Tensor, *, looks_up: bool, persistent: bool = False
+        self,
+        updates: Mapping[int, LoRAWeights],
+        slots: int,
+        like: Tensor,
+        *,
+        is_embedding: bool,
+        persistent: bool = False,
     ) -> None:
         super().__init__()
         ranks = [len(updates[lora_id].up) if lora_id in updates else 0 for lora_id in range(slots)]
-        self.looks_up = looks_up
+        self.is_embedding = is_embedding
         self.max_rank = max(ranks)
         self._starts = list(accumulate(ranks, initial=0))
 
@@ -54,7 +60,7 @@ class StackedLoRA(nn.Module):
         down = torch.cat([transfer(update.down, like.device).to(like.dtype) for update in in_order])
         up = torch.cat([transfer(update.up, like.device).to(like.dtype) for update in in_order])
         buffers = {
-            "down": down.T if looks_up else down,
+            "down": down.T if is_embedding else down,
             "up": up,
             "starts": torch.tensor(self._starts, dtype=torch.int32, device=like.device),
             "reach": _output_ranges(up),
@@ -64,7 +70,7 @@ class StackedLoRA(nn.Module):
 
     def updates(self) -> dict[int, LoRAWeights]:
         """Return each adapter's update, as views of the stack."""
-        down = self.down.T if self.looks_up else self.down
+        down = self.down.T if self.is_embedding else self.down
         return {
             lora_id: LoRAWeights(down[start:end], self.up[start:end])
             for lora_id, (start, end) in enumerate(pairwise(self._starts))

@@ -179,8 +179,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
     if spec.slopes or exceeds_window or has_offset:
         mask = _attention_bias(q, num_keys, spec)[None]
     is_causal = mask is None and num_queries == num_keys
-    k = k.repeat_interleave(spec.queries // spec.keys, 0)
-    v = v.repeat_interleave(spec.queries // spec.keys, 0)
+    k = k.repeat_interleave(spec.num_heads // spec.num_kv_heads, 0)
+    v = v.repeat_interleave(spec.num_heads // spec.num_kv_heads, 0)
     with sdpa_kernel(_ATTENTION_BACKENDS):
         return F.scaled_dot_product_attention(q[None], k[None], v[None], mask, is_causal=is_causal, scale=spec.scale)[0]
 
@@ -191,9 +191,9 @@ def _is_finite(x: Tensor) -> Tensor:
 
 
 def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: AttentionSpec) -> Tensor:
-    heads = qkv.reshape(len(batch.cos), spec.queries + 2 * spec.keys, -1)  # (N, all heads, head size)
-    queries, keys = _apply_rope(heads[:, : -spec.keys], batch).split([spec.queries, spec.keys], 1)
-    values = heads[:, -spec.keys :]
+    heads = qkv.reshape(len(batch.cos), spec.num_heads + 2 * spec.num_kv_heads, -1)  # (N, all heads, head size)
+    queries, keys = _apply_rope(heads[:, : -spec.num_kv_heads], batch).split([spec.num_heads, spec.num_kv_heads], 1)
+    values = heads[:, -spec.num_kv_heads :]
     out = torch.zeros_like(queries)
     for span in batch.spans:
         rows = upload(span.rows, qkv.device)
@@ -205,7 +205,7 @@ def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: At
         v = v.where(is_kv_finite, 0)
         sees_only_finite = (~is_kv_finite).any(0).cumsum(0) == 0  # (T, 1)
         if pool is not None:
-            page_table = batch.metadata.page_tables[span.table :, spec.group]
+            page_table = batch.metadata.page_tables[span.table :, spec.cache_group]
             _write_kv(pool, page_table, span, keys[rows], values[rows])  # a later span may share these pages
             first_visible = max(0, span.start - spec.window + 1) if spec.window else 0
             if first_visible < span.start:
@@ -219,11 +219,11 @@ def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: At
 
 def _split_recurrent_qkv(qkv: Tensor, spec: GatedDeltaSpec) -> tuple[Tensor, Tensor, Tensor]:
     """Split a token's row into unit queries and keys, `(heads, key size, 1)`, and values, `(heads, value size)`."""
-    qk_width = 2 * spec.key_heads * spec.key_size
-    qk = qkv[:qk_width].view(2, spec.key_heads, -1, 1)
-    qk = qk.repeat_interleave(spec.value_heads // spec.key_heads, 1)
+    qk_width = 2 * spec.num_key_heads * spec.key_size
+    qk = qkv[:qk_width].view(2, spec.num_key_heads, -1, 1)
+    qk = qk.repeat_interleave(spec.num_value_heads // spec.num_key_heads, 1)
     query, key = qk * torch.rsqrt(qk.square().sum(2, keepdim=True) + 1e-6)
-    return query, key, qkv[qk_width:].view(spec.value_heads, -1)
+    return query, key, qkv[qk_width:].view(spec.num_value_heads, -1)
 
 
 def gated_delta_rule(
@@ -237,7 +237,7 @@ def gated_delta_rule(
     conv, a_log, dt_bias = (weight.float() for weight in weights)
     decay = torch.exp(-a_log.exp() * F.softplus(a + dt_bias))  # (N, heads)
     beta = b.sigmoid()  # (N, heads)
-    out = [qkv.new_zeros(spec.value_heads, spec.value_size)] * len(qkv)
+    out = [qkv.new_zeros(spec.num_value_heads, spec.value_size)] * len(qkv)
     for span in batch.spans:
         read_slot = int(batch.metadata.states[span.rows[0], READ])
         if pool is not None and read_slot >= 0:
@@ -245,7 +245,7 @@ def gated_delta_rule(
             state = pool[1][read_slot].clone()
         else:
             window = torch.zeros_like(conv)
-            state = qkv.new_zeros(spec.value_heads, spec.key_size, spec.value_size)
+            state = qkv.new_zeros(spec.num_value_heads, spec.key_size, spec.value_size)
 
         for position, row in enumerate(span.rows.tolist(), span.start):
             window = torch.cat([window[1:], qkv[row : row + 1]])  # the oldest first
@@ -264,7 +264,7 @@ def gated_delta_rule(
 
 def route(logits: Tensor, router: RouterConfig) -> tuple[Tensor, Tensor]:
     """Return each token's experts and their weights, both `(N, experts for each token)`."""
-    weights, expert_ids = logits.flatten(0, -2).float().softmax(-1).topk(router.chosen)
+    weights, expert_ids = logits.flatten(0, -2).float().softmax(-1).topk(router.top_k)
     if router.normalise:
         weights = weights / weights.sum(-1, keepdim=True)
     return expert_ids, weights
@@ -295,7 +295,7 @@ def fused_moe(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weigh
 def add_lora(out: Tensor, x: Tensor, lora: StackedLoRA, lora_ids: Tensor | None) -> Tensor:
     down = lora.down.to(out.dtype)
     up = lora.up.to(out.dtype)
-    hidden = embedding(down, x) if lora.looks_up else F.linear(x.to(out.dtype), down)
+    hidden = embedding(down, x) if lora.is_embedding else F.linear(x.to(out.dtype), down)
     if lora_ids is not None:
         lora_ids = lora_ids.view(*out.shape[:-1], 1).long()
         ranks = torch.arange(len(up), device=out.device)

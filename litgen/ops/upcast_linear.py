@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 FEWEST_WEIGHTS = 1 << 17  # a smaller matrix is upcast in less time than this function takes to call
-_SLAB = 7 << 20  # weights at a time: under 32 MiB, so that `malloc` uses the same memory again
+_UPCAST_CHUNK = 7 << 20  # weights at a time: under 32 MiB, so that `malloc` uses the same memory again
 
 _Linear = Callable[[Tensor, Tensor], Tensor]
 
@@ -43,7 +43,7 @@ class UpcastLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: _Context, grad_output: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         x, weight = ctx.saved_tensors
-        rows_per_chunk = max(1, _SLAB // weight.shape[1])
+        rows_per_chunk = max(1, _UPCAST_CHUNK // weight.shape[1])
         grad_chunks = grad_output.split(rows_per_chunk, -1)
         grad_x = None
         if ctx.needs_input_grad[0]:

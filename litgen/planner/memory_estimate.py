@@ -1,82 +1,102 @@
-"""What a model takes on one device: weights, cache and working memory."""
+"""Estimate what a model takes on one device: weights, cache and working memory."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from litgen.model import Config
-from litgen.model.weights import EMBEDDING, HEAD
-from litgen.ops.batch import PAGE_SIZE, MaxBatchShape, pages_for
+from litgen.model.kv_cache import KVCacheSpec
+from litgen.model.weights import Role
 from litgen.ops.memory import compute_dtype
 from litgen.ops.packed import DEQUANT_CHUNK
-from litgen.planner.plan import Plan
-from litgen.planner.weight_spec import WeightSpecs, block_of
+from litgen.planner.weight_spec import WeightSpecs
 
-SCORED_PROMPT_TOKENS = 256  # the most in a step, since each takes a row of logits
+# Scoring a prompt takes a row of logits for each token of a step.
+MIN_PROMPT_LOGITS = 4
+MAX_PROMPT_LOGITS = 256
 LOGPROB_ROWS_ON_CPU = 4  # that are normalised at a time
-_SAMPLING_BYTES = 32  # for each logit on a GPU, which sorts them
+_GPU_SAMPLING_BYTES = 32  # for each logit that is sampled from
 
 
-def step_tokens(on_cpu: bool, sequences: int) -> int:
-    """The most tokens in a step, which bounds its working memory."""
-    return max(256 if on_cpu else 2048, 2 * sequences)
-
-
-def step_bounds(config: Config, plan: Plan, sequences: int) -> MaxBatchShape:
-    on_cpu = any(device.type == "cpu" for device in plan.block_devices)
-    return MaxBatchShape(step_tokens(on_cpu, sequences), sequences * pages_for(plan.length), config.page_groups)
-
-
-def window_pages(window: int, length: int) -> int:
-    """The most that a sequence holds in a sliding block, besides the tokens of a step."""
-    return min(pages_for(window) + 3, pages_for(length))
-
-
-def read_share(config: Config, name: str) -> float:
-    """How much of a weight one token reads."""
-    return config.n_expert_per_token / config.n_expert if config.n_expert and ".experts." in name else 1.0
+def max_batch_tokens(on_cpu: bool, max_batch_size: int) -> int:
+    """Return the most tokens in a step, which bounds its working memory."""
+    return max(256 if on_cpu else 2048, 2 * max_batch_size)
 
 
 def process_bytes(config: Config) -> int:
-    """What the process holds besides its imports and its stages: the tokenizer, kernels and slices being read."""
+    """Estimate what the process holds besides its imports and its stages: tokenizer, kernels and slices being read."""
     return (40 << 20) + 500 * config.vocab_size
 
 
+def _activations_per_token(config: Config, tp_size: int) -> int:
+    mixer = (7 * config.n_head + 2 * config.n_query_groups) * config.head_size
+    if "recurrent" in config.block_kinds:
+        mixer += 4 * config.recurrence.channels
+    if config.n_expert:
+        mlp = config.n_expert_per_token * (2 * config.n_embd + 3 * config.moe_intermediate_size)
+    else:
+        mlp = 3 * config.intermediate_size
+    return 5 * config.n_embd + math.ceil(mixer / tp_size) + mlp
+
+
 class MemoryEstimate:
-    def __init__(self, config: Config, forms: WeightSpecs, device: torch.device, sequences: int) -> None:
-        self._config, self.root_bytes = config, 0
-        self.block_bytes, self.block_work = [0] * config.n_layer, [0] * config.n_layer
-        for name, form in forms.items():
-            if (block := block_of(name)) is None:
-                self.root_bytes += form.nbytes
-            else:
-                self.block_bytes[block] += form.nbytes
-                self.block_work[block] += int(form.nbytes * read_share(config, name))  # time goes in reading weights
-        head = forms.get(HEAD, forms[EMBEDDING])
-        self.head_work = head.nbytes
+    """The bytes of each part of the model, were it on `device`."""
+
+    def __init__(
+        self,
+        config: Config,
+        weights: WeightSpecs,
+        caches: Sequence[KVCacheSpec],
+        *,
+        device: torch.device,
+        max_batch_size: int,
+        tp_size: int,
+    ) -> None:
+        self._config = config
+        self._caches = caches
+        self._on_cpu = device.type == "cpu"
+        self._max_batch_size = max_batch_size
+        self.root_bytes = 0  # of the weights outside the blocks
+        self.block_bytes = [0] * config.n_layer
+        self.block_read_bytes = [0] * config.n_layer  # for one token; time goes in reading weights
+        for spec in weights.values():
+            if spec.layer is None:
+                self.root_bytes += spec.nbytes
+                continue
+            self.block_bytes[spec.layer] += spec.nbytes
+            read_fraction = config.n_expert_per_token / config.n_expert if spec.role & Role.EXPERT else 1
+            self.block_read_bytes[spec.layer] += int(spec.nbytes * read_fraction)
+
+        by_role = {spec.role: spec for spec in weights.values()}
+        head = by_role.get(Role.HEAD) or by_role[Role.EMBEDDING]
         assert head.dtype is not None
-        width, on_cpu = compute_dtype(device, head.dtype).itemsize, device.type == "cpu"
-        page, state = 2 * config.n_query_groups * config.head_size * PAGE_SIZE * width, config.recurrence
-        slot = 4 * (state.taps * state.channels + state.value_heads * state.key_size * state.value_size)
-        self._page_bytes = {"full": page, "sliding": page, "recurrent": slot}
+        self.head_read_bytes = head.nbytes
+        self._dtype = compute_dtype(device, head.dtype)
 
-        mixer = (7 * config.n_head + 2 * config.n_query_groups) * config.head_size
-        mixer += 4 * state.channels * ("recurrent" in config.block_kinds)
-        mlp = (
-            config.n_expert_per_token * (2 * config.n_embd + 3 * config.moe_intermediate_size) if config.n_expert else 0
-        )
-        row = (5 * config.n_embd + mixer + (mlp or 3 * config.intermediate_size)) * width
-        is_packed = any(form.quant_config for form in forms.values())
-        largest = max(torch.Size(form.shape).numel() for form in forms.values())
-        slab = min(DEQUANT_CHUNK, largest) * width if is_packed and not on_cpu else 0
-        self._step_bytes = step_tokens(on_cpu, sequences) * row + slab
-        scoring = sequences * 4 if on_cpu else sequences * _SAMPLING_BYTES + SCORED_PROMPT_TOKENS * (2 * width + 8)
-        self.logit_bytes = scoring * config.padded_vocab_size
+        num_values = max_batch_tokens(self._on_cpu, max_batch_size) * _activations_per_token(config, tp_size)
+        if not self._on_cpu and any(spec.quant_config for spec in weights.values()):
+            num_values += min(DEQUANT_CHUNK, max(math.prod(spec.local_shape) for spec in weights.values()))
+        self._step_bytes = num_values * self._dtype.itemsize
 
-    def cache_bytes(self, block: int, pools: Mapping[str, int]) -> int:
-        kind = self._config.block_kinds[block]
-        return pools[kind] * self._page_bytes[kind]
+    def cache_bytes(self, block: int, num_pages: Mapping[str, int]) -> int:
+        spec = self._caches[block]
+        return num_pages[spec.group] * spec.page_bytes(self._dtype)
 
-    def working_bytes(self, length: int) -> int:
-        """For a stage that has blocks: a step's activations, and the rotary tables."""
-        return self._step_bytes + length * self._config.rotary_size * 4
+    def working_bytes(self, max_seq_length: int) -> int:
+        """Count a step's activations and the rotary tables, for a stage that has blocks."""
+        return self._step_bytes + max_seq_length * self._config.rotary_size * 4
+
+    @property
+    def min_prompt_logits(self) -> int:
+        """The prompt tokens that every plan can score in a step. The CPU scores more only if there is room."""
+        return MIN_PROMPT_LOGITS if self._on_cpu else MAX_PROMPT_LOGITS
+
+    def logits_bytes(self, num_prompt_logits: int) -> int:
+        """Count the logits of a step and the sampler's copies of them, on the root."""
+        if self._on_cpu:
+            per_token_id = 4 * (self._max_batch_size + num_prompt_logits + 2 * LOGPROB_ROWS_ON_CPU)
+        else:
+            per_token_id = self._max_batch_size * _GPU_SAMPLING_BYTES
+            per_token_id += num_prompt_logits * (2 * self._dtype.itemsize + 8)
+        return per_token_id * self._config.padded_vocab_size

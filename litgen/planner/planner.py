@@ -2,163 +2,266 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
+from litgen.errors import LitgenError
 from litgen.model import Config
-from litgen.ops.batch import PAGE_SIZE, pages_for
+from litgen.model.kv_cache import CacheCapacity, FullAttentionSpec, KVCacheSpec
+from litgen.ops.batch import PAGE_SIZE, MaxBatchShape, pages_for
 from litgen.options import QUANTISATIONS, LoadOptions
-from litgen.planner.budgets import MemoryBudget
-from litgen.planner.memory_estimate import MemoryEstimate, step_tokens, window_pages
+from litgen.planner.memory_estimate import MAX_PROMPT_LOGITS, MemoryEstimate, max_batch_tokens
 from litgen.planner.partition import StageCapacity, partition
 from litgen.planner.plan import Plan, StagePlan
-from litgen.planner.weight_spec import WeightSpecs, forms_on
+from litgen.planner.topology import Topology
+from litgen.planner.weight_spec import WeightSpecs, specs_on
 from litgen.validation import format_bytes
 
 _USEFUL_CONTEXT = 1024  # blocks go to the CPU to make room for this much context, and no more unless it is asked for
-_FEWEST_SEQUENCES = 4  # windows and states for so many come before a longer context
+_MIN_SEQUENCES = 4  # windows and states for so many come before a longer context
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Planner:
-    """It touches no device and no file."""
+    """Plans one model on one topology. It touches no device and no file."""
 
     config: Config
-    forms: WeightSpecs
+    weights: WeightSpecs  # as stored; with tensor parallelism, the first rank's parts
+    caches: Sequence[KVCacheSpec]  # for each block, likewise
+    topology: Topology
     options: LoadOptions
-    rooms: Sequence[MemoryBudget]
-    sequences: int
-    length: int | None  # as asked for
-    longest: int  # if not
-    sizes: Sequence[int] | None = None  # blocks for each stage, if that is not the planner's to choose
-    bare_root: bool = False  # the first stage takes no blocks
-    keeps_all: bool = False  # sliding blocks keep every key, as they do outside an engine
-    ranks: int = 1  # in each stage, of which the forms and the config describe one
-
-    @cached_property
-    def _needs(self) -> list[MemoryEstimate]:
-        devices = {room.device for room in self.rooms}
-        needs = {
-            d: MemoryEstimate(self.config, forms_on(d, self.forms, self.options), d, self.sequences) for d in devices
-        }
-        return [needs[room.device] for room in self.rooms]
+    max_batch_size: int
+    max_seq_length: int | None  # as asked for
+    default_seq_length: int  # the longest to try otherwise
 
     @cached_property
     def plan(self) -> Plan:
-        whole = self._at(self.length or self.longest)
-        if self.length or not (whole.shortfall or whole.spilt):
+        """The best plan, which has a `shortfall` if none fits."""
+        longest = self.default_seq_length
+        whole = self._plan_for(self.max_seq_length or longest)
+        if self.max_seq_length or not (whole.shortfall or whole.num_offloaded_blocks):
             return whole
-        least = self._at(min(self.longest, _USEFUL_CONTEXT))
-        least = self._at(min(self.longest, PAGE_SIZE)) if least.shortfall else least
-        if least.shortfall:
-            return least
-        lengths = range(least.length, self.longest + PAGE_SIZE, PAGE_SIZE)  # the last stands for the longest
+        shortest = self._plan_for(min(longest, _USEFUL_CONTEXT))
+        if shortest.shortfall:
+            shortest = self._plan_for(min(longest, PAGE_SIZE))
+        if shortest.shortfall:
+            return shortest
 
         def is_worse(length: int) -> bool:
-            plan = self._at(min(length, self.longest))
-            return bool(plan.shortfall) or plan.spilt > least.spilt
+            plan = self._plan_for(min(length, longest))
+            return plan.shortfall > 0 or plan.num_offloaded_blocks > shortest.num_offloaded_blocks
 
+        lengths = range(shortest.max_seq_length, longest + PAGE_SIZE, PAGE_SIZE)  # the last stands for the longest
         length = lengths[max(bisect_left(lengths, True, key=is_worse) - 1, 0)]
-        return self._at(min(length, self.longest))
+        return self._plan_for(min(length, longest))
 
-    def remedies(self, *, without_cpu: bool = False) -> list[str]:
-        """Settings with which the model would fit."""
+    def require_fit(self) -> Plan:
+        if self.plan.shortfall:
+            raise LitgenError(self.error_message())
+        return self.plan
 
-        def suits(plan: Plan) -> bool:
-            return not plan.shortfall and not (without_cpu and plan.spilt)
-
-        changes = [(None, self), *[("split", replace(self, sizes=None))] * (self.sizes is not None)]
-        if not any(form.quant_config for form in self.forms.values()):
-            narrower = (
-                QUANTISATIONS[QUANTISATIONS.index(self.options.quantize) + 1 :]
-                if self.options.quantize
-                else QUANTISATIONS
-            )
-            changes += [(kind, replace(self, options=replace(self.options, quantize=kind))) for kind in narrower]
-        found = []
-        for change, planner in changes:
-            plan = planner.plan if suits(planner.plan) else replace(planner, length=None).plan
-            if suits(plan):
-                sizes = ",".join(str(len(stage.blocks)) for stage in plan.stages[self.bare_root :])
-                flags = [f"--split {sizes}" if change == "split" else f"--quantize {change}"] * bool(change)
-                found.append(" ".join(flags + [f"--max_seq_length {plan.length}"] * (plan is not planner.plan)))
-        return found
-
-    def refusal(self) -> str:
-        plan, remedies = self.plan, self.remedies()
+    def error_message(self) -> str:
+        """Say by how much the model does not fit, and what would help."""
+        plan = self.plan
         devices = ", ".join(dict.fromkeys(str(stage.device) for stage in plan.stages))
-        cure = f"It would fit with {', or with '.join(remedies)}." if remedies else "It needs more devices or memory."
+        cure = "It needs more devices or memory."
+        if suggestions := self.suggestions():
+            cure = f"It would fit with {', or with '.join(suggestions)}."
         return (
-            f"The model does not fit on {devices} with a context of {plan.length} tokens: "
+            f"The model does not fit on {devices} with a context of {plan.max_seq_length} tokens: "
             f"it is {format_bytes(plan.shortfall)} short. {cure}"
         )
 
-    def _pools(self, length: int, spare: int, fewest: int = _FEWEST_SEQUENCES) -> dict[str, int]:
-        """For one whole context and `spare` more pages, which bring room for more sequences with them."""
-        pages, window = pages_for(length) + spare, self.config.sliding_window_size or length
-        if self.keeps_all:
-            return {"full": pages, "sliding": pages, "recurrent": 1}
+    def offload_notice(self, download_bytes: int = 0) -> str | None:
+        """Say that some blocks fit on no GPU, if that is so and was not the user's choice."""
+        num_offloaded = self.plan.num_offloaded_blocks
+        if not num_offloaded or self.topology.split is not None:
+            return None
+        notice = f"{num_offloaded} of {self.config.n_layer} blocks fit on no GPU, so they run on the CPU, slowly."
+        if download_bytes:
+            notice += f" The download is {format_bytes(download_bytes)}."
+        if suggestions := self.suggestions(without_cpu=True):
+            notice += f" All would stay on GPUs with {', or with '.join(suggestions)}."
+        return notice
 
-        def sequences(each: int) -> int:
-            return min(self.sequences, fewest + spare // pages_for(min(length, each)))
+    def suggestions(self, *, without_cpu: bool = False) -> list[str]:
+        """List flags with which the model would fit, each checked by planning it."""
 
-        step = step_tokens(all(room.device.type == "cpu" for room in self.rooms), self.sequences)
-        sliding = sequences(window) * window_pages(window, length) + pages_for(step)
-        return {"full": pages, "sliding": sliding, "recurrent": 2 * sequences(_USEFUL_CONTEXT) + 3}
+        def fits(plan: Plan) -> bool:
+            return not plan.shortfall and not (without_cpu and plan.num_offloaded_blocks)
 
-    def _slots(self, length: int) -> list[StageCapacity]:
-        sharers, root = Counter(room.pool for room in self.rooms[self.bare_root :]), self._needs[0]
-        has_gpu = any(room.device.type != "cpu" for room in self.rooms)
-        slots: list[StageCapacity] = []
-        least = self._pools(length, 0)
-        for room, needs in list(zip(self.rooms, self._needs, strict=True))[self.bare_root :]:
-            is_root = room.pool == self.rooms[0].pool
-            size = (room.size - is_root * (root.root_bytes + root.logit_bytes)) // sharers[room.pool]
-            blocks = [weights + needs.cache_bytes(block, least) for block, weights in enumerate(needs.block_bytes)]
-            work = 0 if slots or self.bare_root else root.head_work
-            slots.append(
-                StageCapacity(size, blocks, needs.working_bytes(length), work, has_gpu and room.device.type == "cpu")
+        suggestions = []
+        for planner in self._alternatives():
+            needs_shorter_context = not fits(planner.plan)
+            plan = replace(planner, max_seq_length=None).plan if needs_shorter_context else planner.plan
+            if not fits(plan):
+                continue
+            flags = []
+            if planner.topology is not self.topology:
+                flags.append(f"--split {','.join(str(len(stage.blocks)) for stage in plan.stages[self._first :])}")
+            if planner.options is not self.options:
+                flags.append(f"--quantize {planner.options.quantize}")
+            if needs_shorter_context:
+                flags.append(f"--max_seq_length {plan.max_seq_length}")
+            suggestions.append(" ".join(flags))
+        return suggestions
+
+    def _alternatives(self) -> list["Planner"]:
+        planners = [self]
+        if self.topology.split is not None:
+            planners.append(replace(self, topology=replace(self.topology, split=None)))
+        if not any(spec.is_prequantised for spec in self.weights.values()):
+            first_narrower = QUANTISATIONS.index(self.options.quantize) + 1 if self.options.quantize else 0
+            for kind in QUANTISATIONS[first_narrower:]:
+                planners.append(replace(self, options=replace(self.options, quantize=kind)))
+        return planners
+
+    @property
+    def _first(self) -> int:
+        """The first stage that may take blocks."""
+        return 1 if self.topology.root_has_no_blocks else 0
+
+    @cached_property
+    def _estimates(self) -> list[MemoryEstimate]:
+        """One for each stage."""
+        by_device = {
+            device: MemoryEstimate(
+                self.config,
+                specs_on(device, self.weights, self.options),
+                self.caches,
+                device=device,
+                max_batch_size=self.max_batch_size,
+                tp_size=self.topology.tp_size,
             )
-        return slots
+            for device in {budget.device for budget in self.topology.budgets}
+        }
+        return [by_device[budget.device] for budget in self.topology.budgets]
 
-    def _at(self, length: int) -> Plan:
-        sizes = [0] * self.bare_root + list(self.sizes or partition(self._needs[0].block_work, self._slots(length)))
+    def _num_pages(self, length: int, num_spare: int, min_sequences: int = _MIN_SEQUENCES) -> dict[str, int]:
+        """Count each group's pages for one whole context, and `num_spare` more."""
+        on_cpu = all(budget.device.type == "cpu" for budget in self.topology.budgets)
+        capacity = CacheCapacity(
+            max_seq_length=length,
+            num_spare_pages=num_spare,
+            min_sequences=min_sequences,
+            max_sequences=self.max_batch_size,
+            max_batch_tokens=max_batch_tokens(on_cpu, self.max_batch_size),
+        )
+        num_pages = {FullAttentionSpec.group: capacity.num_pages}  # the scheduler counts by it, whatever the blocks
+        for spec in set(self.caches):
+            is_static = self.topology.has_static_cache
+            num_pages[spec.group] = spec.num_static_pages(1, length) if is_static else spec.num_pages(capacity)
+        return num_pages
+
+    def _split(self, length: int) -> list[int]:
+        """Count the blocks of each stage."""
+        budgets = self.topology.budgets
+        if self.topology.split is not None:
+            return [0] * self._first + list(self.topology.split)
+        root = self._estimates[0]
+        root_bytes = root.root_bytes + root.logits_bytes(root.min_prompt_logits)
+        has_gpu = any(budget.device.type != "cpu" for budget in budgets)
+        num_sharers = Counter(budget.pool for budget in budgets[self._first :])
+        num_pages = self._num_pages(length, 0)
+        capacities = []
+        for index in range(self._first, len(budgets)):
+            budget = budgets[index]
+            estimate = self._estimates[index]
+            free_bytes = budget.num_bytes - root_bytes if budget.pool == budgets[0].pool else budget.num_bytes
+            blocks = [size + estimate.cache_bytes(block, num_pages) for block, size in enumerate(estimate.block_bytes)]
+            capacity = StageCapacity(
+                free_bytes=free_bytes // num_sharers[budget.pool],
+                block_bytes=blocks,
+                overhead_bytes=estimate.working_bytes(length),
+                extra_work=root.head_read_bytes if index == 0 else 0,
+                is_last_resort=has_gpu and budget.device.type == "cpu",
+            )
+            capacities.append(capacity)
+        return [0] * self._first + partition(root.block_read_bytes, capacities)
+
+    def _stages(
+        self, split: Sequence[int], length: int, num_pages: Mapping[str, int], cpu_pages: Mapping[str, int]
+    ) -> list[StagePlan]:
         stages: list[StagePlan] = []
-        for room, needs, size, end in zip(self.rooms, self._needs, sizes, accumulate(sizes), strict=True):
-            weights, working = sum(needs.block_bytes[end - size : end]), needs.working_bytes(length) * bool(size)
+        ends = accumulate(split)
+        for budget, estimate, size, end in zip(self.topology.budgets, self._estimates, split, ends, strict=True):
+            blocks = range(end - size, end)
+            weight_bytes = sum(estimate.block_bytes[block] for block in blocks)
+            working_bytes = estimate.working_bytes(length) if blocks else 0
             if not stages:
-                weights, working = weights + needs.root_bytes, working + needs.logit_bytes
-            stages.append(StagePlan(room.device, range(end - size, end), weights, 0, working, room.size))
-
-        def cached(pools: dict[str, int], on_cpu: dict[str, int]) -> list[StagePlan]:
-            sizes = (
-                sum(needs.cache_bytes(block, on_cpu if stage.device.type == "cpu" else pools) for block in stage.blocks)
-                for stage, needs in zip(stages, self._needs, strict=True)
+                weight_bytes += estimate.root_bytes
+                working_bytes += estimate.logits_bytes(estimate.min_prompt_logits)
+            pages = cpu_pages if budget.device.type == "cpu" else num_pages
+            stage = StagePlan(
+                device=budget.device,
+                blocks=blocks,
+                weight_bytes=weight_bytes,
+                cache_bytes=sum(estimate.cache_bytes(block, pages) for block in blocks),
+                working_bytes=working_bytes,
+                usable_bytes=budget.num_bytes,
             )
-            return [replace(stage, cache_bytes=size) for stage, size in zip(stages, sizes, strict=True)]
+            stages.append(stage)
+        return stages
 
-        def left_by(stages: list[StagePlan]) -> dict[Hashable, int]:
-            left = {room.pool: room.size for room in self.rooms}
-            for room, stage in zip(self.rooms, stages, strict=True):
-                left[room.pool] -= stage.total_bytes
-            return left
+    def _bytes_left(self, stages: Sequence[StagePlan]) -> dict[Hashable, int]:
+        """Count what these stages leave of each pool of memory."""
+        left = {budget.pool: budget.num_bytes for budget in self.topology.budgets}
+        for budget, stage in zip(self.topology.budgets, stages, strict=True):
+            left[budget.pool] -= stage.total_bytes
+        return left
 
-        def shortfall(spare: int) -> int:
-            pools = self._pools(length, spare)
-            return sum(max(0, -size) for size in left_by(cached(pools, pools)).values())
+    def _plan_for(self, length: int) -> Plan:
+        budgets = self.topology.budgets
+        split = self._split(length)
+        root = self._estimates[0]
 
-        works = (
-            needs.block_work[block] for stage, needs in zip(stages, self._needs, strict=True) for block in stage.blocks
+        def bytes_left(num_spare: int) -> dict[Hashable, int]:
+            num_pages = self._num_pages(length, num_spare)
+            return self._bytes_left(self._stages(split, length, num_pages, num_pages))
+
+        def scoring_bytes(num_logits: int) -> int:
+            return root.logits_bytes(num_logits) - root.logits_bytes(root.min_prompt_logits)
+
+        # Scoring longer chunks of a prompt may take half of what is left, and spare pages take the rest.
+        left = bytes_left(0)
+        num_logits = MAX_PROMPT_LOGITS
+        while num_logits > root.min_prompt_logits and 2 * scoring_bytes(num_logits) > left[budgets[0].pool]:
+            num_logits //= 2
+
+        def overflows(num_spare: int) -> bool:
+            left = bytes_left(num_spare)
+            return min(left.values()) < 0 or left[budgets[0].pool] < scoring_bytes(num_logits)
+
+        spares = range((self.max_batch_size - 1) * pages_for(length) + 1)
+        num_pages = self._num_pages(length, max(bisect_left(spares, True, key=overflows) - 1, 0))
+        stages = self._stages(split, length, num_pages, cpu_pages=self._num_pages(length, 0, min_sequences=1))
+        on_cpu = any(stage.blocks and stage.device.type == "cpu" for stage in stages)
+        return Plan(
+            stages=self._with_usable_bytes(stages),
+            max_seq_length=length,
+            max_batch_size=self.max_batch_size,
+            max_batch_shape=MaxBatchShape(
+                num_tokens=max_batch_tokens(on_cpu, self.max_batch_size),
+                num_page_entries=self.max_batch_size * pages_for(length),
+                num_cache_groups=1 + max(spec.page_table_column for spec in self.caches),
+            ),
+            max_prompt_logits=num_logits,
+            num_pages=num_pages,
+            shortfall=sum(max(0, -size) for size in left.values()),
+            token_bytes=self._token_bytes(stages),
         )
-        read = self._needs[0].head_work + self.ranks * sum(works)
-        spares = range((self.sequences - 1) * pages_for(length) + 1)
-        pools = self._pools(length, max(bisect_left(spares, 1, key=shortfall) - 1, 0))
-        stages = cached(pools, self._pools(length, 0, 1))
-        left, sharers = left_by(stages), Counter(room.pool for room in self.rooms)
-        rooms = (
-            stage.total_bytes + left[r.pool] // sharers[r.pool] for stage, r in zip(stages, self.rooms, strict=True)
+
+    def _with_usable_bytes(self, stages: Sequence[StagePlan]) -> tuple[StagePlan, ...]:
+        left = self._bytes_left(stages)
+        num_sharers = Counter(budget.pool for budget in self.topology.budgets)
+        return tuple(
+            replace(stage, usable_bytes=stage.total_bytes + left[budget.pool] // num_sharers[budget.pool])
+            for stage, budget in zip(stages, self.topology.budgets, strict=True)
         )
-        shown = tuple(replace(stage, room=room) for stage, room in zip(stages, rooms, strict=True))
-        return Plan(shown, length, pools, shortfall(0), read)
+
+    def _token_bytes(self, stages: Sequence[StagePlan]) -> int:
+        by_stage = zip(stages, self._estimates, strict=True)
+        one_rank = sum(estimate.block_read_bytes[block] for stage, estimate in by_stage for block in stage.blocks)
+        return self._estimates[0].head_read_bytes + self.topology.tp_size * one_rank

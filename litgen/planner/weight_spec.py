@@ -1,65 +1,138 @@
-"""The form that each weight takes: its shape, dtype and packing. Planning and loading both go by it."""
+"""Describe each weight: its shape, type, place in the model and device. Planning and loading both go by it."""
 
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 
 from litgen.errors import LitgenError
-from litgen.loader.quantise import packing_for
+from litgen.model import GPT
+from litgen.model.tensor_parallel import REPLICATED, ShardSpec
+from litgen.model.weights import Role, base_weights, named_weights, roles_of
 from litgen.ops.memory import zeros
-from litgen.ops.packed import Packed, QuantConfig, Weight, packed_shapes
+from litgen.ops.packed import GROUP_ALIGNMENT, Packed, QuantConfig, Weight, packed_shapes
 from litgen.options import LoadOptions
 from litgen.planner.devices import weight_dtype
 
+# Small, or read otherwise than by a product, or deciding a choice.
+_NEVER_QUANTISED = Role.POSITION_EMBEDDING | Role.RECURRENT_GATE | Role.ROUTER
+_ALWAYS_INT8 = Role.EMBEDDING | Role.HEAD  # four bits here would add a quarter to the error
+_COARSE_GROUPS = Role.ATTENTION_OUTPUT | Role.GATE_PROJECTION  # these lose little from larger groups
 
-class WeightSpec(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype | None  # a packed weight in a checkpoint has none, and takes that of the others
-    quant_config: QuantConfig | None = None
+
+@dataclass(frozen=True, kw_only=True)
+class WeightSpec:
+    shape: tuple[int, ...]  # of the whole weight
+    dtype: torch.dtype | None  # a quantised weight in a checkpoint has none, and takes that of the others
+    quant_config: QuantConfig | None = None  # of the whole weight
+    is_prequantised: bool = False  # its codes exist already, and are not ours to choose
+    layer: int | None = None  # `None` outside the blocks
+    role: Role = Role.OTHER
+    shard: ShardSpec = REPLICATED  # the part that this rank holds
+    device: torch.device | None = None  # once it is placed
+
+    def stored_as(self, dtype: torch.dtype | None, quant_config: QuantConfig | None = None) -> "WeightSpec":
+        return replace(self, dtype=dtype, quant_config=quant_config, is_prequantised=quant_config is not None)
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return self.shard.shape(self.shape)
+
+    @property
+    def sliced_quant_config(self) -> QuantConfig | None:
+        """How this rank holds its part of the whole weight's codes, or `None` if the cut does not allow that."""
+        whole = self.quant_config
+        if whole is None or self.shard.columns is None:
+            return whole
+        if whole.group >= self.shape[1]:  # one scale for each row
+            group = math.ceil(len(self.shard.columns) / GROUP_ALIGNMENT) * GROUP_ALIGNMENT
+        else:  # a cut through a group makes smaller groups, which repeat its scale
+            group = math.gcd(whole.group, int(self.shard.columns[0]))
+        if whole.desc_act or group % GROUP_ALIGNMENT:
+            return None
+        return whole._replace(group=group)
+
+    @property
+    def local_quant_config(self) -> QuantConfig | None:
+        """How this rank's part is quantised. Where the whole's codes cannot be cut, it is quantised on its own."""
+        if self.quant_config is None:
+            return None
+        return self.sliced_quant_config or quant_config_for(self.local_shape, self.role, self.quant_config.kind)
 
     @property
     def nbytes(self) -> int:
-        parts: Any = packed_shapes(self.shape, self.quant_config).values() if self.quant_config else [self[:2]]
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts)
-
-    def blank(self, device: torch.device) -> Weight:
+        if (quant_config := self.local_quant_config) is not None:
+            buffers = packed_shapes(self.local_shape, quant_config).values()
+            return sum(math.prod(shape) * dtype.itemsize for shape, dtype in buffers)
         assert self.dtype is not None
-        if self.quant_config is None:
-            return zeros(self.shape, self.dtype, device, dense=True)
-        return Packed(self.shape, self.quant_config, self.dtype, device)
+        return math.prod(self.local_shape) * self.dtype.itemsize
+
+    def allocate(self) -> Weight:
+        assert self.dtype is not None and self.device is not None
+        if (quant_config := self.local_quant_config) is not None:
+            return Packed(self.local_shape, quant_config, self.dtype, self.device)
+        return zeros(self.local_shape, self.dtype, self.device, dense=True)
+
+    def describes(self, weight: Weight) -> bool:
+        quant_config = weight.quant_config if isinstance(weight, Packed) else None
+        return (self.dtype, self.quant_config, self.device) == (weight.dtype, quant_config, weight.device)
 
 
 WeightSpecs = Mapping[str, WeightSpec]  # by the weight's name. A tied head is left out.
 
 
-def form_of(weight: Weight) -> WeightSpec:
-    return WeightSpec(tuple(weight.shape), weight.dtype, weight.quant_config if isinstance(weight, Packed) else None)
+def weight_specs_of(model: GPT) -> dict[str, WeightSpec]:
+    """Describe the weights as the model has them."""
+    roles = roles_of(model)
+    layers = {
+        f"transformer.h.{layer}.{name}": layer
+        for layer, block in enumerate(model.blocks)
+        for name in named_weights(block)
+    }
+    specs = {}
+    for name, weight in base_weights(model).items():
+        spec = WeightSpec(
+            shape=tuple(weight.shape), dtype=None, layer=layers.get(name), role=roles.get(name, Role.OTHER)
+        )
+        specs[name] = spec.stored_as(weight.dtype, weight.quant_config if isinstance(weight, Packed) else None)
+    return specs
 
 
-def block_of(name: str) -> int | None:
-    return int(name.split(".")[2]) if name.startswith("transformer.h.") else None
+def quant_config_for(shape: tuple[int, ...], role: Role, quantize: str | None) -> QuantConfig | None:
+    """Choose how the `quantize` option rounds a weight, or `None` to leave it."""
+    if quantize is None or len(shape) < 2 or role & _NEVER_QUANTISED:
+        return None
+    num_inputs = shape[-1]
+    if quantize == "int8" or role & _ALWAYS_INT8:
+        return QuantConfig("int8", next((size for size in (128, 64) if num_inputs % size == 0), 32))
+    is_coarse = role & _COARSE_GROUPS and num_inputs % 64 == 0
+    return QuantConfig("int4", 64 if is_coarse else 32, smoothed=True)
 
 
-def forms_on(device: torch.device, given: WeightSpecs, options: LoadOptions) -> dict[str, WeightSpec]:
-    """The form that each weight would take on this device."""
-    sizes: Counter[torch.dtype] = Counter()
-    for form in given.values():
-        if form.dtype is not None:
-            sizes[form.dtype] += math.prod(form.shape)
-    usual = sizes.most_common(1)[0][0]
-    dtypes = {dtype: weight_dtype(options.precision, dtype or usual, usual, device) for dtype in (None, *sizes)}
-    is_quantised = any(form.quant_config for form in given.values())
-    forms = {}
-    for name, form in given.items():
-        quant_config = packing_for(name, form.shape, options.quantize)
-        if (
-            is_quantised
-            and options.quantize
-            and (quant_config and quant_config.kind) != (form.quant_config and form.quant_config.kind)
-        ):
+def _usual_dtype(specs: WeightSpecs) -> torch.dtype:
+    num_weights: Counter[torch.dtype] = Counter()
+    for spec in specs.values():
+        if spec.dtype is not None:
+            num_weights[spec.dtype] += math.prod(spec.shape)
+    return num_weights.most_common(1)[0][0]
+
+
+def _kind(quant_config: QuantConfig | None) -> str | None:
+    return None if quant_config is None else quant_config.kind
+
+
+def specs_on(device: torch.device, stored: WeightSpecs, options: LoadOptions) -> dict[str, WeightSpec]:
+    """Describe each weight as it would be loaded on this device, with `precision` and `quantize` applied."""
+    usual = _usual_dtype(stored)
+    own_dtypes = {spec.dtype for spec in stored.values()}
+    dtypes = {own: weight_dtype(options.precision, own or usual, usual, device) for own in own_dtypes}
+    is_prequantised = any(spec.is_prequantised for spec in stored.values())
+    specs = {}
+    for name, spec in stored.items():
+        wanted = quant_config_for(spec.shape, spec.role, options.quantize)
+        if is_prequantised and options.quantize and _kind(wanted) != _kind(spec.quant_config):
             raise LitgenError(f"These weights are quantised already, so leave out quantize={options.quantize}.")
-        forms[name] = WeightSpec(form.shape, dtypes[form.dtype], form.quant_config or quant_config)
-    return forms
+        specs[name] = replace(spec, dtype=dtypes[spec.dtype], quant_config=spec.quant_config or wanted, device=device)
+    return specs

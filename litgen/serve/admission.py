@@ -23,7 +23,7 @@ class AdmissionControl:
     async def submit(self, parse: Callable[[], ParsedRequest]) -> tuple[ParsedRequest, RequestStream]:
         """Call `parse` on another thread, and hand the request that it returns to the engine."""
         llm = self._engine.llm
-        capacity = llm.engine.limits.sequences + self._max_queue
+        capacity = llm.max_batch_size + self._max_queue
         if self._engine.num_unfinished() + self._num_parsing >= capacity:
             raise self._queue_is_full()
 

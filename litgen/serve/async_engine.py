@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 
 from litgen.errors import LitgenError
-from litgen.generate.batch import interim
 from litgen.generate.completion import Generation
 from litgen.generate.llm import LLM
 from litgen.options import SamplingParams
@@ -78,7 +77,7 @@ class AsyncEngine:
     def is_healthy(self) -> bool:
         """Tell whether the model has loaded, its workers are alive and its steps succeed."""
         try:
-            interim.check_health(self.llm)
+            self.llm.check_health()
         except LitgenError:
             return False
         return not self._has_failed
@@ -119,7 +118,7 @@ class AsyncEngine:
             return self._is_stopping or not self._streams
 
         try:
-            interim.run_until(llm, publish_and_check_idle)
+            llm.run_until(publish_and_check_idle)
         except Exception as error:
             _logger.error("The engine failed: %s", error, exc_info=not isinstance(error, LitgenError))
             self._has_failed = True

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from litgen.generate.batch import interim
 from litgen.generate.llm import LLM
 
 SNAPSHOT_SECONDS = 5  # rates are taken over one to two of these intervals
@@ -47,7 +46,7 @@ class Metrics:
         now = time.perf_counter()
         if self._snapshots and now - self._snapshots[-1].time < SNAPSHOT_SECONDS:
             return
-        busy_seconds = [stage.busy_seconds for stage in interim.stats(llm).stages]
+        busy_seconds = [stage.busy_seconds for stage in llm.stats().stages]
         self._snapshots.append(_Snapshot(now, self._num_tokens, busy_seconds))
         self._llm = llm
 
@@ -55,7 +54,7 @@ class Metrics:
         """Yield the gauges. Prometheus's registry calls this."""
         if self._llm is None:
             return
-        stats = interim.stats(self._llm)
+        stats = self._llm.stats()
         earlier = self._snapshots[0]
         seconds = time.perf_counter() - earlier.time
         num_waiting = max(self._num_unfinished() - stats.num_running, 0)

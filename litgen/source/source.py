@@ -85,7 +85,6 @@ class Source:
 
         self.adapter: Source | None = None
         self._overlay = AdapterOverlay()
-        self.vocab_size_override: int | None = None  # the embedding's rows, if that adapter resized it
 
     def with_adapter(self, adapter: "Source") -> "Source":
         """Return this checkpoint with a LoRA adapter to be merged into it."""
@@ -110,12 +109,6 @@ class Source:
         if isinstance(self.store, Hub):
             return self.store.name
         return self.name
-
-    @property
-    def address(self) -> list[str | None]:
-        """The constructor's arguments for the same files, without the adapter."""
-        config_location = self.config_source.location if self.config_source else None
-        return [self.location, self._commit, config_location, self.key_file]
 
     def input_locations(self) -> list[str]:
         """List every path, Hub id or URL that it reads: its own, and its config source's, key's and adapter's."""

@@ -117,7 +117,7 @@ class Grammars:
             return f"<[{token}]>"
         return json.dumps(text)
 
-    def guide(self, grammar: str) -> GrammarMatcher:
+    def new_matcher(self, grammar: str) -> GrammarMatcher:
         """Start an answer. A new grammar is compiled on the caller's thread, without holding the GIL."""
         matcher = self._compiled.get(grammar) or self._try_and_compile(grammar)
         self._remember(grammar, matcher)

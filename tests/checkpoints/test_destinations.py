@@ -23,7 +23,7 @@ COMPLETE = {*FILES, "additional_chat_templates", "litgen.json"}
 
 def fill(destination, text):
     for name in FILES:
-        path = destination.draft / name
+        path = destination.staging_dir / name
         path.parent.mkdir(exist_ok=True)
         path.write_text(text)
         destination.finished(path)
@@ -117,7 +117,7 @@ def test_a_running_save_is_left_alone(tmp_path):
     with closing(open_folder(output, False, [])) as slow:
         fill(slow, "slow")
         save(output, "fast")
-        assert (slow.draft / FILES[0]).exists()
+        assert (slow.staging_dir / FILES[0]).exists()
     with closing(open_folder(output, True, [])) as first:
         fill(first, "first")
         with pytest.raises(LitgenError, match="Another save"):

@@ -113,7 +113,7 @@ def test_a_subfolder_is_listed_and_read(s3):
 
 
 def begin(prefix, text, overwrite=False):
-    destination = bucket_destination.Bucket(f"s3://models/{prefix}", overwrite, [])
+    destination = bucket_destination.S3Destination(f"s3://models/{prefix}", overwrite, [])
     fill(destination, text)
     return destination
 
@@ -142,7 +142,7 @@ def test_the_next_save_cleans_up_after_a_killed_one(s3, is_published):
     assert read(f"s3://models/{prefix}") == "next"
     assert len(keys(s3, f"{prefix}/")) == len([*FILES, "litgen.json", "notes.txt"])
     assert not s3.list_multipart_uploads(Bucket="models").get("Uploads")
-    assert not killed.draft.exists()
+    assert not killed.staging_dir.exists()
 
 
 @pytest.mark.parametrize("is_elsewhere", [False, True])

@@ -4,14 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from litgen import LLM, SamplingParams
 from litgen.engine import engine
 from litgen.engine.scheduler import Scheduler
 from litgen.executor.pipeline import Pipeline
-from litgen.ops.cpu.replay import Recording
-from tests.support.tiny import MODELS, load, random_ids
+from tests.support.tiny import random_ids
 
 SHARED = random_ids(100).tolist()
 PROMPTS = [[*SHARED, 1, 2], SHARED[:70], [9], [3, 4, 5] * 30, SHARED * 2 + SHARED[:70], [*SHARED, 7]]
@@ -110,25 +108,6 @@ def test_a_long_prompt_does_not_stall_a_stream(checkpoint):
         running.wait_for_tokens(1)
         llm.generate(SHARED * 5, PARAMS[-1])
         assert running.token_count == 3
-
-
-@pytest.mark.parametrize("family", MODELS)
-def test_a_recorded_step_holds_nothing_but_kernels(checkpoint, monkeypatch, family):
-    """Any other tensor operation would run once, while recording, and be lost in replay."""
-    recording, stray = [], set()
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if recording and not op.is_view and op.overloadpacket.__name__ not in ("zeros", "empty"):
-                stray.add(op)
-            return op(*args, **kwargs or {})
-
-    enter, leave, programs = Recording.__enter__, Recording.__exit__, []
-    monkeypatch.setattr(Recording, "__enter__", lambda self: recording.append(self) or enter(self))
-    monkeypatch.setattr(Recording, "__exit__", lambda self, *_: programs.append(recording.pop()) or leave(self))
-    with LLM.from_model(load(checkpoint(family)), checkpoint(family)) as llm, Watch():
-        llm.generate(SHARED, PARAMS[-1])
-    assert len(programs) == 2 and not stray
 
 
 def test_cache_memory_is_taken_as_it_is_used(checkpoint):

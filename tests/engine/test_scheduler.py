@@ -1,182 +1,223 @@
-"""The scheduler and allocator under random traffic, with a cache that records the text behind each slot."""
+"""The engine's loop under random traffic, on an executor whose cache records the text behind each slot."""
 
 import random
 from collections import Counter, deque
+from itertools import chain
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from litgen.engine.config import SchedulerConfig
+from litgen.engine.engine import Engine
+from litgen.engine.proposer import NgramProposer
 from litgen.engine.request import Request
-from litgen.engine.scheduled import Step
-from litgen.engine.scheduler import Limits, Scheduler
-from litgen.errors import LitgenError
-from litgen.executor.sampler import Sampler
-from litgen.ops.batch import PAGE_SIZE
+from litgen.engine.scheduler import Scheduler
+from litgen.executor.base import Capabilities
+from litgen.executor.io import ModelOutput
+from litgen.model.kv_cache import RecurrentStateSpec, SlidingWindowSpec
+from litgen.ops.batch import PAGE_SIZE, READ, SPAN, WRITE, GatedDeltaSpec
 
 LONGEST = 5 * PAGE_SIZE
-limits = st.builds(
-    Limits,
-    pages=st.integers(5, 20),
-    sequences=st.integers(1, 8),
-    step_tokens=st.sampled_from([3, 40, 256]),
-    draft_tokens=st.sampled_from([0, 12]),
-    micro_batches=st.integers(1, 4),
-    prefix_cache=st.booleans(),
-    window=st.sampled_from([0, 1, 40]),
-    window_pages=st.integers(13, 30),
-    states=st.sampled_from([0, 5, 12]),
-    longrope_threshold=st.sampled_from([0, 64, 70]),
-    run_ahead=st.booleans(),
-    preallocated=st.booleans(),
-)
+
+
+@st.composite
+def configs(draw):
+    groups = {}
+    if window := draw(st.sampled_from([0, 1, 40])):
+        groups[SlidingWindowSpec(1, 8, window)] = draw(st.integers(13, 30))
+    if states := draw(st.sampled_from([0, 5, 12])):
+        groups[RecurrentStateSpec(GatedDeltaSpec(1, 1, 8, 8, 4))] = states
+    return SchedulerConfig(
+        num_pages=draw(st.integers(5, 20)),
+        max_batch_size=draw(st.integers(1, 8)),
+        max_batch_tokens=draw(st.sampled_from([3, 40, 256])),
+        draft_token_budget=draw(st.sampled_from([0, 12])),
+        num_micro_batches=draw(st.integers(1, 4)),
+        prefix_cache=draw(st.booleans()),
+        async_scheduling=draw(st.booleans()),
+        is_preallocated=draw(st.booleans()),
+        cache_groups=groups,
+        longrope_threshold=draw(st.sampled_from([0, 64, 70])),
+    )
 
 
 def next_token(text):
-    return text[-3] if len(text) > 3 and len(text) % 11 else len(text) % 5
+    return text[-3] if len(text) > 3 and len(text) % 11 else sum(text) % 5
 
 
-class Simulation:
-    def __init__(self, limits):
-        self.scheduler, self.in_flight, self.slots = Scheduler(limits), deque(), {}
+class RecordingExecutor:
+    """Knows a sequence only as a model does, through its page tables and states, and checks that they agree."""
 
-    def step(self):
-        limits = self.scheduler.limits
-        while len(self.in_flight) < limits.micro_batches and (chunks := self.scheduler.schedule()):
-            self._start(chunks, [])
-        if self.in_flight:
-            if limits.run_ahead and (chunks := self.scheduler.schedule_after(self.in_flight[0].chunks)):
-                self._start(chunks, self.in_flight[0].picked.tolist())
-            Sampler(5, "").apply(self.in_flight.popleft())
-        self.scheduler.retire()
-        held = Counter(page for request in self.scheduler.running for page in request.pages)
-        assert held == self.scheduler.pages._holders
+    model = SimpleNamespace(module=torch.nn.Identity())
 
-    def _start(self, chunks, unread):
-        limits, step = self.scheduler.limits, Step(chunks)
-        assert len(step.token_ids) <= limits.step_tokens and len(chunks) <= limits.sequences
-        texts = [
-            (*chunk.request.tokens[: chunk.start], *(unread[~token] if token < 0 else token for token in chunk.tokens))
-            for chunk in chunks
-        ]
-        for chunk, text in zip(chunks, texts, strict=True):
-            assert chunk.angle_offset == limits.longrope_threshold * (
-                max(len(text), len(chunk.request.tokens)) > limits.longrope_threshold
-            )
-            for group, table in enumerate(chunk.tables):
-                for position in range(chunk.start, len(text)):
-                    self.slots[group, table[position // PAGE_SIZE], position % PAGE_SIZE] = (
-                        chunk.angle_offset,
-                        text[: position + 1],
-                    )
-        for chunk, text in zip(chunks, texts, strict=True):
-            for group, table in enumerate(chunk.tables):
-                for position in range(max(0, chunk.start - limits.window + 1) * group, len(text)):
-                    assert self.slots[group, table[position // PAGE_SIZE], position % PAGE_SIZE] == (
-                        chunk.angle_offset,
-                        text[: position + 1],
-                    )
-        if limits.states:
-            self._carry_states(chunks, texts)
-        drawn = [
-            text[: len(text) - back] for c, text in zip(chunks, texts, strict=True) for back in range(c.draws)[::-1]
-        ]
-        step.picked = torch.tensor([next_token(text) for text in drawn])
-        self.in_flight.append(step)
+    def __init__(self, config):
+        self.config = config
+        self.capabilities = Capabilities(
+            max_batch_tokens=config.max_batch_tokens,
+            num_micro_batches=config.num_micro_batches,
+            async_scheduling=config.async_scheduling,
+        )
+        self.window = next((spec.window for spec in config.cache_groups if isinstance(spec, SlidingWindowSpec)), 0)
+        self.in_flight = deque()
+        self.slots = {}  # by group, page and offset: the rotary offset, and the text up to that token
+        self.states = {}
 
-    def _carry_states(self, chunks, texts):
+    def rebuild_if_changed(self, *, thorough):
+        return False
+
+    def invalidate(self):
+        pass
+
+    def collect(self):
+        return self.in_flight.popleft()
+
+    def submit(self, model_input):
+        metadata = model_input.metadata
+        unread = self.in_flight[0].sampled_token_ids if self.in_flight else []
+        tokens = [unread[~token] if token < 0 else token for token in model_input.token_ids.tolist()]
+        assert len(tokens) <= self.config.max_batch_tokens
+        assert len(set(metadata.page_table_offsets)) <= self.config.max_batch_size
+        positions = metadata.positions.tolist()
+        offsets = metadata.page_table_offsets.tolist()
+        tables = metadata.page_tables.tolist()
+
+        def slot(group, row, position):
+            return group, tables[offsets[row] + position // PAGE_SIZE][group], position % PAGE_SIZE
+
+        groups = range(metadata.page_tables.shape[1])
+        records = []
+        for row, (token, position) in enumerate(zip(tokens, positions, strict=True)):
+            rope_offset = int(metadata.rope_indices[row]) - position
+            before = self.slots[slot(0, row, position - 1)][1] if position else ()
+            records.append((rope_offset, (*before, token)))
+            assert len(before) == position
+            assert rope_offset or not 0 < self.config.longrope_threshold <= position
+            for group in groups:
+                self.slots[slot(group, row, position)] = records[row]
+
+        # All of a step's writes come before any of its reads.
+        firsts = np.flatnonzero(np.diff(offsets, prepend=-1)).tolist()
+        for first, end in zip(firsts, [*firsts[1:], len(tokens)], strict=True):
+            rope_offset, text = records[end - 1]
+            for group in groups:
+                oldest = max(0, positions[first] - self.window + 1) if group else 0
+                for position in range(oldest, len(text)):
+                    assert self.slots[slot(group, first, position)] == (rope_offset, text[: position + 1])
+        self._carry_states(metadata.states.tolist(), records)
+        rows = metadata.logits_indices[model_input.sampling.rows]
+        self.in_flight.append(ModelOutput([next_token(records[row][1]) for row in rows]))
+
+    def _carry_states(self, states, records):
         """Sequences run side by side, so none may touch a slot that another writes."""
         writers = {}
-        for chunk, text in zip(chunks, texts, strict=True):
-            read, writes = chunk.states
-            assert self.slots.get(read, (chunk.angle_offset, ())) == (chunk.angle_offset, text[: chunk.start])
-            for length, slot in writes.items():
-                assert writers.setdefault(slot, chunk) is chunk
-                self.slots[slot] = chunk.angle_offset, text[:length]
-        assert all(writers.get(chunk.states[0], chunk) is chunk for chunk in chunks)
+        firsts = [row for row, state in enumerate(states) if state[SPAN]]
+        for first in firsts:
+            rope_offset, text = records[first]
+            assert self.states.get(states[first][READ], (rope_offset, ())) == (rope_offset, text[:-1])
+            for row in range(first, first + states[first][SPAN]):
+                if states[row][WRITE] >= 0:
+                    assert writers.setdefault(states[row][WRITE], first) == first
+                    self.states[states[row][WRITE]] = records[row]
+        assert all(writers.get(states[first][READ], first) == first for first in firsts)
+
+
+def open_engine(config):
+    return Engine(RecordingExecutor(config), config)
+
+
+def step(engine):
+    engine.step()
+    full = engine.scheduler.kv_cache.full
+    assert full.page_tables.keys() == set(engine.scheduler.running)
+    assert Counter(chain.from_iterable(full.page_tables.values())) == full.pool.ref_counts
 
 
 @settings(max_examples=150)
-@given(limits, st.integers(0, 1000))
-def test_no_page_is_leaked_or_wrongly_shared_and_no_request_starves(limits, seed):
-    draw, simulation, requests = random.Random(seed), Simulation(limits), []
+@given(configs(), st.integers(0, 1000))
+def test_no_page_is_leaked_or_wrongly_shared_and_no_request_starves(config, seed):
+    draw = random.Random(seed)
+    engine = open_engine(config)
+    requests = []
+    cancelled = set()
     openings = [[draw.randrange(5) for _ in range(LONGEST)] for _ in range(2)]
+
+    def new_request():
+        prompt = [*draw.choice(openings)[: draw.randrange(100)], draw.randrange(5)]
+        return Request(prompt, min(LONGEST, len(prompt) + draw.randint(1, 70)))
+
     for _ in range(40):
-        if draw.random() < 0.4:
-            prompt = [*draw.choice(openings)[: draw.randrange(100)], draw.randrange(5)]
-            requests.append(
-                Request(prompt, min(LONGEST, len(prompt) + draw.randint(1, 70)), is_bulk=draw.random() < 0.6)
-            )
-            simulation.scheduler.waiting.append(requests[-1])
+        if draw.random() < 0.25:
+            call = [new_request() for _ in range(draw.choice([1, 1, 3]))]
+            engine.submit(call)
+            requests += call
         if requests and draw.random() < 0.05:
-            draw.choice(requests).fail(LitgenError("cancelled"))
-        simulation.step()
+            cancelled.add(draw.choice(requests))
+            engine.cancel(cancelled)
+        step(engine)
     for _ in range(2 * LONGEST * len(requests)):
         if all(request.done for request in requests):
             break
-        simulation.step()
+        step(engine)
     for request in requests:
-        assert request.error or len(request.tokens) == request.max_length
-        for position in range(request.prompt_length, len(request.tokens)):
-            assert request.tokens[position] == next_token(request.tokens[:position])
-    simulation.scheduler.retire()
-    for owner in (simulation.scheduler, *simulation.scheduler.groups):
-        assert owner.pages.available == owner.pages.count
+        assert request in cancelled or (request.error, request.num_tokens) == (None, request.max_length)
+        for position in range(request.num_prompt_tokens, request.num_tokens):
+            assert request.token_ids[position] == next_token(request.token_ids[:position])
+    for manager in engine.scheduler.kv_cache.managers:
+        assert manager.pool.num_free == manager.pool.num_pages
 
 
 def test_micro_batches_share_out_streams_and_a_long_prompt():
-    scheduler = Scheduler(Limits(pages=200, sequences=32, step_tokens=2048, micro_batches=4))
+    config = SchedulerConfig(num_pages=200, max_batch_size=32, max_batch_tokens=2048, num_micro_batches=4)
+    scheduler = Scheduler(config, NgramProposer())
     scheduler.waiting.append(Request(list(range(1024)), 1025))
     assert all(scheduler.schedule() for _ in range(4))
 
-    simulation = Simulation(Limits(pages=200, sequences=32, step_tokens=2048, micro_batches=4))
-    simulation.scheduler.waiting.extend(Request([stream] * 8, 100) for stream in range(32))
+    engine = open_engine(config)
+    engine.submit([Request([stream] * 8, 100) for stream in range(32)])
     for _ in range(20):
-        simulation.step()
-    assert [len(step.chunks) for step in simulation.in_flight] == [8, 8, 8]
+        step(engine)
+    assert [len(output.sampled_token_ids) for output in engine.executor.in_flight] == [8, 8, 8]
 
 
-def steps_until_first_token(limits, earlier, request, head_start=3):
-    simulation = Simulation(limits)
-    simulation.scheduler.waiting.extend(earlier)
-    for _ in range(head_start):
-        simulation.step()
-    simulation.scheduler.waiting.append(request)
-    steps = 0
-    while len(request.tokens) == request.prompt_length:
-        simulation.step()
-        steps += 1
-    return steps
-
-
-@pytest.mark.parametrize("run_ahead", [False, True])
+@pytest.mark.parametrize("async_scheduling", [False, True])
 @pytest.mark.parametrize(
-    ("count", "length", "is_bulk", "pages"),
+    ("count", "length", "is_one_call", "pages"),
     [(2, 1500, False, 400), (6, 600, False, 400), (40, 10, True, 400), (40, 100, True, 18), (40, 900, True, 400)],
     ids=["long prompts", "a queue of them", "a full batch", "a full cache", "many long samples"],
 )
-def test_a_short_request_starts_within_two_steps(count, length, is_bulk, pages, run_ahead):
-    limits = Limits(pages=pages, sequences=8, step_tokens=64, run_ahead=run_ahead)
-    earlier = [Request([index] * length, length + 200, is_bulk=is_bulk) for index in range(count)]
-    head_start = 8 if pages < 100 else 3
-    assert steps_until_first_token(limits, earlier, Request([1, 2, 3], 10), head_start) <= 2 + run_ahead
+def test_a_short_request_starts_within_two_steps(count, length, is_one_call, pages, async_scheduling):
+    config = SchedulerConfig(num_pages=pages, max_batch_size=8, max_batch_tokens=64, async_scheduling=async_scheduling)
+    engine = open_engine(config)
+    earlier = [Request([index] * length, length + 200) for index in range(count)]
+    for call in [earlier] if is_one_call else [[request] for request in earlier]:
+        engine.submit(call)
+    for _ in range(8 if pages < 100 else 3):
+        step(engine)
+    engine.submit([short := Request([1, 2, 3], 10)])
+    for _ in range(2 + async_scheduling):
+        step(engine)
+    assert short.num_tokens > short.num_prompt_tokens
 
 
 def test_a_stream_of_short_requests_does_not_starve_a_long_one():
-    simulation = Simulation(Limits(pages=400, sequences=8, step_tokens=64))
+    engine = open_engine(SchedulerConfig(num_pages=400, max_batch_size=8, max_batch_tokens=64))
     long = [Request([index] * 640, 641) for index in range(2)]
-    simulation.scheduler.waiting.extend(long)
-    for step in range(45):
-        simulation.scheduler.waiting.extend(Request([step % 5] * 30, 31) for _ in range(3))
-        simulation.step()
+    engine.submit(long)
+    for index in range(45):
+        for _ in range(3):
+            engine.submit([Request([index % 5] * 30, 31)])
+        step(engine)
     assert all(request.done for request in long)
 
 
 def test_a_shorter_prompt_waits_for_a_prefix_that_is_being_read():
-    scheduler = Scheduler(Limits(pages=400, sequences=8, step_tokens=64))
+    scheduler = Scheduler(SchedulerConfig(num_pages=400, max_batch_size=8, max_batch_tokens=64), NgramProposer())
     scheduler.waiting.append(Request([1] * 2000, 2001))
     scheduler.schedule()
     scheduler.waiting.append(second := Request([1] * 320 + [2], 400))
-    chunks = [chunk for _ in range(6) for chunk in scheduler.schedule()]
-    assert [chunk.tokens for chunk in chunks if chunk.request is second] == [[2]]
+    entries = [entry for _ in range(6) for entry in scheduler.schedule()]
+    assert [entry.token_ids for entry in entries if entry.request is second] == [[2]]

@@ -39,7 +39,7 @@ def test_gradients_cross_the_cuts(checkpoint):
 
 
 def test_16_bit_weights_differentiate_as_float32_ones(checkpoint, monkeypatch):
-    monkeypatch.setattr(upcast_linear, "_SLAB", 1000)
+    monkeypatch.setattr(upcast_linear, "_UPCAST_CHUNK", 1000)
     monkeypatch.setattr(upcast_linear, "FEWEST_WEIGHTS", 0)
     narrow, ids = load(checkpoint(), precision="bf16-true"), random_ids(2, 9)
     wide = copy.deepcopy(narrow).float()

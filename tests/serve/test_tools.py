@@ -40,7 +40,7 @@ def test_a_schema_lets_an_opened_thought_finish_first(checkpoint):
     wanted = {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}
     with LLM(checkpoint(), chat_template=TEMPLATE + "<think>\n") as llm:
         request = parsed({"messages": [{"role": "user", "content": "Hi"}], "response_format": wanted}, llm)
-        guide = llm.grammars.guide(request.grammar)
+        guide = llm.grammars.new_matcher(request.grammar)
         ended = [guide.advance(token) for token in llm.tokenizer.encode("Any words.</think>\n\n7")]
         assert request.starts_thinking and ended[-1] and not any(ended[:-1])
         assert llm.generate("Hi", SamplingParams(json_schema='{"const": [1, "é"]}'))[0].text == '[1, "é"]'
@@ -73,7 +73,7 @@ def test_a_schema_lets_a_request_ask_for_thought(checkpoint):
     with LLM(checkpoint(), chat_template=TEMPLATE + "{% if enable_thinking %}{% endif %}") as llm:
         grammar = parsed(body | {"chat_template_kwargs": {"enable_thinking": True}}, llm).grammar
         for text in ("<think>Hm.</think>\n\n{}", "{}"):
-            guide = llm.grammars.guide(grammar)
+            guide = llm.grammars.new_matcher(grammar)
             assert [guide.advance(token) for token in llm.tokenizer.encode(text)][-1]
 
 

@@ -42,7 +42,7 @@ def launch_all(dtype):
     if dtype == torch.float16:
         matmul.gemm(x, Packed((128 * 64, 4096), PACKINGS[0], dtype, x.device), None, height, starts)
         matmul.gemm(x, blank(128 * 64, 4096), None, height, starts)
-        updates = StackedLoRA({1: LoRAWeights(x, x)}, 2, x, looks_up=False)
+        updates = StackedLoRA({1: LoRAWeights(x, x)}, 2, x, is_embedding=False)
         for slots in (None, torch.zeros(2, dtype=torch.int32)):
             adapters.add_lora(x, x, updates, slots)
         recurrence_case(recurrent.gated_delta_rule, dtype)

@@ -91,7 +91,7 @@ def check_adapters(device, dtype):
     ids = torch.tensor([3, 0, 1099, 7], device=device)
     updates = {1: LoRAWeights(noise(3, 1100), noise(3, 300)), 3: LoRAWeights(noise(21, 1100), noise(21, 300))}
     for x in (noise(4, 1100) / 30, ids):
-        stacked = StackedLoRA(updates, 4, noise(0), looks_up=x is ids)
+        stacked = StackedLoRA(updates, 4, noise(0), is_embedding=x is ids)
         out = noise(4, 300)
         expected = out.double()
         for row, slot in ((0, 3), (2, 1)):

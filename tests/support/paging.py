@@ -56,7 +56,7 @@ def attention_case(heads, kv_heads, size, pairs, spans, window=0, sloped=False):
     pages = torch.stack([table.flatten() * 0, table.flatten()], 1).int().numpy()
     layout = build_metadata([*positions, -1], [*sequences, 0], pages)
     spec = AttentionSpec(
-        heads, kv_heads, 0.17, window, tuple(0.5**head for head in range(heads)) if sloped else (), group=1
+        heads, kv_heads, 0.17, window, tuple(0.5**head for head in range(heads)) if sloped else (), cache_group=1
     )
     qkv = torch.randn(len(positions) + 1, (heads + 2 * kv_heads) * size).bfloat16().float()
     return AttentionCase(qkv, layout, torch.rand(len(qkv), pairs) * 6, (keys, values), spec)

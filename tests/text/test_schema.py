@@ -22,7 +22,7 @@ def tokenizer(checkpoint):
 @pytest.fixture
 def start(tokenizer):
     grammars = Grammars(tokenizer, [tokenizer.eos_id])
-    return lambda schema: grammars.guide(f"start: {json_rule(check_schema(schema))}")
+    return lambda schema: grammars.new_matcher(f"start: {json_rule(check_schema(schema))}")
 
 
 def accepts(guide, tokenizer, text):
@@ -99,7 +99,7 @@ def test_a_huge_forced_text_is_not_spelt_out_in_one_step(start, tokenizer):
 @pytest.mark.parametrize("tag", ["", "<[257]>"])  # a tool call may open with a special token
 def test_a_grammar_that_overflows_the_stack_is_an_error(tokenizer, tag):
     with pytest.raises(LitgenError, match="too deep"):
-        Grammars(tokenizer, [tokenizer.eos_id]).guide(f"start: {tag} call\ncall: %json {json.dumps(chain(1200))}")
+        Grammars(tokenizer, [tokenizer.eos_id]).new_matcher(f"start: {tag} call\ncall: %json {json.dumps(chain(1200))}")
 
 
 def test_a_grammar_that_takes_too_long_is_an_error(start, monkeypatch):
@@ -111,6 +111,6 @@ def test_a_grammar_that_takes_too_long_is_an_error(start, monkeypatch):
 
 def test_an_end_token_that_is_also_text_cannot_cut_an_answer_short(tokenizer):
     (comma,) = tokenizer.encode(",")
-    guide = Grammars(tokenizer, [tokenizer.eos_id, comma]).guide(f"start: {json_rule({'type': 'string'})}")
+    guide = Grammars(tokenizer, [tokenizer.eos_id, comma]).new_matcher(f"start: {json_rule({'type': 'string'})}")
     guide.advance(*tokenizer.encode('"'))
     assert not guide.allowed[comma]

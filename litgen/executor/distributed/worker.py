@@ -5,111 +5,115 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from litgen.cluster import Cluster
 from litgen.errors import LitgenError
 from litgen.executor.distributed.channel import ChannelError, Message, RpcChannel
-from litgen.executor.distributed.device_info import query_device
 from litgen.executor.distributed.rendezvous import Rendezvous
 from litgen.executor.distributed.watchdog import WatchedGroup
+from litgen.executor.io import ModelInput
 from litgen.executor.stages import BlockStage
-from litgen.loader.load import adapter_to_merge, resize_for_adapter
-from litgen.loader.shard import ModelShard
+from litgen.loader.load import load_stages
+from litgen.loader.resolve import ResolvedModel
 from litgen.loader.threads import limit_threads
-from litgen.lora.apply import prepare
+from litgen.lora.apply import prepare_lora
 from litgen.lora.reader import read_adapter
-from litgen.model import Config
+from litgen.model import GPT, Config
 from litgen.model.tensor_parallel import TPGroup
-from litgen.ops.batch import AttentionMetadata, MaxBatchShape, unpack
+from litgen.ops.batch import AttentionMetadata, unpack
 from litgen.ops.memory import OOM_HINT, memory_errors, peak_memory
 from litgen.ops.streams import Stream
-from litgen.options import LoadOptions
+from litgen.options import LLMOptions
+from litgen.planner.budgets import DeviceInfo, query_rank
+from litgen.planner.plan import Plan
 from litgen.source import Source
 
-
-@dataclass
-class _Step:
-    layout: AttentionMetadata[Any]
+Json = dict[str, Any]
 
 
 class Worker:
-    """Each public method is a command. Its arguments come as JSON, and it may return some."""
+    """Each public method is a command, listed in the order of their first calls. Arguments and results are JSON."""
 
-    def __init__(self, rendezvous: Rendezvous, line: RpcChannel, rank: int, local_rank: int) -> None:
-        self._meeting, self._line, self._rank, self._local_rank = rendezvous, line, rank, local_rank
+    def __init__(self, rendezvous: Rendezvous, channel: RpcChannel, rank: int, local_rank: int) -> None:
+        self._rendezvous = rendezvous
+        self._channel = channel
+        self._rank = rank
+        self._local_rank = local_rank
         self._stage: BlockStage | None = None
+        self._commit_lora: Callable[[], None] = lambda: None
         self.watched_group: WatchedGroup | None = None
-        self._make: Callable[[], None] = lambda: None
 
-    def sit(self, device: str | None, in_cluster: bool) -> Any:
+    def init_device(self, name: str | None, in_cluster: bool) -> DeviceInfo:
         limit_threads()
-        seat = query_device(device, self._local_rank, in_cluster=in_cluster)
-        self._device = self._line.gpu = torch.device(seat.device)
+        info = query_rank(name, self._local_rank, in_cluster=in_cluster)
+        self._device = torch.device(info.device)
+        self._channel.gpu = self._device
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        return seat
+        return info
 
-    def join(self, members: list[int], members_on_gpus: bool, line_on_gpus: bool, threads: int | None) -> None:
-        torch.set_num_threads(threads or torch.get_num_threads())
-        group = (
-            self._meeting.group(f"stage {members[0]}", members, self._rank, on_gpus=members_on_gpus)
-            if members[1:]
-            else None
-        )
+    def init_groups(
+        self, members: list[int], members_on_gpus: bool, channel_on_gpus: bool, num_threads: int | None
+    ) -> None:
+        torch.set_num_threads(num_threads or torch.get_num_threads())
+        group = None
+        if len(members) > 1:
+            group = self._rendezvous.group(f"stage {members[0]}", members, self._rank, on_gpus=members_on_gpus)
         if group is not None and not members_on_gpus:
             # While rank 0 is paused, it neither does its own part of a step nor tells the other members to do theirs.
-            group = self.watched_group = WatchedGroup(group, is_excused=lambda: self._line.is_peer_stalled)
-        self._shard = TPGroup(members.index(self._rank), len(members), group)
-        if line_on_gpus:
-            self._line.gpu_group = self._meeting.group(f"line {self._rank}", [0, self._rank], self._rank, on_gpus=True)
+            self.watched_group = WatchedGroup(group, is_excused=lambda: self._channel.is_peer_stalled)
+            group = self.watched_group
+        self._tp_group = TPGroup(members.index(self._rank), len(members), group)
+        if channel_on_gpus:
+            pair = [0, self._rank]
+            self._channel.gpu_group = self._rendezvous.group(f"line {self._rank}", pair, self._rank, on_gpus=True)
 
-    def load(
-        self, config: dict[str, Any], checkpoint: list[Any] | str, options: dict[str, Any], blocks: list[int],
-        length: int, pools: dict[str, int], bounds: list[int], adapter: list[Any] | None,
-    ) -> None:  # fmt: skip
-        """`checkpoint` is a source's address, or the dtype for random weights."""
-        weights = Source(*checkpoint) if isinstance(checkpoint, list) else getattr(torch, checkpoint)
-        if adapter is not None:
-            weights = weights.with_adapter(Source(*adapter))
-        self._source, self._bounds = weights if isinstance(weights, Source) else None, MaxBatchShape(*bounds)
-        self._share = share = ModelShard(Config(**config), range(*blocks), False, self._shard)
-        loading = LoadOptions(**options)
-        resize_for_adapter(share.whole, self._source)
-        merged = adapter_to_merge(share.whole, self._source, loading)
-        share.load(weights, loading, self._device, merged)
-        share.model.max_seq_length = length
-        share.model.acquire_kv_cache(self, pools)
-        self._lane = Stream(self._device)
+    def load(self, config: Json, dtype: str, source: Json | None, options: Json, plan: Json) -> None:
+        """Load this rank's part of its stage. With no `source`, the weights are random, in `dtype`."""
+        with torch.device("meta"):
+            model = GPT(Config(**config)).to(getattr(torch, dtype)).eval()
+        checkpoint = None if source is None else Source.from_json(source)
+        self._resolved = ResolvedModel(model, checkpoint, LLMOptions.from_dict(options))
+        self._resolved.loader.download()
+        self._plan = Plan.from_json(plan)
+        index = self._rank // self._tp_group.ranks
+        self._blocks = self._plan.stages[index].blocks
+        self._shard = load_stages(self._resolved, self._plan, [index], tp_group=self._tp_group, device=self._device)
+        self._model = self._shard.model.require_native("processes")
+        self._model.acquire_kv_cache(self, self._plan.num_pages)
+        self._resolved.release_adapters()
+        self._stream = Stream(self._device)
 
-    def prepare(self, slots: int, added: dict[str, list[Any]], removed: list[int]) -> None:
-        share = self._share
-        adapters = {
-            int(slot): share.adapter(read_adapter(share.whole, self._source, Source(*address)))
-            for slot, address in added.items()
-        }
-        self._make = prepare(share.model, slots, adapters, set(removed))
+    def prepare_lora(self, num_lora_ids: int, added: dict[str, Json], removed: list[int]) -> None:
+        adapters = {}
+        for lora_id, source in added.items():
+            whole = read_adapter(self._resolved.model, self._resolved.source, Source.from_json(source))
+            adapters[int(lora_id)] = self._shard.adapter(whole)
+        self._commit_lora = prepare_lora(self._model, num_lora_ids, adapters, set(removed))
 
-    def commit(self) -> None:
-        self._make()
+    def commit_lora(self) -> None:
+        self._commit_lora()
         self._stage = None  # its recordings are out of date
 
-    def memory(self) -> dict[str, int]:
-        return peak_memory([self._device])
-
-    def step(self, x: Tensor, packed: Tensor, shapes: list[list[int]]) -> Tensor | None:
+    def step(self, x: Tensor, metadata: Tensor, shapes: list[list[int]]) -> Tensor | None:
+        """Run this rank's blocks. Of a stage's ranks, which all have the same result, only the first returns it."""
         if self._stage is None:
-            self._stage = BlockStage(self._share.model, self._device, self._share.blocks, self._bounds, first=False)
-        step: Any = _Step(AttentionMetadata(*(view.numpy() for view in unpack(packed, shapes))))
+            self._stage = BlockStage(self._model, self._device, self._blocks, self._plan.max_batch_shape, embeds=False)
+        arrays = AttentionMetadata(*(view.numpy() for view in unpack(metadata, shapes)))
+        model_input = ModelInput(token_ids=np.empty(0, np.int32), metadata=arrays)
         x = x.to(self._device)
-        with self._lane.after(Stream(self._device, own_stream=False).record_event()):
-            out = self._stage.run(step, x)
-        self._lane.record_event().synchronize()
-        return None if self._shard.rank else out
+        with self._stream.after(Stream(self._device, own_stream=False).record_event()):
+            out = self._stage.run(model_input, x)
+        self._stream.record_event().synchronize()
+        return out if self._tp_group.rank == 0 else None
+
+    def peak_memory(self) -> dict[str, int]:
+        return peak_memory([self._device])
 
 
 def _answer(worker: Worker, message: Message, tensors: list[Tensor]) -> tuple[Message, list[Tensor]]:
@@ -119,7 +123,7 @@ def _answer(worker: Worker, message: Message, tensors: list[Tensor]) -> tuple[Me
     except Exception as error:
         if not isinstance(error, LitgenError | RuntimeError | OSError):
             traceback.print_exc()
-        return {"error": " ".join(str(error).split()), "is_refusal": isinstance(error, LitgenError)}, []
+        return {"error": " ".join(str(error).split()), "is_user_error": isinstance(error, LitgenError)}, []
     return ({}, [result]) if isinstance(result, Tensor) else ({"result": result}, [])
 
 
@@ -127,15 +131,15 @@ def serve(rendezvous: Rendezvous, rank: int, local_rank: int, *, patient: bool) 
     """Until the first rank says to stop."""
     rendezvous.store.set(f"started {rank}", "")
     rendezvous.store.wait(["all started"])
-    line = RpcChannel(rendezvous.group(f"line {rank}", [0, rank], rank), patient=patient)
-    worker = Worker(rendezvous, line, rank, local_rank)
+    channel = RpcChannel(rendezvous.group(f"line {rank}", [0, rank], rank), patient=patient)
+    worker = Worker(rendezvous, channel, rank, local_rank)
     try:
-        while (received := line.receive())[0]["command"] != "stop":
-            line.send(*_answer(worker, *received))
+        while (received := channel.receive())[0]["command"] != "stop":
+            channel.send(*_answer(worker, *received))
     except ChannelError as error:
         raise LitgenError(f"Rank 0 {error}, so rank {rank} stops.") from None
     finally:
-        line.close()
+        channel.close()
         if worker.watched_group is not None:
             worker.watched_group.close()
 

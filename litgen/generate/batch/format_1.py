@@ -53,7 +53,7 @@ def identity_in_format_1(identity: JsonObject, record: JobRecord, spec: JobSpec)
     text_options = spec.llm_options.text
     base = source
     if source.adapter is not None:  # its own tokenizer files were not read
-        base = Source(*source.address)  # type: ignore[arg-type]
+        base = Source.from_json(source.to_json() | {"adapter": None})
     text_source = base
     old = {name: value for name, value in identity.items() if name != "saved_config"}
     old["checkpoint"] = {name: identity["checkpoint"][name] for name in source.weight_files()} | _text_digests(base)

@@ -30,7 +30,7 @@ def generate_results(llm: "LLM", rows: Iterator[Row], spec: JobSpec) -> Iterator
     for row in rows:
         window.append(_start(llm, row, spec))
         num_sequences += row.params.num_samples
-        while num_sequences >= _BATCHES_AHEAD * llm.engine.limits.sequences:
+        while num_sequences >= _BATCHES_AHEAD * llm.max_batch_size:
             oldest = window.popleft()
             num_sequences -= oldest.row.params.num_samples
             yield _finish(oldest)

@@ -4,10 +4,10 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass
 
-from litgen.generate.batch.interim import LLMOptions
 from litgen.generate.batch.model_files import ModelFiles
 from litgen.generate.batch.options import BatchOptions
 from litgen.generate.batch.rows import InputFile
+from litgen.options import LLMOptions
 from litgen.source import Source
 from litgen.text.tokenizer import Tokenizer
 from litgen.validation import JsonObject, without_nulls

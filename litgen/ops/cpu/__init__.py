@@ -196,27 +196,27 @@ def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: At
     metadata = batch.device_metadata
     num_rows = len(metadata.positions)
     num_entries, num_groups = metadata.page_tables.shape
-    num_heads = spec.queries + 2 * spec.keys
+    num_heads = spec.num_heads + 2 * spec.num_kv_heads
     head_size = qkv.shape[-1] // num_heads
     with guard.unchecked():
-        keys, values = pool or page_pool(num_entries, spec.keys, head_size, torch.float32, qkv.device)
-        slopes = constant(spec.slopes or (0.0,) * spec.queries, qkv.device)
+        keys, values = pool or page_pool(num_entries, spec.num_kv_heads, head_size, torch.float32, qkv.device)
+        slopes = constant(spec.slopes or (0.0,) * spec.num_heads, qkv.device)
     _check_shape((num_rows, num_heads * head_size), qkv.flatten(0, -2))
-    _check_shape((len(keys), spec.keys, head_size, PAGE_SIZE), keys)
-    page_tables = metadata.page_tables.view(-1)[spec.group :]  # this group's entries, `num_groups` apart
+    _check_shape((len(keys), spec.num_kv_heads, head_size, PAGE_SIZE), keys)
+    page_tables = metadata.page_tables.view(-1)[spec.cache_group :]  # this group's entries, `num_groups` apart
     cache = (keys, values, metadata.positions, metadata.page_table_offsets, page_tables, num_groups)
-    sizes = (spec.queries, spec.keys, head_size)
+    sizes = (spec.num_heads, spec.num_kv_heads, head_size)
 
-    queries = empty(num_rows, spec.queries * head_size)
+    queries = empty(num_rows, spec.num_heads * head_size)
     rope = (batch.cos, batch.sin, batch.cos.shape[1])
     launch(paged.write, num_rows, queries, qkv, *rope, float(spec.scale), *cache, *sizes)
 
-    partials = empty(num_rows, spec.queries, paged.SPLITS, head_size + paged.PARTIAL_EXTRA)
+    partials = empty(num_rows, spec.num_heads, paged.SPLITS, head_size + paged.PARTIAL_EXTRA)
     window = spec.window or _NO_WINDOW
     launch(paged.attend, num_rows, partials, queries, *cache, *sizes, window, slopes, parts_per_thread=6)
 
-    out = empty(*qkv.shape[:-1], spec.queries * head_size)
-    launch(paged.merge, num_rows, out, partials, metadata.positions, spec.queries, head_size)
+    out = empty(*qkv.shape[:-1], spec.num_heads * head_size)
+    launch(paged.merge, num_rows, out, partials, metadata.positions, spec.num_heads, head_size)
     return out
 
 
@@ -231,18 +231,18 @@ def gated_delta_rule(
     conv, a_log, dt_bias = weights
     num_rows = len(batch.metadata.positions)
     _check_shape((num_rows, spec.channels), qkv.flatten(0, -2))
-    _check_shape((*qkv.shape[:-1], spec.value_heads), a, b)
-    _check_shape((spec.taps, spec.channels), conv)
-    _check_shape((spec.value_heads,), a_log, dt_bias)
+    _check_shape((*qkv.shape[:-1], spec.num_value_heads), a, b)
+    _check_shape((spec.conv_kernel_size, spec.channels), conv)
+    _check_shape((spec.num_value_heads,), a_log, dt_bias)
     with guard.unchecked():
         windows, states = pool or state_pool(len(qkv), spec, qkv.device)
     metadata = (batch.device_metadata.positions, batch.device_metadata.states)
 
     convolved = empty(*qkv.shape)
-    launch(recurrent.convolve, num_rows, convolved, qkv, conv, windows, *metadata, spec.taps, spec.channels)
+    launch(recurrent.convolve, num_rows, convolved, qkv, conv, windows, *metadata, spec.conv_kernel_size, spec.channels)
 
-    out = empty(*qkv.shape[:-1], spec.value_heads * spec.value_size)
-    sizes = (spec.key_heads, spec.value_heads, spec.key_size, spec.value_size)
+    out = empty(*qkv.shape[:-1], spec.num_value_heads * spec.value_size)
+    sizes = (spec.num_key_heads, spec.num_value_heads, spec.key_size, spec.value_size)
     launch(recurrent.delta_rule, num_rows, out, convolved, a, b, a_log, dt_bias, states, *metadata, *sizes)
     return out
 
@@ -250,7 +250,7 @@ def gated_delta_rule(
 def fused_moe(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, router: RouterConfig) -> Tensor:
     num_rows = _num_rows(x)
     num_experts = logits.shape[-1]
-    top_k = router.chosen
+    top_k = router.top_k
     num_pairs = num_rows * top_k  # of a token and one of its experts
     _check_shape((*x.shape[:-1], num_experts), logits)
 
@@ -279,13 +279,24 @@ def add_lora(out: Tensor, x: Tensor, lora: StackedLoRA, lora_ids: Tensor | None)
     total_rank, out_features = lora.up.shape
     _check_shape((num_rows,), lora_ids)
     _check_shape((*out.shape[:-1], out_features), out)
-    if lora.looks_up:
+    if lora.is_embedding:
         hidden = embedding(lora.down, x)
     else:
         _check_shape((total_rank, x.shape[-1]), lora.down)
         hidden = empty(num_rows, total_rank)
         launch(adapters.shrink, num_rows, hidden, x, lora.down, lora.starts, lora_ids, total_rank, x.shape[-1])
-    launch(adapters.expand, num_rows, out, hidden, lora.up, lora.reach, lora.starts, lora_ids, total_rank, out_features)
+    launch(
+        adapters.expand,
+        num_rows,
+        out,
+        hidden,
+        lora.up,
+        lora.reach,
+        lora.starts,
+        lora_ids,
+        total_rank,
+        out_features,
+    )
     return out
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from litgen.ops.batch import MOST_KEY_SIZE, MOST_TAPS, READ, SPAN, WRITE
+from litgen.ops.batch import MAX_CONV_KERNEL_SIZE, MAX_KEY_SIZE, READ, SPAN, WRITE
 from litgen.ops.cpu.simd import (
     WIDTH,
     Pointer,
@@ -21,8 +21,8 @@ from litgen.ops.cpu.simd import (
     store,
 )
 
-_WINDOW = MOST_TAPS * WIDTH
-_STRIP = MOST_KEY_SIZE * WIDTH
+_WINDOW = MAX_CONV_KERNEL_SIZE * WIDTH
+_STRIP = MAX_KEY_SIZE * WIDTH
 
 
 @inlined

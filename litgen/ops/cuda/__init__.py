@@ -124,7 +124,7 @@ def activate(x: Tensor, kind: str, times: Tensor | None) -> Tensor:
 
 
 def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: AttentionSpec) -> Tensor:
-    head_size = qkv.shape[-1] // (spec.queries + 2 * spec.keys)
+    head_size = qkv.shape[-1] // (spec.num_heads + 2 * spec.num_kv_heads)
     num_splits = paged.splits_for(batch, spec)
     num_entries, num_groups = batch.metadata.page_tables.shape
 
@@ -136,7 +136,7 @@ def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: At
         return reference.attention(qkv, batch, pool, spec)
     if qkv.shape[:-1].numel() != len(batch.cos) or (pool is not None and pool[1].shape[-1] != head_size):
         raise RuntimeError(f"A tensor of shape {tuple(qkv.shape)} does not suit this batch and cache.")
-    pool = pool or page_pool(num_entries, spec.keys, head_size, qkv.dtype, qkv.device)
+    pool = pool or page_pool(num_entries, spec.num_kv_heads, head_size, qkv.dtype, qkv.device)
     return paged.attention(qkv, batch, pool, spec, num_splits)
 
 
@@ -157,7 +157,7 @@ def gated_delta_rule(
 def fused_moe(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, router: RouterConfig) -> Tensor:
     if not x.numel():
         return x
-    num_pairs = x.shape[:-1].numel() * router.chosen
+    num_pairs = x.shape[:-1].numel() * router.top_k
     rows_per_expert = 2 * num_pairs // logits.shape[-1]  # the busier experts get twice the mean
     return _fused_moe(x, logits, fc_1, fc_2, proj, router, matmul.height_for(x, rows_per_expert))
 
@@ -169,7 +169,7 @@ def add_lora(out: Tensor, x: Tensor, lora: StackedLoRA, lora_ids: Tensor | None)
             ids = torch.full_like(lora_ids, max(lora.updates()))
         return self_check.agree(adapters.add_lora(out * 0, x, lora, ids), reference.add_lora(out * 0, x, lora, ids))
 
-    variant = (out.dtype, out.shape[-1], lora.down.shape[1], lora.up.dtype, lora.looks_up, lora_ids is None)
+    variant = (out.dtype, out.shape[-1], lora.down.shape[1], lora.up.dtype, lora.is_embedding, lora_ids is None)
     if out.numel() and self_check.passes("adapter", variant, out.device, agrees):
         return adapters.add_lora(out, x, lora, lora_ids)
     return reference.add_lora(out, x, lora, lora_ids)

@@ -76,7 +76,7 @@ def add_lora(base: Tensor, x: Tensor, lora: StackedLoRA, lora_ids: Tensor | None
     rows = base.shape[:-1].numel()
     ranks, outputs = lora.up.shape
     selection = (lora.starts, lora_ids)
-    if lora.looks_up:
+    if lora.is_embedding:
         hidden = embedding(lora.down, x)
     else:
         hidden = base.new_empty(rows, ranks, dtype=torch.float32)

@@ -16,7 +16,7 @@ def fused_moe(
     expert_ids, weights = route(logits, router)
     sorted_experts, pairs = expert_ids.flatten().sort(stable=True)  # a pair is one of a token's choices
     starts = torch.searchsorted(sorted_experts, torch.arange(logits.shape[-1] + 1, device=x.device), out_int32=True)
-    rows = x.flatten(0, -2).index_select(0, pairs // router.chosen)
+    rows = x.flatten(0, -2).index_select(0, pairs // router.top_k)
     gate, up = (matmul.gemm(rows, matrix, None, height, starts) for matrix in (fc_1, fc_2))
     results = matmul.gemm(rowwise.activate(gate, router.activation, up), proj, None, height, starts)
     by_token = torch.empty_like(results).index_copy_(0, pairs, results).view(*weights.shape, -1)

@@ -191,7 +191,7 @@ def splits_for(batch: ForwardBatch, spec: AttentionSpec) -> int:
     """Choose into how many parts to split the context; 0 for tiles that span tokens."""
     if "decoding" not in batch.derived:
         batch.derived["decoding"] = is_decoding(batch.metadata)
-    programs = len(batch.metadata.positions) * spec.keys
+    programs = len(batch.metadata.positions) * spec.num_kv_heads
     return min(max(_PROGRAMS // programs, 1), MOST_SPLITS) if batch.derived["decoding"] else 0
 
 
@@ -211,20 +211,26 @@ def attention(
     tables = batch.device_metadata.page_table_offsets
     pages = batch.device_metadata.page_tables
     rows = len(positions)
-    all_heads = spec.queries + 2 * spec.keys
+    all_heads = spec.num_heads + 2 * spec.num_kv_heads
     size = pool[1].shape[-1]
     paging = (*pool, positions, tables, pages)
     width = {"SIZE": size, "D": max(triton.next_power_of_2(size), 16)}
-    shape = {"GROUP": spec.group, "GROUPS": pages.shape[1], "HEADS": spec.queries, "KV_HEADS": spec.keys, **width}
+    shape = {
+        "GROUP": spec.cache_group,
+        "GROUPS": pages.shape[1],
+        "HEADS": spec.num_heads,
+        "KV_HEADS": spec.num_kv_heads,
+        **width,
+    }
 
-    queries, out = (qkv.new_empty(*qkv.shape[:-1], spec.queries * size) for _ in range(2))
+    queries, out = (qkv.new_empty(*qkv.shape[:-1], spec.num_heads * size) for _ in range(2))
     grid = (rows, triton.cdiv(all_heads, _HEADS_AT_ONCE))
     rotary = {"PAIRS": batch.cos.shape[1], "H": _HEADS_AT_ONCE}
     launch(_rotate_and_write, grid, queries, qkv, batch.cos, batch.sin, *paging, **rotary, **shape)
 
     # Any card's shared memory holds such tiles.
     block = min(max(8192 // width["D"], 16), 64) if has_tensor_cores(qkv) else 16
-    ratio = spec.queries // spec.keys
+    ratio = spec.num_heads // spec.num_kv_heads
     height = 16 if splits else block
     tiles = None if splits else _tiles(batch, ratio, height)
     count = rows * triton.cdiv(ratio, height) if tiles is None else len(tiles)
@@ -232,12 +238,12 @@ def attention(
     partials = out
     log_sums = None
     if splits > 1:
-        partials = qkv.new_empty(rows, spec.queries, splits, size, dtype=torch.float32)
-        log_sums = partials.new_empty(rows, spec.queries, splits)
+        partials = qkv.new_empty(rows, spec.num_heads, splits, size, dtype=torch.float32)
+        log_sums = partials.new_empty(rows, spec.num_heads, splits)
     slopes = constant(spec.slopes, qkv.device) if spec.slopes else None
     launch(
         _attend,
-        (count, spec.keys, splits),
+        (count, spec.num_kv_heads, splits),
         partials,
         log_sums,
         queries,
@@ -253,5 +259,5 @@ def attention(
         **shape,
     )
     if splits > 1:
-        launch(_merge, (rows * spec.queries,), out, partials, log_sums, splits, S=MOST_SPLITS, **width)
+        launch(_merge, (rows * spec.num_heads,), out, partials, log_sums, splits, S=MOST_SPLITS, **width)
     return out

@@ -121,7 +121,7 @@ def gated_delta_rule(
     metadata = (batch.device_metadata.positions, batch.device_metadata.states)
     rows = len(batch.metadata.positions)
     convolved = x.new_empty(x.shape)
-    out = x.new_zeros(*x.shape[:-1], spec.value_heads * spec.value_size)
+    out = x.new_zeros(*x.shape[:-1], spec.num_value_heads * spec.value_size)
     launch(
         _convolve,
         (rows, triton.cdiv(spec.channels, _CHANNELS_AT_ONCE)),
@@ -130,22 +130,22 @@ def gated_delta_rule(
         conv,
         pool[0],
         *metadata,
-        TAPS=spec.taps,
-        T=triton.next_power_of_2(spec.taps),
+        TAPS=spec.conv_kernel_size,
+        T=triton.next_power_of_2(spec.conv_kernel_size),
         CHANNELS=spec.channels,
         C=_CHANNELS_AT_ONCE,
     )
     launch(
         _delta_rule,
-        (rows, spec.value_heads, triton.cdiv(spec.value_size, _COLUMNS_AT_ONCE)),
+        (rows, spec.num_value_heads, triton.cdiv(spec.value_size, _COLUMNS_AT_ONCE)),
         out,
         convolved,
         *gates,
         *rates,
         pool[1],
         *metadata,
-        KEY_HEADS=spec.key_heads,
-        HEADS=spec.value_heads,
+        KEY_HEADS=spec.num_key_heads,
+        HEADS=spec.num_value_heads,
         KEY_SIZE=spec.key_size,
         SIZE=spec.value_size,
         K=triton.next_power_of_2(spec.key_size),

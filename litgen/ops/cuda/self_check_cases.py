@@ -46,7 +46,9 @@ def recurrence_agrees(weights: Sequence[Tensor], spec: GatedDeltaSpec) -> bool:
     def run(operation: Callable[..., Tensor]) -> list[Tensor]:
         randn = _seeded_randn(device)
         windows, states = (tensor.copy_(randn(*tensor.shape)) for tensor in state_pool(2, spec, device))
-        inputs = [randn(_NUM_NEW, width).to(dtype) for width in (spec.channels, spec.value_heads, spec.value_heads)]
+        inputs = [
+            randn(_NUM_NEW, width).to(dtype) for width in (spec.channels, spec.num_value_heads, spec.num_value_heads)
+        ]
         out = operation(inputs, weights, _batch(device, 1), (windows, states), spec)
         return [out, windows[1].flatten().to(dtype), states[1].flatten().to(dtype)]
 
@@ -62,13 +64,13 @@ def attention_agrees(
     batch = _batch(device, real_batch.metadata.page_tables.shape[1])
     angles = randn(_NUM_NEW, real_batch.cos.shape[1])
     batch.set_rotary([angles.cos(), angles.sin()])
-    pool = page_pool(len(_PAGE_TABLE), spec.keys, head_size, real_qkv.dtype, device)
+    pool = page_pool(len(_PAGE_TABLE), spec.num_kv_heads, head_size, real_qkv.dtype, device)
     keys, values = (tensor.copy_(randn(*tensor.shape)) for tensor in pool)
-    qkv = randn(_NUM_NEW, spec.queries + 2 * spec.keys, head_size)
+    qkv = randn(_NUM_NEW, spec.num_heads + 2 * spec.num_kv_heads, head_size)
 
     key_divisor = spec.scale * head_size**0.5  # for scores of the usual size, which rounding does not upset
     keys /= key_divisor
-    qkv[:, spec.queries : -spec.keys] /= key_divisor
+    qkv[:, spec.num_heads : -spec.num_kv_heads] /= key_divisor
     qkv = qkv.flatten(1).to(real_qkv.dtype)
     found = attention(qkv, batch, (keys, values), spec, min(num_splits, 2))
     return agree(found, reference.attention(qkv, batch, (keys, values), spec))
