@@ -62,8 +62,6 @@ class Option:
 
     @property
     def help(self) -> str:
-        if self.syntax is Syntax.SWITCH and self.default is None:
-            return f"{self.description} (default: on, where the model supports it)"
         if self.default in (None, ()):
             return self.description
         return f"{self.description} (default: {self.default})"

@@ -31,7 +31,7 @@ class CacheSlots:
 
 
 class CacheManager(Protocol):
-    """Manages the pages of one group of layers. `num_shared` is the pages of a prompt that full attention has cached."""
+    """Manages the pages of one group of layers. `num_shared` counts a prompt's pages that full attention has."""
 
     pool: PagePool
 

@@ -50,7 +50,7 @@ class Request:
 
     @property
     def num_uncomputed_tokens(self) -> int:
-        """Tokens that no step has taken yet. At 0 it awaits its next token, and at -1 a step has a placeholder for it."""
+        """Tokens that no step has taken. At 0 it awaits its next token, and at -1 a step has a placeholder for it."""
         return len(self.token_ids) - self.num_computed_tokens
 
     @property

@@ -46,7 +46,7 @@ def test_a_switch_that_may_be_left_to_the_model(settings, flags, expected):
 
 def test_help_says_that_such_a_switch_is_on(litgen):
     text = " ".join(litgen("serve", "-h").out.split())
-    assert text.count("(default: on, where the model supports it)") == 2
+    assert text.count("On by default") == 2
 
 
 @pytest.mark.parametrize("text", ["a: b", "42", "[", "###", "null", "[INST]", "-x", "", "naïve\n🦙"])
