@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from litgen.ops import reference
-from litgen.ops.backend import CachePool, RouterConfig, Runner
-from litgen.ops.batch import AttentionSpec, Forward, ForwardBatch, GatedDeltaSpec, MaxBatchShape, page_pool, state_pool
+from litgen.ops.backend import RouterConfig, Runner
+from litgen.ops.batch import Forward, ForwardBatch, MaxBatchShape
 from litgen.ops.cuda import adapters, matmul, mixers, mixture, packed, rowwise, self_check
 from litgen.ops.cuda.replay import CUDAGraphRunner
 from litgen.ops.lora import StackedLoRA
