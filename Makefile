@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint $(CURDIR)/constraints.txt
 
-.PHONY: run test lint resolve-check install-check bench gpu-check
+.PHONY: run test quick lint resolve-check install-check bench gpu-check
 
 run: .venv/installed
 	$(BIN)/litgen generate_sequentially $(MODEL) --devices $$($(BIN)/python -c \
@@ -11,6 +11,10 @@ run: .venv/installed
 
 test: .venv/installed-dev lint
 	$(BIN)/pytest -q --numprocesses 2 --dist worksteal
+
+# The fastest tests of each package: no worker processes, Triton interpreter, downloads or servers.
+quick: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist worksteal @tests/quick.txt
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
