@@ -5,20 +5,43 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from litgen.errors import LitgenError
-from litgen.validation import check_number, check_schema, check_switches, parse_size
+from litgen.validation import JsonObject, check_names, check_number, check_schema, check_switches, parse_size
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 PRECISIONS = {"32-true": "float32", "bf16-true": "bfloat16", "16-true": "float16"}
 QUANTISATIONS = ("int8", "int4")
-MAX_SAMPLES = 10_000
+_MAX_SAMPLES = 10_000
 
-Options = TypeVar("Options")
+_Group = TypeVar("_Group", bound="DataclassInstance")
 
 
-def names_of(*groups: Any) -> list[str]:
-    return [each.name for group in groups for each in fields(group)]
+def names_of(*groups: "type[DataclassInstance]") -> list[str]:
+    """List the options of these groups."""
+    return [option.name for group in groups for option in fields(group)]
+
+
+def _build_group(group: type[_Group], values: Mapping[str, object]) -> _Group:
+    """Build one group of options from a mapping that holds several."""
+    return group(**{name: values[name] for name in names_of(group) if name in values})
+
+
+def _as_stop_strings(given: object) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    strings = [given] if isinstance(given, str) else given
+    if not isinstance(strings, Sequence) or not all(isinstance(text, str) and text for text in strings):
+        raise LitgenError(f"stop must be a string or a list of strings, none of them empty, not {given!r}.")
+    return tuple(strings)
+
+
+def _as_json_value(value: object) -> object:
+    """Convert what JSON has no type for: a mapping that is not a `dict`, a path or a device."""
+    return dict(value) if isinstance(value, Mapping) else str(value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,13 +85,13 @@ class SamplingParams:
     seed: int | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
-    json_schema: str | Mapping[str, Any] | None = None
+    json_schema: str | Mapping[str, object] | None = None
     adapter: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("max_new_tokens", "min_new_tokens", "top_k", "logprobs", "prompt_logprobs"):
             check_number(self, name, int, 0)
-        check_number(self, "num_samples", int, 1, MAX_SAMPLES)
+        check_number(self, "num_samples", int, 1, _MAX_SAMPLES)
         check_number(self, "seed", int, -math.inf)
         check_number(self, "temperature", float, 0)
         check_number(self, "top_p", float, 0, 1)
@@ -81,14 +104,12 @@ class SamplingParams:
             object.__setattr__(self, "json_schema", json.dumps(check_schema(self.json_schema), ensure_ascii=False))
         if not isinstance(self.adapter, str | None):
             raise LitgenError(f"adapter must be the name of a loaded adapter, not {self.adapter!r}.")
-        stop = (self.stop,) if isinstance(self.stop, str) else () if self.stop is None else self.stop
-        if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
-            raise LitgenError(f"stop must be a string or a list of strings, none of them empty, not {self.stop!r}.")
-        object.__setattr__(self, "stop", tuple(stop))
+        object.__setattr__(self, "stop", _as_stop_strings(self.stop))
 
     def over(self, defaults: "SamplingParams") -> "SamplingParams":
-        """These options, with each unset one taken from `defaults`."""
-        return replace(self, **{name: getattr(defaults, name) for name, value in vars(self).items() if value is None})
+        """Return these options, with each unset one taken from `defaults`."""
+        unset = [name for name, value in vars(self).items() if value is None]
+        return replace(self, **{name: getattr(defaults, name) for name in unset})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,12 +143,15 @@ class LoadOptions:
         if self.precision not in (None, *PRECISIONS):
             raise LitgenError(f"precision must be one of {', '.join(PRECISIONS)}, not {self.precision!r}.")
         if self.quantize not in (None, *QUANTISATIONS):
-            hint = " In place of bitsandbytes, use int4." * str(self.quantize).startswith("bnb.")
-            raise LitgenError(f"quantize must be {' or '.join(QUANTISATIONS)}, not {self.quantize!r}.{hint}")
+            message = f"quantize must be {' or '.join(QUANTISATIONS)}, not {self.quantize!r}."
+            if str(self.quantize).startswith("bnb."):
+                message += " In place of bitsandbytes, use int4."
+            raise LitgenError(message)
         self.memory_limits  # noqa: B018  # for its errors
 
     @property
     def memory_limits(self) -> int | list[int] | None:
+        """`max_memory` in bytes: one size for all devices, or one for each."""
         given = self.max_memory
         if isinstance(given, str) and ("," in given or "[" in given):
             given = given.strip("[] ").split(",")
@@ -154,6 +178,7 @@ class ParallelOptions:
 
     @property
     def ranks(self) -> int:
+        """The number of processes in all."""
         return self.processes * self.tensor_parallel
 
 
@@ -246,12 +271,17 @@ class SaveOptions:
 
     @property
     def container(self) -> str:
-        return self.format or ("safetensors" if self.output_key_file is None else "tensorizer")
+        """`format`, with its default filled in."""
+        if self.format:
+            return self.format
+        return "safetensors" if self.output_key_file is None else "tensorizer"
 
     @property
     def part_bytes(self) -> int | None:
-        size = "2GB" if self.max_shard_size is None else self.max_shard_size
-        return parse_size(size, "max_shard_size") if self.container == "safetensors" else None
+        """`max_shard_size` in bytes, or `None` for a format that is not sharded by size."""
+        if self.container != "safetensors":
+            return None
+        return parse_size("2GB" if self.max_shard_size is None else self.max_shard_size, "max_shard_size")
 
 
 LLM_OPTIONS = (LoadOptions, ParallelOptions, AdapterOptions, TextOptions, ContextOptions, EngineOptions)
@@ -268,30 +298,20 @@ class LLMOptions:
     context: ContextOptions = field(default_factory=ContextOptions)
     engine: EngineOptions = field(default_factory=EngineOptions)
 
-    @staticmethod
-    def names() -> list[str]:
-        return names_of(*LLM_OPTIONS)
-
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> "LLMOptions":
-        """Group options that are given by name. Other names are passed over."""
+    def from_dict(cls, values: Mapping[str, object]) -> "LLMOptions":
+        """Group options that are given by name. An unknown name is an error."""
+        check_names(values, names_of(*LLM_OPTIONS))
         return cls(
-            load=pick(LoadOptions, values),
-            parallel=pick(ParallelOptions, values),
-            adapters=pick(AdapterOptions, values),
-            text=pick(TextOptions, values),
-            context=pick(ContextOptions, values),
-            engine=pick(EngineOptions, values),
+            load=_build_group(LoadOptions, values),
+            parallel=_build_group(ParallelOptions, values),
+            adapters=_build_group(AdapterOptions, values),
+            text=_build_group(TextOptions, values),
+            context=_build_group(ContextOptions, values),
+            engine=_build_group(EngineOptions, values),
         )
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         """List the options by name, with paths and devices as text, for another process's `from_dict`."""
         values = {name: value for group in vars(self).values() for name, value in vars(group).items()}
-        return json.loads(
-            json.dumps(values, default=lambda value: dict(value) if isinstance(value, Mapping) else str(value))
-        )
-
-
-def pick(kind: type[Options], values: Mapping[str, Any]) -> Options:
-    """Build one group of options from a mapping that holds several."""
-    return kind(**{name: values[name] for name in names_of(kind) if name in values})
+        return json.loads(json.dumps(values, default=_as_json_value))

@@ -4,11 +4,11 @@ import random
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict, TypeVar, Unpack
 
 import tokenizers
 import torch
@@ -16,6 +16,7 @@ import torch
 from litgen.checkpoints.dtypes import stored_dtype
 from litgen.checkpoints.quant_config import scheme_of
 from litgen.errors import LitgenError
+from litgen.generate.completion import Generation
 from litgen.generate.llm import LLM
 from litgen.loader.resolve import ResolvedModel, build_model
 from litgen.model import GPT
@@ -29,11 +30,29 @@ from litgen.text.tokenizer import Tokenizer
 PLAIN = {"prefix_cache": False, "speculate": False}
 DECODE_PROMPT_TOKENS = 16
 # A stop string that never occurs takes the place of any that the checkpoint has.
-_TIMED: dict[str, Any] = {"temperature": 0, "stop": "\0\1\0"}
+_TIMED = SamplingParams(temperature=0, stop="\0\1\0", ignore_eos=True)
+
+_Figure = TypeVar("_Figure", float, "Decoding")
+
+
+class TimedSampling(TypedDict, total=False):
+    """The options of `SamplingParams` that a measurement may set. By default it is greedy."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    seed: int
+    logprobs: int
+    prompt_logprobs: int
+    json_schema: str | Mapping[str, object]
 
 
 def write_number_tokenizer(folder: str | Path, size: int) -> None:
-    """A tokenizer that spells each id as its number."""
+    """Write a tokenizer that spells each id as its number."""
     numbers = tokenizers.models.WordLevel({str(token): token for token in range(size)}, "0")
     tokenizers.Tokenizer(numbers).save(f"{folder}/tokenizer.json")
 
@@ -57,13 +76,15 @@ def random_llm(name: str, options: LLMOptions) -> LLM:
     return llm
 
 
-def random_prompts(count: int, length: int, vocabulary: int) -> list[list[int]]:
+def random_prompts(count: int, length: int, vocab_size: int) -> list[list[int]]:
+    """Draw prompts of random tokens, which are the same for the same arguments."""
     draw = random.Random(length)
-    return [[draw.randrange(vocabulary) for _ in range(length)] for _ in range(count)]
+    return [[draw.randrange(vocab_size) for _ in range(length)] for _ in range(count)]
 
 
-def generation_seconds(llm: LLM, prompts: list[list[int]], new_tokens: int, **sampling: Any) -> float:
-    params = SamplingParams(**_TIMED | sampling, max_new_tokens=new_tokens, ignore_eos=True)
+def generation_seconds(llm: LLM, prompts: list[list[int]], new_tokens: int, **sampling: Unpack[TimedSampling]) -> float:
+    """Time one call of `generate`, from its prompts to its last token."""
+    params = replace(_TIMED, max_new_tokens=new_tokens, **sampling)
     start = time.perf_counter()
     completions = llm.generate(prompts, params)
     seconds = time.perf_counter() - start
@@ -77,59 +98,88 @@ class Decoding(NamedTuple):
     busy: list[float]  # each stage's share of the time
 
 
+class _Progress(NamedTuple):
+    time: float
+    num_tokens: int
+    busy_seconds: list[float]  # of each stage
+
+
+def _run_until(llm: LLM, generations: list[Generation], num_tokens: int) -> _Progress:
+    """Generate until the last stream has this many tokens."""
+    generations[-1].wait_for_tokens(num_tokens)
+    return _Progress(
+        time=time.perf_counter(),
+        num_tokens=sum(generation.token_count for generation in generations),
+        busy_seconds=[stage.busy_seconds for stage in llm.stats().stages],
+    )
+
+
 def time_decoding(
-    llm: LLM, prompts: list[list[int]], new_tokens: int, adapters: Sequence[str | None] = (None,), **sampling: Any
+    llm: LLM,
+    prompts: list[list[int]],
+    new_tokens: int,
+    *,
+    adapters: Sequence[str | None] = (None,),
+    **sampling: Unpack[TimedSampling],
 ) -> Decoding:
-    """Timed from the moment that the last stream has its first token. The others run on, so the batch stays full."""
-    params = SamplingParams(**_TIMED | sampling, max_new_tokens=llm.max_seq_length, ignore_eos=True)
-    generations = [
-        llm.start(prompt, replace(params, adapter=name))[0] for prompt, name in zip(prompts, cycle(adapters))
-    ]
-
-    def reach(tokens: int) -> tuple[float, int, list[float]]:
-        generations[-1].wait_for_tokens(tokens)
-        busy_seconds = [stage.busy_seconds for stage in llm.stats().stages]
-        return time.perf_counter(), sum(generation.token_count for generation in generations), busy_seconds
-
+    """Time `new_tokens` steps, from the last stream's first token. The others run on, so the batch stays full."""
+    params = replace(_TIMED, max_new_tokens=llm.max_seq_length, **sampling)
+    generations = []
+    for prompt, adapter in zip(prompts, cycle(adapters)):
+        generations += llm.start(prompt, replace(params, adapter=adapter))
     try:
-        (start, before, busy_before), (end, after, busy_after) = reach(1), reach(1 + new_tokens)
+        start = _run_until(llm, generations, 1)
+        end = _run_until(llm, generations, 1 + new_tokens)
         if generations[-1].token_count <= new_tokens:
             generations[-1].result()  # raises the cause, if it failed
             raise _too_short(llm)
     finally:
         for generation in generations:
             generation.cancel()
-    busy = [(later - sooner) / (end - start) for sooner, later in zip(busy_before, busy_after, strict=True)]
-    return Decoding((after - before) / (end - start), busy)
+    seconds = end.time - start.time
+    busy = [(after - before) / seconds for before, after in zip(start.busy_seconds, end.busy_seconds, strict=True)]
+    return Decoding((end.num_tokens - start.num_tokens) / seconds, busy)
 
 
 def _too_short(llm: LLM) -> LitgenError:
     return LitgenError(f"The context of {llm.max_seq_length} tokens is too short for this measurement.")
 
 
-@dataclass
+class StageLoad(TypedDict):
+    name: str
+    device: str
+    busy: float  # its share of the time while the many streams ran
+
+
+@dataclass(frozen=True, kw_only=True)
 class Speed:
     decode_tokens_per_second: float
     decode_bytes_per_second: float
     prefill_tokens_per_second: float
     streams_tokens_per_second: float
-    stages: list[dict[str, Any]]  # each with its device and its busy share while the many streams ran
+    stages: list[StageLoad]
 
 
-def measure(llm: LLM, prompt_tokens: int, new_tokens: int, streams: int, repeats: int) -> Speed:
-    """Medians of `repeats` runs, after one that is not counted."""
+def _median(run: Callable[[], _Figure], repeats: int) -> _Figure:
+    run()  # warms up
+    return sorted(run() for _ in range(repeats))[repeats // 2]
 
-    def median(run: Callable[[], Any]) -> Any:
-        return sorted([run() for _ in range(repeats + 1)][1:])[repeats // 2]
 
-    vocabulary = llm.config.vocab_size
-    short = random_prompts(streams, DECODE_PROMPT_TOKENS, vocabulary)
-    long = random_prompts(1, prompt_tokens, vocabulary)
-    prefill = prompt_tokens / median(lambda: generation_seconds(llm, long, 1))
-    decode = median(lambda: time_decoding(llm, short[:1], new_tokens)).tokens_per_second
-    together = median(lambda: time_decoding(llm, short, new_tokens))
+def measure(llm: LLM, *, prompt_tokens: int, new_tokens: int, streams: int, repeats: int) -> Speed:
+    """Time prefill, one stream and many streams. Each figure is the median of `repeats` runs."""
+    short_prompts = random_prompts(streams, DECODE_PROMPT_TOKENS, llm.config.vocab_size)
+    long_prompt = random_prompts(1, prompt_tokens, llm.config.vocab_size)
+    prefill_seconds = _median(lambda: generation_seconds(llm, long_prompt, 1), repeats)
+    alone = _median(lambda: time_decoding(llm, short_prompts[:1], new_tokens), repeats)
+    together = _median(lambda: time_decoding(llm, short_prompts, new_tokens), repeats)
     stages = [
-        {"name": stage.name, "device": stage.device, "busy": busy}
+        StageLoad(name=stage.name, device=stage.device, busy=busy)
         for stage, busy in zip(llm.stats().stages, together.busy, strict=True)
     ]
-    return Speed(decode, decode * llm.plan.token_bytes, prefill, together.tokens_per_second, stages)
+    return Speed(
+        decode_tokens_per_second=alone.tokens_per_second,
+        decode_bytes_per_second=alone.tokens_per_second * llm.plan.token_bytes,
+        prefill_tokens_per_second=prompt_tokens / prefill_seconds,
+        streams_tokens_per_second=together.tokens_per_second,
+        stages=stages,
+    )

@@ -146,9 +146,27 @@ class LLM:
         speculate: bool | None = None,
         **unknown: Never,  # so that a misspelling gets a suggestion
     ) -> None:
-        arguments = locals()
-        check_names(list(unknown), LLMOptions.names())
-        self._open_checkpoint(checkpoint, LLMOptions.from_dict(arguments), None)
+        options = {
+            "devices": devices,
+            "split": split,
+            "max_memory": max_memory,
+            "quantize": quantize,
+            "precision": precision,
+            "merge_adapter": merge_adapter,
+            "model_config": model_config,
+            "key_file": key_file,
+            "revision": revision,
+            "processes": processes,
+            "tensor_parallel": tensor_parallel,
+            "adapters": adapters,
+            "tokenizer": tokenizer,
+            "chat_template": chat_template,
+            "max_seq_length": max_seq_length,
+            "max_batch_size": max_batch_size,
+            "prefix_cache": prefix_cache,
+            "speculate": speculate,
+        }
+        self._open_checkpoint(checkpoint, LLMOptions.from_dict({**options, **unknown}), None)
 
     @classmethod
     def from_options(cls, checkpoint: Name | Source, options: LLMOptions, tokenizer: Tokenizer | None = None) -> Self:
@@ -177,9 +195,12 @@ class LLM:
             model: A `GPT` or a causal language model of transformers', bare or set up by Fabric.
             tokenizer: A `Tokenizer`, or the checkpoint to take one from.
         """
-        arguments = locals()
         check_names(list(unknown), names_of(AdapterOptions, ContextOptions, EngineOptions))
-        options = LLMOptions.from_dict(arguments)
+        options = LLMOptions(
+            adapters=AdapterOptions(adapters=adapters),
+            context=ContextOptions(max_seq_length=max_seq_length, max_batch_size=max_batch_size),
+            engine=EngineOptions(prefix_cache=prefix_cache, speculate=speculate),
+        )
         decoder = unwrap(model)
         if is_on_meta(decoder):
             raise LitgenError("The model is on the meta device. Give it weights with sequential(..., checkpoint=...).")

@@ -90,10 +90,20 @@ def sequential(
     Returns:
         `model`, an ordinary module whose hooks carry activations from device to device.
     """
-    arguments = locals()
     check_names(list(unknown), names_of(LoadOptions))
     decoder = unwrap(model)
-    options = LLMOptions.from_dict(arguments | {"max_batch_size": 1})
+    load_options = {
+        "devices": devices,
+        "split": split,
+        "max_memory": max_memory,
+        "quantize": quantize,
+        "precision": precision,
+        "merge_adapter": merge_adapter,
+        "model_config": model_config,
+        "key_file": key_file,
+        "revision": revision,
+    }
+    options = LLMOptions.from_dict({**load_options, "max_batch_size": 1})
     if checkpoint is None and (revision or model_config or key_file):
         raise LitgenError("revision, model_config and key_file need a checkpoint.")
     root = resolve_device(root)

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -44,33 +45,48 @@ class Adapter:
 
     @property
     def modules(self) -> set[str]:
+        """The paths of the modules that it changes."""
         return {*self.updates, *(name.rpartition(".")[0] for name in self.replacements)}
 
 
+class _Target(NamedTuple):
+    """The rows of one of our weights that one tensor of the base checkpoint holds, as Q does of the fused QKV."""
+
+    name: str  # of our weight
+    shape: tuple[int, ...]  # of all of our weight
+    start: int  # our first row
+    stored: SourceSlice
+    is_transposed: bool
+
+
 class _Reader:
+    """Reads an adapter on the assumption that it has the tensor names of one family."""
+
     def __init__(self, model: GPT, peft: PeftAdapter, family: Family) -> None:
         self._model = model
         self._peft = peft
         self._family = family
         shorten = prefix_stripper(family)
-        self._tensors = {shorten(name): (name, tensor) for name, tensor in peft.tensors().items()}
-        self._targets = [f".{shorten(target)}" for target in peft.targets_in_every_block()]
+        tensors = peft.tensors()
+        self._full_names = {shorten(name): name for name in tensors}
+        self._tensors = {key: tensors[name] for key, name in self._full_names.items()}
+        self._required_suffixes = tuple(f".{shorten(target)}" for target in peft.targets_in_every_block())
         self._unused = set(self._tensors)
         self._missing: set[str] = set()
-        self._ends = {name: self._stored_modules(name) for name in (EMBEDDING, HEAD)}
+        self._vocab_modules = {name: self._stored_modules(name) for name in (EMBEDDING, HEAD)}
         self.adapter = Adapter(peft.source)
 
     def _stored_modules(self, name: str) -> list[str]:
         """List what the family calls the module of the embedding or the head."""
         shape = tuple(base_weights(self._model, with_tied_head=True)[name].shape)
-        ways = candidate_names(name, shape, self._family, self._model.config)
-        return [pieces[0].name.removesuffix(".weight") for pieces, _ in ways]
+        candidates = candidate_names(name, shape, self._family, self._model.config)
+        return [candidate.slices[0].name.removesuffix(".weight") for candidate in candidates]
 
     def vocab_size(self) -> int | None:
         """Return the rows of the embedding or head that the adapter saved, if it saved either."""
-        for module in (*self._ends[EMBEDDING], *self._ends[HEAD]):
+        for module in (*self._vocab_modules[EMBEDDING], *self._vocab_modules[HEAD]):
             for key in self._saved_forms(module, "weight"):
-                return self._tensors[key][1].shape[0]
+                return self._tensors[key].shape[0]
         return None
 
     def _saved_forms(self, module: str, kind: str) -> list[str]:
@@ -82,72 +98,107 @@ class _Reader:
         return LitgenError(f"The adapter {self._peft.name} {problem}. Is it for another base model?")
 
     def _take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Read a tensor as float32, check it, and mark it as used."""
         if name not in self._tensors:
             raise self._refuse(f"lacks {name}")
-        tensor = self._tensors[name][1]
+        tensor = self._tensors[name]
         if tensor.shape != shape or not tensor.is_float:
             raise self._refuse(f"has {tensor.name} of shape {tensor.shape}, where floats of shape {shape} are needed")
         self._unused.discard(name)
-        if not (values := tensor.read().to(torch.float32, copy=True)).isfinite().all():
+        values = tensor.read().to(torch.float32, copy=True)
+        if not values.isfinite().all():
             raise LitgenError(f"{tensor.name} in the adapter {self._peft.name} has values that are not numbers.")
         return values
 
-    def _update(self, piece: SourceSlice, start: int, shape: tuple[int, ...], is_embedding: bool) -> LoRAWeights | None:
-        module = piece.name.removesuffix(".weight")
-        first, second = (f"{module}.lora_embedding_{x}" if is_embedding else f"{module}.lora_{x}.weight" for x in "AB")
-        if first not in self._tensors:
-            if f".{module}".endswith(tuple(self._targets)) and piece.name not in self._tensors:
+    def _read_lora(self, target: _Target, is_embedding: bool) -> LoRAWeights | None:
+        """Read A and B for some rows of a weight, scaled and padded into an update of the whole weight."""
+        stored = target.stored
+        module = stored.name.removesuffix(".weight")
+        template = "{}.lora_embedding_{}" if is_embedding else "{}.lora_{}.weight"
+        key_a = template.format(module, "A")
+        key_b = template.format(module, "B")
+        if key_a not in self._tensors:
+            if f".{module}".endswith(self._required_suffixes) and stored.name not in self._tensors:
                 self._missing.add(module)
             return None
-        full_name = self._tensors[first][0].rpartition(".lora_")[0]
-        rank, rows = self._peft.rank(full_name), slice(None) if piece.rows is None else torch.from_numpy(piece.rows)
-        down = self._take(first, (rank, piece.num_stored_rows if is_embedding else shape[1]))
-        up = self._take(second, (shape[1] if is_embedding else piece.num_stored_rows, rank)).T * self._peft.scale(
-            full_name
-        )
-        if is_embedding:
-            return LoRAWeights(down[:, rows], up)
-        return LoRAWeights(down, F.pad(up[:, rows], (start, shape[0] - start - piece.num_rows)))
 
-    def _replace(self, name: str, piece: SourceSlice, start: int, shape: tuple[int, ...], transposed: bool) -> None:
-        """Take a weight that the adapter saved whole."""
-        module, _, kind = piece.name.rpartition(".")
-        if not (keys := self._saved_forms(module, kind)):
+        full_name = self._full_names[key_a].rpartition(".lora_")[0]
+        rank = self._peft.rank(full_name)
+        scale = self._peft.scale(full_name)
+        num_rows, num_columns = target.shape
+        our_rows = slice(None) if stored.rows is None else torch.from_numpy(stored.rows)
+        if is_embedding:
+            down = self._take(key_a, (rank, stored.num_stored_rows))
+            up = self._take(key_b, (num_columns, rank)).T * scale
+            return LoRAWeights(down[:, our_rows], up)
+        down = self._take(key_a, (rank, num_columns))
+        up = self._take(key_b, (stored.num_stored_rows, rank)).T * scale
+        padding = (target.start, num_rows - target.start - stored.num_rows)
+        return LoRAWeights(down, F.pad(up[:, our_rows], padding))
+
+    def _read_replacement(self, target: _Target) -> None:
+        """Read a weight that the adapter saved whole, if it did."""
+        stored = target.stored
+        module, _, kind = stored.name.rpartition(".")
+        keys = self._saved_forms(module, kind)
+        if not keys:
             return
         self._unused.difference_update(keys)
-        stored_shape = (piece.num_stored_rows, *shape[1:])
-        values = self._take(keys[0], shape[::-1]).T if transposed else self._take(keys[0], stored_shape)
-        if piece.rows is not None:
-            values = values[torch.from_numpy(piece.rows)]
-        self.adapter.replacements.setdefault(name, []).append((start, values))
+        if target.is_transposed:
+            values = self._take(keys[0], target.shape[::-1]).T
+        else:
+            values = self._take(keys[0], (stored.num_stored_rows, *target.shape[1:]))
+        if stored.rows is not None:
+            values = values[torch.from_numpy(stored.rows)]
+        self.adapter.replacements.setdefault(target.name, []).append((target.start, values))
+
+    def _targets(self, name: str, shape: tuple[int, ...]) -> Iterator[_Target]:
+        for candidate in candidate_names(name, shape, self._family, self._model.config):
+            start = 0
+            for stored in candidate.slices:
+                yield _Target(name, shape, start, stored, candidate.is_transposed)
+                start += stored.num_rows
+
+    def _read_weight(self, name: str, shape: tuple[int, ...], is_embedding: bool) -> None:
+        """Read all that the adapter has for one of our weights. Updates of its parts are stacked along their rank."""
+        updates = []
+        for target in self._targets(name, shape):
+            self._read_replacement(target)
+            update = self._read_lora(target, is_embedding) if len(shape) == 2 else None
+            if update is not None:
+                updates.append(update)
+        if updates:
+            down = torch.cat([update.down for update in updates])
+            up = torch.cat([update.up for update in updates])
+            self.adapter.updates[name.rpartition(".")[0]] = LoRAWeights(down, up)
 
     def _share_tied_weight(self, shape: tuple[int, ...]) -> None:
-        """Give one end of a tied model what was saved for the other, unless that was trained as a copy."""
+        """Give a tied head what was saved for the embedding, and the reverse, unless that was trained as a copy."""
         replacements = self.adapter.replacements
         for saved, other in ((EMBEDDING, HEAD), (HEAD, EMBEDDING)):
             if other in replacements:
                 continue
-            for module in self._ends[saved]:
+            for module in self._vocab_modules[saved]:
                 for key in self._saved_forms(module, "weight"):
                     wrapper = key.removeprefix(module).removesuffix(".weight")
-                    full_name = self._tensors[key][0].removesuffix(f"{wrapper}.weight")
+                    full_name = self._full_names[key].removesuffix(f"{wrapper}.weight")
                     if wrapper in _BASE_COPY or not self._peft.has_own_copy(full_name):
                         replacements.setdefault(other, [(0, self._take(key, shape))])
 
     def _trained_tokens(self, name: str, shape: tuple[int, ...]) -> list[tuple[int, Tensor]]:
         """Read the single rows of the embedding or head that `trainable_token_indices` trained."""
-        for module in self._ends[name]:
+        for module in self._vocab_modules[name]:
             key = f"{module}.token_adapter.trainable_tokens_delta"
             if key in self._tensors:
-                indices = self._peft.trained_tokens(self._tensors[key][0].rpartition(".token_adapter")[0])
+                indices = self._peft.trained_tokens(self._full_names[key].rpartition(".token_adapter")[0])
                 if not all(0 <= index < shape[0] for index in indices):
                     raise self._refuse(f"trained token {max(indices)}, in a vocabulary of {shape[0]}")
                 rows = self._take(key, (len(indices), shape[1]))
                 return list(zip(indices, rows.split(1), strict=True))
         return []
 
-    def _read_ends(self, shape: tuple[int, ...]) -> None:
-        """Read what concerns the embedding and the head together."""
+    def _read_vocab_rows(self, shape: tuple[int, ...]) -> None:
+        """Read trained rows of the embedding and the head, which a tied model shares between them."""
         tokens = {name: self._trained_tokens(name, shape) for name in (EMBEDDING, HEAD)}
         if self._model.is_tied:
             self._share_tied_weight(shape)
@@ -167,23 +218,16 @@ class _Reader:
             shape = tuple(weight.shape)
             if path in _VOCABULARY_MODULES:
                 shape = (vocab_size, *shape[1:])
-            updates = []
-            for pieces, transposed in candidate_names(name, shape, self._family, self._model.config):
-                start = 0
-                for piece in pieces:
-                    self._replace(name, piece, start, shape, transposed)
-                    if len(shape) == 2:
-                        updates.append(self._update(piece, start, shape, isinstance(module, Embedding)))
-                    start += piece.num_rows
-            if found := [update for update in updates if update is not None]:
-                self.adapter.updates[path] = LoRAWeights(*map(torch.cat, zip(*found, strict=True)))
-        self._read_ends((vocab_size, weights[EMBEDDING].shape[1]))
+            self._read_weight(name, shape, isinstance(module, Embedding))
+        self._read_vocab_rows((vocab_size, weights[EMBEDDING].shape[1]))
         self._check_complete()
         return self.adapter
 
     def _check_complete(self) -> None:
-        unused = sorted(self._tensors[name][0] for name in self._unused)
-        if unexplained := [name for name in unused if not is_unused_part(name)]:
+        """Refuse an adapter that has a tensor left over, or lacks one that its config promises."""
+        unused = sorted(self._full_names[name] for name in self._unused)
+        unexplained = [name for name in unused if not is_unused_part(name)]
+        if unexplained:
             raise self._refuse(f"has tensors that apply to nothing here: {format_names(unexplained)}")
         if self._missing or not self.adapter.modules:
             raise self._refuse(f"has no tensors for {format_names(sorted(self._missing)) or 'any module'}")
@@ -205,9 +249,13 @@ def _pad_vocabulary(adapter: Adapter, vocab_size: int, model_rows: int) -> None:
 
 
 def saved_adapter(source: Source | None) -> Adapter | None:
-    """The updates that stayed beside packed weights when a checkpoint was saved."""
-    names = map(our_name, source.manifest["weights"] if source and source.manifest else ())
-    if source is None or not (paths := [name.removesuffix(MERGED[0]) for name in names if name.endswith(MERGED[0])]):
+    """Read the updates that stayed beside packed weights when a checkpoint was saved, if there are any."""
+    if source is None or not source.manifest:
+        return None
+    down_suffix = MERGED[0]
+    names = map(our_name, source.manifest["weights"])
+    paths = [name.removesuffix(down_suffix) for name in names if name.endswith(down_suffix)]
+    if not paths:
         return None
     tensors = {name: tensor for name, tensor in open_saved(source).items() if isinstance(tensor, StoredTensor)}
     updates = {}
@@ -232,7 +280,10 @@ def _readers(model: Decoder, base: Source | None, source: Source) -> Iterator[_R
 
 def trained_vocab_size(model: Decoder, base: Source, source: Source) -> int | None:
     """Return the rows that the embedding had in training, if the adapter shows them."""
-    return next(filter(None, (reader.vocab_size() for reader in _readers(model, base, source))), None)
+    for reader in _readers(model, base, source):
+        if vocab_size := reader.vocab_size():
+            return vocab_size
+    return None
 
 
 def read_adapter(model: Decoder, base: Source | None, checkpoint: str | os.PathLike[str] | Source) -> Adapter:
@@ -255,4 +306,5 @@ def read_adapter(model: Decoder, base: Source | None, checkpoint: str | os.PathL
         if vocab_size < model_rows:
             _pad_vocabulary(adapter, vocab_size, model_rows)
         return adapter
+    # A family whose names do not match at all has the least to say.
     raise min(errors, key=lambda error: "apply to nothing" in str(error))
