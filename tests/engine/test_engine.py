@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from litgen import LLM, SamplingParams
-from litgen.engine import engine
 from litgen.engine.scheduler import Scheduler
+from litgen.executor import local
 from litgen.executor.pipeline import Pipeline
+from tests.support.scheduling import override_scheduler_config
 from tests.support.tiny import random_ids
 
 SHARED = random_ids(100).tolist()
@@ -40,7 +41,8 @@ def alone(checkpoint, name):
 @pytest.fixture
 def chunks(monkeypatch):
     """Every chunk that is scheduled."""
-    seen, schedule = [], Scheduler.schedule
+    seen = []
+    schedule = Scheduler.schedule
 
     def watched(self):
         step = schedule(self)
@@ -53,28 +55,33 @@ def chunks(monkeypatch):
 
 @pytest.mark.parametrize("micro_batches", [1, 3])
 @pytest.mark.parametrize(
-    "limits", [{}, {"run_ahead": True}, {"step_tokens": 17}, {"pages": 12}, {"pages": 13, "prefix_cache": False}]
+    "limits",
+    [
+        {},
+        {"async_scheduling": True},
+        {"max_batch_tokens": 17},
+        {"num_pages": 12},
+        {"num_pages": 12, "prefix_cache": False},
+    ],
 )
 def test_the_same_bits_however_requests_are_run(checkpoint, name, alone, chunks, monkeypatch, limits, micro_batches):
-    usual = engine.limits_for
-    monkeypatch.setattr(engine, "limits_for", lambda *a: replace(usual(*a), micro_batches=micro_batches, **limits))
-    monkeypatch.setattr(
-        engine, "Pipeline", lambda stages, **_: Pipeline(stages, threads=limits != {} or micro_batches > 1)
-    )
+    override_scheduler_config(monkeypatch, num_micro_batches=micro_batches, **limits)
+    threads = limits != {} or micro_batches > 1
+    monkeypatch.setattr(local, "Pipeline", lambda stages, **_: Pipeline(stages, threads=threads))
     with LLM(checkpoint(name), devices="cpu,cpu,cpu") as llm:
         assert llm.generate(PROMPTS, PARAMS) == alone
         assert llm.generate(PROMPTS, PARAMS) == alone
     assert any(chunk.draft for chunk in chunks)
-    assert any(chunk.preemptions for chunk in chunks) == ("pages" in limits)
+    assert any(chunk.num_preemptions for chunk in chunks) == ("num_pages" in limits)
 
 
 def test_a_prefix_is_read_once_across_samples_and_turns(checkpoint, chunks):
     with LLM(checkpoint(), devices="cpu", speculate=False) as llm:
         first = llm.generate(SHARED, replace(BASE, max_new_tokens=40, num_samples=3))[0]
-        assert sum(len(chunk.tokens) for chunk in chunks) == 100 + 2 * 4 + 3 * 39
+        assert sum(len(chunk.token_ids) for chunk in chunks) == 100 + 2 * 4 + 3 * 39
         chunks.clear()
         llm.generate(SHARED + first.token_ids + [1], PARAMS[-1])
-    assert [(chunk.start, len(chunk.tokens)) for chunk in chunks] == [(128, 13)]
+    assert [(chunk.start, len(chunk.token_ids)) for chunk in chunks] == [(128, 13)]
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3_5"])

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from litgen import LLM, LitgenError, SamplingParams
-from litgen.engine import engine
-from litgen.engine.proposer import Drafter
+from litgen.engine.proposer import NgramProposer
+from tests.support.scheduling import override_scheduler_config
 from tests.support.tiny import edit_json, their_greedy, write_checkpoint
 
 PROMPT = [5, 6, 7, 8] * 3
@@ -60,12 +60,14 @@ def test_a_setting_gives_transformers_tokens_however_steps_are_run(folder, name,
     assert expected != plain
     assert our_generate(folder, speculate=False).token_ids == expected
 
-    with monkeypatch.context() as patch:  # drafts that are right, so that every drafted row counts
-        patch.setattr(Drafter, "propose", lambda _, tokens, most: (PROMPT + expected)[len(tokens) :][:most])
+    def propose_rightly(_, request, max_tokens):
+        return (PROMPT + expected)[request.num_tokens :][:max_tokens]
+
+    with monkeypatch.context() as patch:  # so that every drafted row counts
+        patch.setattr(NgramProposer, "propose", propose_rightly)
         assert our_generate(folder, speculate=True).token_ids == expected
 
-    usual = engine.limits_for
-    monkeypatch.setattr(engine, "limits_for", lambda *arguments: replace(usual(*arguments), run_ahead=True))
+    override_scheduler_config(monkeypatch, async_scheduling=True)
     assert our_generate(folder, speculate=False).token_ids == expected
 
 

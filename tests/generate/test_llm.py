@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from litgen import LLM, LitgenError, SamplingParams, sequential
-from litgen.engine import engine
+from litgen.engine.engine import Engine
 from tests.support.tiny import assert_close, edit_json, load, random_ids, their_greedy, their_logits, theirs
 
 GREEDY = SamplingParams(temperature=0, max_new_tokens=12, ignore_eos=True)
@@ -24,8 +24,8 @@ def llm(checkpoint):
 
 
 def is_idle(llm):
-    scheduler = llm.engine.scheduler
-    return not scheduler.running and scheduler.pages.available == scheduler.pages.count
+    stats = llm.stats()
+    return stats.num_running == 0 and stats.cache_usage == 0
 
 
 def test_logprobs_are_the_models_raw_ones(llm, checkpoint):
@@ -165,14 +165,16 @@ def test_threads_get_their_own_answers(llm):
 
 @pytest.mark.parametrize("presses", [1, 2])
 def test_ctrl_c_frees_the_pages(llm, monkeypatch, presses):
-    expected, steps, run_step = llm.generate(PROMPT, SEEDED), [], engine.run_step
+    expected = llm.generate(PROMPT, SEEDED)
+    steps = []
+    step = Engine.step
 
     def interrupted(*arguments):
-        steps.append(run_step(*arguments))
+        steps.append(step(*arguments))
         for _ in range(presses * (len(steps) == 3)):
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(engine, "run_step", interrupted)
+    monkeypatch.setattr(Engine, "step", interrupted)
     with pytest.raises(KeyboardInterrupt):
         llm.generate(PROMPT, SEEDED)
     assert len(steps) == 3 and is_idle(llm)

@@ -1,9 +1,11 @@
 """Every pair of features, in a seeded covering of few cases, gives the reference answer or is refused up front."""
 
+import copy
 import random
 import shutil
 from dataclasses import replace
 from itertools import combinations, product
+from unittest import mock
 
 import pytest
 import torch
@@ -12,8 +14,10 @@ from safetensors.torch import load_file
 
 from litgen import LLM, LitgenError, SamplingParams
 from litgen.cli.main import main
+from litgen.engine.proposer import NgramProposer
 from tests.support.adapters import write_adapter
-from tests.support.tiny import MODELS, assert_close, load, random_ids, randomise, theirs, write_tokenizer
+from tests.support.dequantised import copy_dequantised_weights
+from tests.support.tiny import MODELS, assert_close, random_ids, randomise, theirs, write_tokenizer
 
 FEATURES = {  # the first value of each leaves it off
     "family": [name for name in MODELS if "-" not in name],
@@ -28,7 +32,7 @@ FEATURES = {  # the first value of each leaves it off
 # Quantised matrices are saved for several ranks only if the cuts fall on multiples of 16.
 WIDER = {"bloom": {"hidden_size": 96}} | {name: {"moe_intermediate_size": 32} for name in MODELS if "moe" in name}
 WIDER["qwen3_5_moe"] |= {"shared_expert_intermediate_size": 32}
-SHARED = random_ids(11).tolist() * 4  # longer than a page, and repetitive enough to be drafted from
+SHARED = random_ids(11).tolist() * 4  # longer than a page
 PROMPTS = [SHARED, [*SHARED[:37], 5, 6], [7]]
 GREEDY = SamplingParams(temperature=0, max_new_tokens=10, ignore_eos=True, logprobs=3)
 
@@ -77,38 +81,53 @@ def open_llm(case, base, work):
     return LLM(base, **options, **changes)
 
 
-def check(llm, logits_of, adapter, tolerance):
+def drafting_from(completion):
+    """Propose an earlier answer with its third token changed, since a random model seldom repeats its prompt."""
+    guess = completion.prompt_token_ids + completion.token_ids
+    guess[len(completion.prompt_token_ids) + 2] ^= 1
+    return mock.patch.object(NgramProposer, "propose", lambda _, request, most: guess[request.num_tokens :][:most])
+
+
+def check(llm, reference, adapter=None, tolerance=1e-4):
+    """Compare each position with a model of transformers', and count the tokens that came from the prefix cache."""
     params = replace(GREEDY, adapter=adapter)
-    for result in [*llm.generate(PROMPTS[0], params), *llm.generate(PROMPTS[1:], params)]:
+    first = llm.generate(PROMPTS[0], replace(params, prompt_logprobs=3))
+    with drafting_from(first[0]):
+        later = llm.start_all(PROMPTS, params)
+        results = [*first, *(generation.result() for generation in later)]
+    for result in results:
         ids = torch.tensor([result.prompt_token_ids + result.token_ids[:-1]])
-        scores = logits_of(ids)[0, -GREEDY.max_new_tokens :].log_softmax(-1)
-        for token, found, expected in zip(result.token_ids, result.logprobs, scores, strict=True):
+        scores = reference(ids, use_cache=False).logits[0].log_softmax(-1)
+        logprobs = (result.prompt_logprobs or [None])[1:] + result.logprobs
+        for found, expected in zip(logprobs, scores[-len(logprobs) :], strict=True):
             assert_close(torch.tensor(list(found.values())), expected[list(found)], tolerance)
+        for token, expected in zip(result.token_ids, scores[-GREEDY.max_new_tokens :], strict=True):
             assert expected[token] >= expected[:259].max() - tolerance
+    return sum(generation._request.num_cached_tokens for generation in later)
 
 
 @pytest.mark.parametrize("case", list(covering(random.Random(0))), ids=name_of)
 def test_native_families(checkpoint, ranks_as_threads, tmp_path, case):
     base = checkpoint(case["family"], **WIDER.get(case["family"], {}))
-    reference = theirs(str(base))
+    reference = copy.deepcopy(theirs(str(base)))
     if case["adapter"]:
         layers = (name for name, module in reference.named_modules() if type(module).__name__ in ("Linear", "Conv1D"))
         targets = [name for name in layers if name != "lm_head" and "mlp" not in name.replace("mlp.c_fc", "")]
         reference = write_adapter(tmp_path / "adapter", base, target_modules=targets)
-    logits_of = lambda ids: reference(ids, use_cache=False).logits  # noqa: E731
-    if case["quantize"]:  # PyTorch's operations, unsplit and uncached, on the same rounded weights
-        ranks, adapter = case["ranks"].get("tensor_parallel"), case["adapter"] and tmp_path / "adapter"
-        rounded = save(
-            base, tmp_path / "rounded", quantize=case["quantize"], tensor_parallel=ranks, merge_adapter=adapter
-        )
-        logits_of = torch.enable_grad()(load(rounded).requires_grad_(False).forward)
+    tolerance = 1e-4
+    if case["quantize"]:
+        ranks = case["ranks"].get("tensor_parallel")
+        rounded = save(base, tmp_path / "rounded", quantize=case["quantize"], tensor_parallel=ranks)
+        copy_dequantised_weights(reference, base, rounded)
+        tolerance = 1e-3  # the CPU's quantised products round their inputs to 16 bits
     with open_llm(case, base, tmp_path) as llm:
-        check(
-            llm,
-            logits_of,
-            "tuned" if case["adapter"] == "chosen" else None,
-            1e-3 if case["quantize"] or case["adapter"] else 1e-4,
-        )
+        num_cached_tokens = check(llm, reference, "tuned" if case["adapter"] == "chosen" else None, tolerance)
+        assert (num_cached_tokens > 0) == case["prefix_cache"]
+        stats = llm.stats()
+    if case["speculate"]:
+        assert 0 < stats.num_accepted_tokens < stats.num_draft_tokens
+    else:
+        assert stats.num_draft_tokens == 0
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +150,7 @@ def test_the_general_path(general, ranks_as_threads, tmp_path, capsys, feature, 
     write_adapter(tmp_path / "adapter", general)
     if feature == "split" or value == "pickle":
         with open_llm(case, general, tmp_path) as llm:
-            check(llm, lambda ids: theirs(str(general))(ids).logits, None, 1e-4)
+            check(llm, theirs(str(general)))
     else:
         with pytest.raises(LitgenError) as refusal:
             open_llm(case, general, tmp_path)

@@ -1,14 +1,16 @@
 """A NaN reaches the logits of every token that depends on it, and of no other."""
 
+import numpy as np
 import pytest
 import torch
 
 from litgen import LLM, SamplingParams
-from litgen.engine.logits_processor import LogitsProcessor
 from litgen.errors import RequestError
+from litgen.executor.io import INVALID_TOKEN, LogitEdits, SamplingBatch
+from litgen.executor.sampler import Sampler
 from litgen.ops import cpu, reference
+from litgen.ops.backend import SamplingMetadata
 from litgen.ops.packed import Packed, QuantConfig, QuantizedRows
-from litgen.text.defaults import TokenBans
 from tests.support import tiny
 from tests.support.packing import experts_case
 from tests.support.paging import assert_nan_is_causal, attention_case
@@ -86,11 +88,11 @@ def test_a_later_token_does_not_spoil_earlier_ones(backend):
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_banning_a_token_does_not_hide_its_logit(bad):
-    processor = LogitsProcessor(SamplingParams(min_new_tokens=2), TokenBans(), 1, end_ids=[1, 2])
-    logits = torch.tensor([0.0, bad, 5.0])
-    processor.apply(logits, 1, [0], [])
-    assert logits[1].isnan()
-    assert logits[2] == -torch.inf
+    logits = torch.tensor([[0.0, bad, 5.0], [0.0, 9.0, 5.0]])
+    edits = {row: LogitEdits(banned_ids=np.array([1, 2])) for row in range(2)}
+    greedy = SamplingMetadata(temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, uniform=0.0)
+    output = Sampler(3)(logits, SamplingBatch([0, 1], [greedy, greedy], edits))
+    assert output.to_model_output().sampled_token_ids == [INVALID_TOKEN, 0]
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_moe"])

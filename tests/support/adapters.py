@@ -24,7 +24,7 @@ def write_adapter(folder, base, seed=0, size=0.05, **settings):
         return peft.PeftModel.from_pretrained(copy.deepcopy(theirs(str(base))), folder, torch_device="cpu").eval()
 
 
-def assert_follows(result, model, tolerance=1e-3):
+def assert_follows(result, model, tolerance=1e-4):
     """A greedy completion has the model's likeliest tokens and their log-probabilities at every step."""
     tokens = torch.tensor([result.prompt_token_ids + result.token_ids])
     scores = model(tokens, use_cache=False).logits[0, len(result.prompt_token_ids) - 1 : -1].log_softmax(-1)

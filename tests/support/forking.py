@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from litgen import LLM, LitgenError, SamplingParams
-from litgen.engine import engine
+from litgen.engine.engine import Engine
 from litgen.ops.forking import kernel_setup_lock
 
 PARAMS = SamplingParams(temperature=0, max_new_tokens=3, logprobs=1, prompt_logprobs=1, repetition_penalty=1.2)
@@ -43,10 +43,10 @@ def answer(llm):
 def fork_in_mid_step(llm, check):
     stepping = threading.Event()
     forked = threading.Event()
-    run_step = engine.run_step
+    step = Engine.step
 
     def paused_step(*arguments):
-        run_step(*arguments)
+        step(*arguments)
         if threading.current_thread() is thread:
             stepping.set()
             forked.wait()
@@ -58,7 +58,7 @@ def fork_in_mid_step(llm, check):
 
     (generation,) = llm.start(PROMPT, replace(PARAMS, max_new_tokens=20, ignore_eos=True))
     thread = threading.Thread(target=generation.result, daemon=True)
-    with mock.patch.object(engine, "run_step", paused_step):
+    with mock.patch.object(Engine, "step", paused_step):
         thread.start()
         stepping.wait()
         in_child(child)

@@ -78,7 +78,7 @@ def test_the_double_catches_a_missing_event(fake_cuda, expected, monkeypatch):
 def test_a_step_is_launched_before_the_last_token_is_read_and_capture_is_lazy(fake_cuda, monkeypatch, tmp_path):
     write_model(tmp_path)
     depths, collect = [], Pipeline.collect
-    monkeypatch.setattr(Pipeline, "collect", lambda self: depths.append(len(self.in_flight)) or collect(self))
+    monkeypatch.setattr(Pipeline, "collect", lambda self: depths.append(len(self._in_flight)) or collect(self))
     with fake_cuda() as mode, LLM(tmp_path, devices="sim:0") as llm:
         llm.generate([1, 2, 3], SamplingParams(temperature=0, max_new_tokens=4))
         assert depths == [2, 2, 2, 1] and mode.runtime.replays == 2 + 3  # of the blocks, and of the head
