@@ -139,7 +139,8 @@ class TransformersLoader:
         for name, spec in specs.items():
             assert spec.device is not None
             own = stored[name].dtype or usual
-            if (dtype := weight_dtype(self._precision, own, usual, spec.device)) != own:
+            dtype = weight_dtype(own, spec.device, usual=usual, precision=self._precision)
+            if dtype != own:
                 return dtype
         return usual
 

@@ -12,7 +12,7 @@ from litgen.model.decoder import Decoder
 from litgen.model.weights import named_weights
 from litgen.options import LLMOptions, LoadOptions
 from litgen.planner.budgets import DeviceInfo, Limits, MemoryBudget, budgets_for, query_device
-from litgen.planner.devices import is_count, resolve_devices
+from litgen.planner.devices import as_count, resolve_devices
 from litgen.planner.partition import chunk_sizes
 
 
@@ -62,10 +62,12 @@ def local_topology(
     if split is not None:
         _check_split(split, n_layer)
     must_exist = is_here or options.max_memory is None
-    listed = resolve_devices(options.devices, root, n_layer, len(split or ()), must_exist=must_exist)
+    listed = resolve_devices(
+        options.devices, num_layers=n_layer, root=root, num_stages=len(split or ()), must_exist=must_exist
+    )
     if split is not None and len(split) != len(listed):
         raise LitgenError(f"split {list(split)} has {len(split)} entries for {len(listed)} devices.")
-    if split is None and root is not None and is_count(options.devices):
+    if split is None and root is not None and as_count(options.devices) is not None:
         split = chunk_sizes(n_layer, len(listed))
 
     devices = list(listed)
@@ -117,7 +119,9 @@ def rank_device_names(model: Decoder, options: LLMOptions) -> Sequence[str | Non
     given = options.load.devices
     if given in ("auto", num_ranks, str(num_ranks)):
         return [None] * num_ranks
-    devices = [] if is_count(given) else resolve_devices(given, None, num_ranks, must_exist=False)
+    devices = []
+    if as_count(given) is None:
+        devices = resolve_devices(given, num_layers=n_layer, must_exist=False)
     if len(devices) not in (1, num_ranks):
         raise LitgenError(f"There are {num_ranks} ranks, so devices must name one for each, or one for all.")
     return [str(device) for device in devices] * (num_ranks // len(devices))

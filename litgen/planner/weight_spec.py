@@ -127,7 +127,7 @@ def specs_on(device: torch.device, stored: WeightSpecs, options: LoadOptions) ->
     """Describe each weight as it would be loaded on this device, with `precision` and `quantize` applied."""
     usual = _usual_dtype(stored)
     own_dtypes = {spec.dtype for spec in stored.values()}
-    dtypes = {own: weight_dtype(options.precision, own or usual, usual, device) for own in own_dtypes}
+    dtypes = {own: weight_dtype(own or usual, device, usual=usual, precision=options.precision) for own in own_dtypes}
     is_prequantised = any(spec.is_prequantised for spec in stored.values())
     specs = {}
     for name, spec in stored.items():

@@ -12,9 +12,11 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from litgen import GPT, Config, LitgenError
 from litgen.checkpoints.names import is_unused_part, strip_wrapper_prefixes
-from litgen.generate.plan_report import forecast
-from litgen.loader.loaders import Checkpoint
+from litgen.generate.plan_report import plan_report
+from litgen.loader.loaders import CheckpointLoader
 from litgen.ops.packed import Packed
+from litgen.options import LLMOptions, LoadOptions
+from litgen.planner.weight_spec import specs_on
 from litgen.source import Source
 from tests.support.tiny import VOCABULARY, assert_close, edit_json, load, random_ids, their_logits, write_checkpoint
 
@@ -122,12 +124,12 @@ def test_an_index_shows_whether_a_config_is_stale_before_the_download(tmp_path, 
     write_checkpoint(tmp_path, "llama", shard="60KB")
     monkeypatch.setattr(Source, "holds_weights", lambda self: False)
     edit_json(tmp_path / "config.json", quantization_config={"quant_method": "bitsandbytes"})
-    assert forecast(tmp_path)["fits"]
+    assert plan_report(tmp_path, LLMOptions.from_dict({}))["fits"]
     index = tmp_path / "model.safetensors.index.json"
     weight_map = json.loads(index.read_text())["weight_map"]
     edit_json(index, weight_map=weight_map | {f"{ATTENTION}.q_proj.weight.absmax": weight_map["lm_head.weight"]})
     with pytest.raises(LitgenError, match="bitsandbytes"):
-        forecast(tmp_path)
+        plan_report(tmp_path, LLMOptions.from_dict({}))
 
 
 @pytest.mark.parametrize(
@@ -146,7 +148,7 @@ def test_plan_refuses_a_format_from_its_config_alone(checkpoint, tmp_path, file,
     (tmp_path / "hf_quant_config.json").write_text("{}")
     edit_json(tmp_path / file, **settings)
     with pytest.raises(LitgenError, match=message):
-        forecast(tmp_path)
+        plan_report(tmp_path, LLMOptions.from_dict({}))
 
 
 def copy_fixture(name, tmp_path):
@@ -225,11 +227,10 @@ def test_a_resized_vocabulary_takes_the_rows_that_both_have(checkpoint, name, si
     with torch.device("meta"):
         model = GPT(Config.from_checkpoint(source, padded_vocab_size=size, vocab_size=size))
     with pytest.raises(LitgenError, match="has shape"):
-        Checkpoint(model, source).forms()
-    source.vocab_size_override = size
-    origin = Checkpoint(model, source)
-    with torch.no_grad():
-        origin.fill({weight: (form, torch.device("cpu")) for weight, form in origin.forms().items()})
+        CheckpointLoader(model, source).weight_specs()
+    loader = CheckpointLoader(model, source, resize_vocab=True)
+    specs = specs_on(torch.device("cpu"), loader.weight_specs(), LoadOptions())
+    loader.load_weights(model, specs, check_health=lambda: None)
     original = load(checkpoint(name)).state_dict()
     common = min(size, VOCABULARY)
     for weight, values in model.state_dict().items():

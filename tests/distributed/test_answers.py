@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from litgen import LLM, LitgenError, SamplingParams
 from litgen.cli.main import main
 from litgen.model.tensor_parallel import TPGroup
+from litgen.ops import cpu
 from tests.support.adapters import assert_follows, write_adapter
 from tests.support.tiny import MODELS, SMALL, assert_close, random_ids, theirs, write_tokenizer
 
@@ -101,6 +102,52 @@ def test_quantising_while_loading(checkpoint, ranks_as_threads):
     assert (
         0 < (scores_of(folder, ids, quantize="int8", tensor_parallel=2) - scores_of(folder, ids)).abs().median() < 0.03
     )
+
+
+@pytest.fixture
+def float_products(monkeypatch):
+    """Use the reference backend. The CPU's packed product rounds its inputs to 16 bits, which alone costs over 1e-4."""
+    monkeypatch.setattr(cpu, "supports", lambda activations, weights: False)
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("name", ["llama-biased", "gpt2", "gpt_neox", "gemma3", "qwen3_moe", "qwen3_5"])
+def test_two_ranks_keep_the_codes_of_the_whole_matrix(checkpoint, ranks_as_threads, float_products, name, quantize):
+    expected = scores_of(checkpoint(name), PROMPTS[2], quantize=quantize)
+    found = scores_of(checkpoint(name), PROMPTS[2], quantize=quantize, tensor_parallel=2)
+    assert (found - expected).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_the_cpus_packed_product_on_two_ranks(checkpoint, ranks_as_threads, quantize):
+    expected = scores_of(checkpoint(), PROMPTS[2], quantize=quantize)
+    found = scores_of(checkpoint(), PROMPTS[2], quantize=quantize, tensor_parallel=2)
+    assert (found - expected).abs().max() < 1e-3
+
+
+def save_for_two_ranks(folder, output, quantize):
+    return main(["save", str(folder), f"--output={output}", f"--quantize={quantize}", "--tensor_parallel=2"])
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("name", ["llama-biased", "mixtral"])
+def test_a_save_for_two_ranks_loads_on_any_number(
+    checkpoint, ranks_as_threads, float_products, tmp_path, name, quantize
+):
+    assert save_for_two_ranks(checkpoint(name), tmp_path / "saved", quantize) == 0
+    expected = scores_of(checkpoint(name), PROMPTS[2], quantize=quantize)
+    for tp_size in (1, 2):
+        found = scores_of(tmp_path / "saved", PROMPTS[2], tensor_parallel=tp_size)
+        assert (found - expected).abs().max() < 1e-4
+
+
+def test_a_cut_that_breaks_a_group_is_quantised_on_its_own(checkpoint, ranks_as_threads, tmp_path, capsys):
+    folder = checkpoint(intermediate_size=100)  # cut at 50
+    exact = scores_of(folder, PROMPTS[2])
+    found = scores_of(folder, PROMPTS[2], quantize="int8", tensor_parallel=2)
+    assert 0 < (found - exact).abs().median() < 0.03
+    assert save_for_two_ranks(folder, tmp_path / "saved", "int8") == 1
+    assert "a cut is not at a multiple of 16" in capsys.readouterr().err
 
 
 def test_the_plan_shows_both(checkpoint, capsys):

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from litgen import LLM, LitgenError, cluster
-from litgen.executor.distributed import device_info
+from litgen.executor.distributed.executor import on_distinct_gpus
 from litgen.executor.distributed.worker import Worker
-from litgen.options import LoadOptions
+from litgen.planner import budgets
 
 STEP = dict(NTASKS="2", PROCID="1", LOCALID="1", NNODES="1", STEP_ID="0", JOB_ID="4242", JOB_NAME="job")
 SECOND_OF_TWO = cluster.Cluster(1, 2, 1, "127.0.0.1", 19242, True, False)
@@ -43,22 +43,22 @@ def test_slurm_steps(monkeypatch, variables, expected):
 
 @pytest.mark.parametrize(("uuids", "num_cards"), [("ab", 2), ("aa", 1)])
 def test_ranks_that_each_see_one_gpu(monkeypatch, uuids, num_cards):
-    monkeypatch.setattr(device_info, "gpu_count", lambda: 1)
-    monkeypatch.setattr(device_info, "resolve_device", lambda name, must_exist: torch.device(name))
-    monkeypatch.setattr(device_info, "free_memory", lambda device: 1000)
+    monkeypatch.setattr(budgets, "gpu_count", lambda: 1)
+    monkeypatch.setattr(budgets, "resolve_device", lambda name, must_exist: torch.device(name))
+    monkeypatch.setattr(budgets, "free_memory", lambda device: 1000)
     taken = []
     for rank, uuid in enumerate(uuids):
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device, uuid=uuid: SimpleNamespace(uuid=uuid))
-        taken.append(device_info.query_device(None, rank, in_cluster=True))
-    assert [seat.device for seat in taken] == ["cuda:0", "cuda:0"]
-    assert device_info.on_distinct_gpus(taken) == (num_cards == 2)
-    assert len({room.pool for room in device_info._rooms(taken, LoadOptions(), 1)}) == num_cards
+        taken.append(budgets.query_rank(None, rank, in_cluster=True))
+    assert [info.device for info in taken] == ["cuda:0", "cuda:0"]
+    assert on_distinct_gpus(taken) == (num_cards == 2)
+    assert len({budget.pool for budget in budgets.budgets_for(taken, None)}) == num_cards
 
 
 def test_each_rank_has_its_own_address_space():
-    seat = device_info.DeviceInfo("host", "cpu", "cpu", free=10_000, address_space=1000)
-    first, second = device_info._rooms([seat, seat], LoadOptions(), 1)
-    assert first.size == second.size == 900
+    info = budgets.DeviceInfo("host", "cpu", "cpu", free=10_000, address_space=1000)
+    first, second = budgets.budgets_for([info, info], None)
+    assert first.num_bytes == second.num_bytes == 900
     assert first.pool != second.pool
 
 

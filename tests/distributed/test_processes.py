@@ -32,6 +32,10 @@ def assert_right(printed, folder):
     assert result["token_ids"] == their_greedy(folder, result["prompt_token_ids"], 6)
 
 
+def worker_pids(llm):
+    return llm._engine.executor.workers.launcher.process_ids
+
+
 def is_gone(pid):
     return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
@@ -62,7 +66,8 @@ def test_a_script_with_no_guard_reopens_and_leaves_nothing_when_killed(checkpoin
 @pytest.mark.parametrize("options", [dict(processes=3), dict(tensor_parallel=3)], ids=str)
 def test_a_rank_that_dies_is_named(checkpoint, options):
     with LLM(checkpoint(), devices="cpu", **options) as llm:
-        pids, stream = llm.parallel.workers.process_ids, llm.stream([1], SamplingParams(ignore_eos=True))
+        pids = worker_pids(llm)
+        stream = llm.stream([1], SamplingParams(ignore_eos=True))
         next(stream)
         os.kill(pids[1], signal.SIGKILL)
         for use in (lambda: list(stream), lambda: llm.generate([1], GREEDY)):
@@ -77,18 +82,20 @@ def test_silence_times_out_and_idleness_does_not(checkpoint, monkeypatch, option
     with LLM(checkpoint(), devices="cpu", **options) as llm:
         time.sleep(5)
         assert llm.generate([1], GREEDY)[0].token_ids == their_greedy(checkpoint(), [1], 6)
-        os.kill(llm.parallel.workers.process_ids[0], signal.SIGSTOP)
+        os.kill(worker_pids(llm)[0], signal.SIGSTOP)
         with pytest.raises(LitgenError, match="Rank 1 said nothing for 4 s"):
             llm.generate([1], GREEDY)
 
 
 def test_a_rank_that_fails_to_load_is_named(checkpoint, monkeypatch):
-    ask = WorkerGroup.ask
+    rpc = WorkerGroup.rpc
 
     def misdirected(self, rank, command, **arguments):
-        return ask(self, rank, command, **arguments | ({"checkpoint": ["/no/such", None]} if command == "load" else {}))
+        if command == "load":
+            arguments["source"] = arguments["source"] | {"location": "/no/such"}
+        return rpc(self, rank, command, **arguments)
 
-    monkeypatch.setattr(WorkerGroup, "ask", misdirected)
+    monkeypatch.setattr(WorkerGroup, "rpc", misdirected)
     with pytest.raises(LitgenError, match="Rank 1 failed: There is no checkpoint at /no/such"):
         LLM(checkpoint(), devices="cpu", processes=2)
     assert not psutil.Process().children()
