@@ -6,6 +6,8 @@ import torch
 
 from litgen.ops.batch import (
     PAGE_SIZE,
+    READ,
+    WRITE,
     AttentionMetadata,
     AttentionSpec,
     ForwardBatch,
@@ -15,6 +17,29 @@ from litgen.ops.batch import (
     pages_for,
     state_pool,
 )
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # where the kernels run; on the CPU, in Triton's interpreter
+
+
+def record_launches(monkeypatch):
+    """Return a list that gains the name of each kernel that is launched. Earlier self-checks are forgotten."""
+    from litgen.ops.cuda import launch, self_check  # the CPU's tests use this file too, and need no Triton
+
+    names = []
+    run_on_gpu = launch.run
+
+    def run(kernel, grid, arguments, constants):
+        names.append(kernel.fn.__name__)
+        if DEVICE == "cuda":
+            run_on_gpu(kernel, grid, arguments, constants)
+        else:
+            kernel[grid](*arguments, **constants)
+
+    monkeypatch.setattr(launch, "run", run)
+    for name, value in list(vars(self_check).items()):
+        if isinstance(value, set | dict) and not name.startswith("__"):
+            monkeypatch.setattr(self_check, name, type(value)())
+    return names
 
 
 @dataclass
@@ -75,21 +100,57 @@ def assert_nan_is_causal(attend):
         assert out[row:36].isnan().any(-1).all()
 
 
-def recurrence_case(gated_delta_rule, dtype=torch.float32, device="cpu"):
-    """The output and the pool, for a fresh sequence, one that goes on and one with a hole that writes a snapshot."""
-    shape = GatedDeltaSpec(2, 4, 12, 40, 3)
+@dataclass
+class RecurrenceCase:
+    inputs: list
+    weights: list
+    layout: AttentionMetadata
+    pool: tuple
+    spec: GatedDeltaSpec
+
+    def run(self, gated_delta_rule, dtype=torch.float32, device="cpu"):
+        """The output, and the pool afterwards."""
+        pool = tuple(tensor.to(device, copy=True) for tensor in self.pool)
+        inputs = [tensor.to(device, dtype) for tensor in self.inputs]
+        weights = [tensor.to(device, dtype) for tensor in self.weights]
+        batch = ForwardBatch.on(torch.device(device), self.layout)
+        return gated_delta_rule(inputs, weights, batch, pool, self.spec), *pool
+
+
+def recurrent_step(spec, sequences):
+    """`sequences` gives each one's positions, the slot that it reads, and the slots that it writes by row."""
     generator = torch.Generator().manual_seed(0)
 
     def noise(*size):
-        return torch.randn(size, generator=generator).bfloat16().to(device, dtype)
+        return torch.randn(size, generator=generator).bfloat16().float()
 
-    positions = [0, 1, 7, 30, 31, -1, 32, 33, -1]
-    states = [(2, -1, -1), (0, -1, 0), (1, 1, 1), (5, 2, -1), (0, -1, 4), *[(0, -1, -1)] * 2, (0, -1, 3), (0, -1, -1)]
-    batch = ForwardBatch.on(
-        torch.device(device), build_metadata(positions, [0, 0, 1, 2, 2, 2, 2, 2, 0], [[0]], states=states)
-    )
-    pool = tuple(tensor.fill_(torch.nan) for tensor in state_pool(6, shape, torch.device(device)))
+    positions = []
+    tables = []
+    states = []
+    for table, (own_positions, read, writes) in enumerate(sequences):
+        positions += own_positions
+        tables += [table] * len(own_positions)
+        states.append((len(own_positions), read, writes.get(0, -1)))
+        states += [(0, -1, writes.get(row, -1)) for row in range(1, len(own_positions))]
+    layout = build_metadata([*positions, -1], [*tables, 0], [[0]], states=[*states, (0, -1, -1)])
+
+    num_slots = int(layout.states[:, [READ, WRITE]].max()) + 2
+    pool = tuple(tensor.fill_(torch.nan) for tensor in state_pool(num_slots, spec, torch.device("cpu")))
+    reads = [read for _, read, _ in sequences if read >= 0]
     for tensor in pool:
-        tensor[1:3] = noise(2, *tensor.shape[1:])
-    inputs = [noise(9, size) for size in (shape.channels, 4, 4)]
-    return gated_delta_rule(inputs, [noise(3, shape.channels), noise(4) - 2, noise(4)], batch, pool, shape), *pool
+        tensor[reads] = noise(len(reads), *tensor.shape[1:])
+    num_heads = spec.num_value_heads
+    inputs = [noise(len(positions) + 1, size) for size in (spec.channels, num_heads, num_heads)]
+    weights = [noise(spec.conv_kernel_size, spec.channels), (noise(num_heads) - 2).bfloat16().float(), noise(num_heads)]
+    return RecurrenceCase(inputs, weights, layout, pool, spec)
+
+
+def recurrence_case(gated_delta_rule, dtype=torch.float32, device="cpu"):
+    """The output and the pool, for a fresh sequence, one that goes on, one with a hole, and a prompt."""
+    sequences = [
+        ([0, 1], -1, {1: 0}),
+        ([7], 1, {0: 1}),
+        ([30, 31, -1, 32, 33], 2, {1: 4, 4: 3}),
+        (range(5, 40), 5, {1: 6, 34: 5}),
+    ]
+    return recurrent_step(GatedDeltaSpec(2, 4, 12, 40, 3), sequences).run(gated_delta_rule, dtype, device)

@@ -1,31 +1,70 @@
-"""Attention and the gated delta rule on CUDA: the kernels, where they pass their self-check."""
+"""Attention and the gated delta rule on CUDA: choose the kernels for a step, among those that pass their self-check."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor
 
-from litgen.ops import reference
+from litgen.ops import batched_attention, reference
 from litgen.ops.backend import CachePool
 from litgen.ops.batch import AttentionSpec, ForwardBatch, GatedDeltaSpec, page_pool, state_pool
-from litgen.ops.cuda import paged, recurrent, self_check
-from litgen.ops.cuda.self_check_cases import attention_agrees, recurrence_agrees
+from litgen.ops.cuda import chunked_delta, library_attention, paged, recurrent, self_check
+from litgen.ops.cuda.paged import PagedAttention
+from litgen.ops.cuda.self_check_cases import AttentionCheck, recurrence_agrees
+from litgen.ops.runs import split_runs
+
+_Attend = Callable[[PagedAttention], None]  # fills some rows of the output
+
+
+def _choose_attention(qkv: Tensor, batch: ForwardBatch, spec: AttentionSpec, head_size: int) -> list[_Attend] | None:
+    """Return calls that together attend for every row, or `None` if one of our kernels fails its check."""
+    check = AttentionCheck(spec, head_size, qkv.dtype, batch.cos.shape[1], batch.metadata.page_tables.shape[1])
+
+    def passes(name: str, kernel_variant: object, agrees: Callable[..., bool], *arguments: object) -> bool:
+        variant = (check._replace(spec=spec._replace(scale=0)), kernel_variant)
+        return self_check.passes(name, variant, qkv.device, partial(agrees, qkv.device, *arguments))
+
+    decodes, prompts = split_runs(batch)
+    if not prompts:
+        num_splits = paged.splits_for(len(batch.metadata.positions), spec)
+        if not passes("attention", ("all", num_splits > 1), check.all_rows_agree, num_splits):
+            return None
+        return [partial(PagedAttention.attend_all, num_splits=num_splits)]
+
+    # This also checks the kernel that writes the cache, so that a fault of it is not laid to the library.
+    if not passes("attention", "prompts", check.prompts_agree):
+        return None
+    calls: list[_Attend] = []
+    if decodes:
+        num_splits = paged.splits_for(sum(run.num_rows for run in decodes), spec)
+        if not passes("attention", ("decodes", num_splits > 1), check.decodes_agree, num_splits):
+            return None
+        calls.append(partial(PagedAttention.attend_decodes, runs=decodes, num_splits=num_splits))
+
+    kernel = library_attention.kernel_for(qkv, head_size, spec)
+    library_runs = library_attention.choose_runs(prompts, spec)
+    if kernel is not None and library_runs and passes("library attention", kernel, check.library_agrees, kernel):
+        calls += [partial(library_attention.attend, run=run, kernel=kernel) for run in library_runs]
+        prompts = tuple(run for run in prompts if run not in library_runs)
+    if prompts:
+        calls.append(partial(PagedAttention.attend_prompts, runs=prompts))
+    return calls
 
 
 def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: AttentionSpec) -> Tensor:
     head_size = qkv.shape[-1] // (spec.num_heads + 2 * spec.num_kv_heads)
-    num_splits = paged.splits_for(batch, spec)
-    num_entries, num_groups = batch.metadata.page_tables.shape
-
-    def agrees() -> bool:
-        return attention_agrees(qkv, batch, spec, head_size=head_size, num_splits=num_splits)
-
-    variant = (spec._replace(scale=0), head_size, qkv.dtype, batch.cos.shape[1], num_groups, min(num_splits, 2))
-    if not self_check.passes("attention", variant, qkv.device, agrees):
-        return reference.attention(qkv, batch, pool, spec)
     if qkv.shape[:-1].numel() != len(batch.cos) or (pool is not None and pool[1].shape[-1] != head_size):
         raise RuntimeError(f"A tensor of shape {tuple(qkv.shape)} does not suit this batch and cache.")
-    pool = pool or page_pool(num_entries, spec.num_kv_heads, head_size, qkv.dtype, qkv.device)
-    return paged.attention(qkv, batch, pool, spec, num_splits)
+    calls = _choose_attention(qkv, batch, spec, head_size)
+    if calls is None:
+        return batched_attention.attention(qkv, batch, pool, spec)
+
+    pool = pool or page_pool(len(batch.metadata.page_tables), spec.num_kv_heads, head_size, qkv.dtype, qkv.device)
+    step = PagedAttention(qkv, batch, pool, spec)
+    step.write()
+    for attend in calls:
+        attend(step)
+    return step.result()
 
 
 def gated_delta_rule(
@@ -36,7 +75,12 @@ def gated_delta_rule(
     spec: GatedDeltaSpec,
 ) -> Tensor:
     qkv = inputs[0]
-    if not self_check.passes("recurrence", (spec, qkv.dtype), qkv.device, lambda: recurrence_agrees(weights, spec)):
+    variant = (spec, qkv.dtype)
+    if not self_check.passes("recurrence", variant, qkv.device, partial(recurrence_agrees, weights, spec)):
         return reference.gated_delta_rule(inputs, weights, batch, pool, spec)
+
+    chunks_agree = partial(recurrence_agrees, weights, spec, is_prompt=True)
+    has_prompts = chunked_delta.plan_for(batch, spec) is not None
+    in_chunks = has_prompts and self_check.passes("chunked recurrence", variant, qkv.device, chunks_agree)
     pool = pool or state_pool(len(qkv), spec, qkv.device)
-    return recurrent.gated_delta_rule(inputs, weights, batch, pool, spec)
+    return recurrent.gated_delta_rule(inputs, weights, batch, pool, spec, in_chunks=in_chunks)

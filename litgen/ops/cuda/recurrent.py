@@ -1,4 +1,8 @@
-"""The gated delta rule and the convolution before it. The programs of a sequence's first row walk all its tokens."""
+"""The gated delta rule and the convolution before it.
+
+The programs of a sequence's first row walk all its tokens, so a launch depends on the number of rows alone and a CUDA
+graph can replay it. Prompts, which are never captured, go in chunks instead.
+"""
 
 from collections.abc import Sequence
 
@@ -8,6 +12,8 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from litgen.ops.batch import READ, SPAN, WRITE, ForwardBatch, GatedDeltaSpec
+from litgen.ops.cuda import chunked_delta
+from litgen.ops.cuda.chunked_delta import if_held, load_chunk, load_prompt, softplus
 from litgen.ops.cuda.launch import launch
 
 _SPAN, _READ, _WRITE = map(constexpr, (SPAN, READ, WRITE))
@@ -16,9 +22,36 @@ _COLUMNS_AT_ONCE = 32
 
 
 @triton.jit
-def _if_held(mask: tensor, slot: tensor) -> tensor:
-    # `mask & (slot >= 0)` comes out as integers in Triton 3.9's interpreter, which refuses them as a mask.
-    return tl.where(slot >= 0, mask, False)
+def _convolve_rows(
+    out: tensor,
+    x: tensor,
+    weight: tensor,
+    pool: tensor,
+    positions: tensor,
+    states: tensor,
+    window: tensor,
+    first: tensor,
+    count: tensor,
+    TAPS: constexpr,
+    T: constexpr,
+    CHANNELS: constexpr,
+    C: constexpr,
+) -> None:
+    """Apply the causal depthwise convolution and SiLU to `C` channels of some rows, after the inputs in `window`."""
+    t = tl.arange(0, T)[:, None]
+    c = tl.program_id(1) * C + tl.arange(0, C)
+    mask = (t < TAPS) & (c < CHANNELS)[None, :]
+    for row in range(first, first + count):
+        position = tl.load(positions + row)
+        write_slot = tl.load(states + 3 * row + _WRITE).to(tl.int64)
+        if position >= 0:
+            # The input at position p lies at p % TAPS.
+            here = tl.cast(row, tl.int64) * CHANNELS + c
+            window = tl.where(t == position % TAPS, tl.load(x + here, c < CHANNELS).to(tl.float32)[None, :], window)
+            taps = tl.load(weight + (t + TAPS - 1 - position % TAPS) % TAPS * CHANNELS + c[None, :], mask, other=0.0)
+            sums = tl.sum(window * taps, 0)
+            tl.store(out + here, sums * tl.sigmoid(sums), c < CHANNELS)
+            tl.store(pool + (write_slot * TAPS + t) * CHANNELS + c[None, :], window, if_held(mask, write_slot))
 
 
 @triton.jit
@@ -34,29 +67,44 @@ def _convolve(
     CHANNELS: constexpr,
     C: constexpr,
 ) -> None:
-    """Apply the causal depthwise convolution and SiLU to `C` channels of one sequence."""
+    """Convolve the whole of the sequence that begins in this program's row, if one does."""
     first = tl.program_id(0)
     count = tl.load(states + 3 * first + _SPAN)
     if count > 0:
         t = tl.arange(0, T)[:, None]
-        c = tl.program_id(1) * C + tl.arange(0, C)
-        mask = (t < TAPS) & (c < CHANNELS)[None, :]
-        offsets = t * CHANNELS + c[None, :]
+        c = tl.program_id(1) * C + tl.arange(0, C)[None, :]
         slot = tl.load(states + 3 * first + _READ).to(tl.int64)
-        # The input at position p lies at p % TAPS.
-        window = tl.load(pool + slot * TAPS * CHANNELS + offsets, _if_held(mask, slot), other=0.0)
-        for row in range(first, first + count):
-            position = tl.load(positions + row)
-            write_slot = tl.load(states + 3 * row + _WRITE).to(tl.int64)
-            if position >= 0:
-                here = tl.cast(row, tl.int64) * CHANNELS + c
-                window = tl.where(t == position % TAPS, tl.load(x + here, c < CHANNELS).to(tl.float32)[None, :], window)
-                taps = tl.load(
-                    weight + (t + TAPS - 1 - position % TAPS) % TAPS * CHANNELS + c[None, :], mask, other=0.0
-                )
-                sums = tl.sum(window * taps, 0)
-                tl.store(out + here, sums * tl.sigmoid(sums), c < CHANNELS)
-                tl.store(pool + write_slot * TAPS * CHANNELS + offsets, window, _if_held(mask, write_slot))
+        window = tl.load(pool + (slot * TAPS + t) * CHANNELS + c, if_held((t < TAPS) & (c < CHANNELS), slot), other=0.0)
+        _convolve_rows(out, x, weight, pool, positions, states, window, first, count, TAPS, T, CHANNELS, C)
+
+
+@triton.jit
+def _convolve_chunk(
+    out: tensor,
+    x: tensor,
+    weight: tensor,
+    pool: tensor,
+    positions: tensor,
+    states: tensor,
+    chunks: tensor,
+    prompts: tensor,
+    first_windows: tensor,
+    TAPS: constexpr,
+    T: constexpr,
+    CHANNELS: constexpr,
+    C: constexpr,
+) -> None:
+    """Convolve one chunk of a prompt. The inputs before it are earlier rows, or else in the prompt's first window."""
+    first, count, prompt = load_chunk(chunks, tl.program_id(0))
+    prompt_row, _, _, slot = load_prompt(prompts, prompt)
+    t = tl.arange(0, T)[:, None]
+    c = tl.program_id(1) * C + tl.arange(0, C)[None, :]
+    mask = (t < TAPS) & (c < CHANNELS)
+    rows = first - 1 - (tl.load(positions + first) + TAPS - 1 - t) % TAPS  # whose input lies at `t`
+    recent = tl.load(x + rows.to(tl.int64) * CHANNELS + c, mask & (rows >= prompt_row), other=0.0)
+    older = tl.load(first_windows + (prompt * TAPS + t) * CHANNELS + c, if_held(mask, slot), other=0.0)
+    window = tl.where(rows >= prompt_row, recent.to(tl.float32), older)
+    _convolve_rows(out, x, weight, pool, positions, states, window, first, count, TAPS, T, CHANNELS, C)
 
 
 @triton.jit
@@ -87,7 +135,7 @@ def _delta_rule(
         mask = (k < KEY_SIZE)[:, None] & (v < SIZE)[None, :]
         offsets = (head * KEY_SIZE + k[:, None]) * SIZE + v[None, :]
         slot = tl.load(states + 3 * first + _READ).to(tl.int64)
-        state = tl.load(pool + slot * HEADS * KEY_SIZE * SIZE + offsets, _if_held(mask, slot), other=0.0)
+        state = tl.load(pool + slot * HEADS * KEY_SIZE * SIZE + offsets, if_held(mask, slot), other=0.0)
         decay_rate = tl.exp(tl.load(a_log + head).to(tl.float32))
         bias = tl.load(dt_bias + head).to(tl.float32)
         for row in range(first, first + count):
@@ -101,12 +149,12 @@ def _delta_rule(
                 query *= tl.rsqrt((tl.sum(query * query) + 1e-6) * KEY_SIZE)
                 key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
                 dt = tl.load(a + row * HEADS + head).to(tl.float32) + bias
-                state *= tl.exp(-decay_rate * tl.where(dt > 20, dt, tl.log(1 + tl.exp(dt))))
+                state *= tl.exp(-decay_rate * softplus(dt))
                 beta = tl.sigmoid(tl.load(b + row * HEADS + head).to(tl.float32))
                 state += key[:, None] * ((value - tl.sum(state * key[:, None], 0)) * beta)[None, :]
                 output = tl.sum(state * query[:, None], 0)
                 tl.store(out + (tl.cast(row, tl.int64) * HEADS + head) * SIZE + v, output, v < SIZE)
-                tl.store(pool + write_slot * HEADS * KEY_SIZE * SIZE + offsets, state, _if_held(mask, write_slot))
+                tl.store(pool + write_slot * HEADS * KEY_SIZE * SIZE + offsets, state, if_held(mask, write_slot))
 
 
 def gated_delta_rule(
@@ -115,35 +163,60 @@ def gated_delta_rule(
     batch: ForwardBatch,
     pool: tuple[Tensor, Tensor],
     spec: GatedDeltaSpec,
+    *,
+    in_chunks: bool = True,
 ) -> Tensor:
+    """Compute what `reference.gated_delta_rule` does. Without `in_chunks`, prompts too go token by token."""
     x, *gates = inputs
     conv, *rates = weights
-    metadata = (batch.device_metadata.positions, batch.device_metadata.states)
-    rows = len(batch.metadata.positions)
+    windows, states = pool
+    positions = batch.device_metadata.positions
+    slots = batch.device_metadata.states
     convolved = x.new_empty(x.shape)
     out = x.new_zeros(*x.shape[:-1], spec.num_value_heads * spec.value_size)
-    launch(
-        _convolve,
-        (rows, triton.cdiv(spec.channels, _CHANNELS_AT_ONCE)),
-        convolved,
-        x,
-        conv,
-        pool[0],
-        *metadata,
-        TAPS=spec.conv_kernel_size,
-        T=triton.next_power_of_2(spec.conv_kernel_size),
-        CHANNELS=spec.channels,
-        C=_CHANNELS_AT_ONCE,
-    )
+    num_channel_blocks = triton.cdiv(spec.channels, _CHANNELS_AT_ONCE)
+    conv_shape = {
+        "TAPS": spec.conv_kernel_size,
+        "T": triton.next_power_of_2(spec.conv_kernel_size),
+        "CHANNELS": spec.channels,
+        "C": _CHANNELS_AT_ONCE,
+    }
+
+    plan = chunked_delta.plan_for(batch, spec) if in_chunks else None
+    if plan is not None:
+        # A copy, since a prompt's last chunk may overwrite the window that its first one reads.
+        first_windows = windows.index_select(0, plan.read_slots)
+        launch(
+            _convolve_chunk,
+            (len(plan.chunks), num_channel_blocks),
+            convolved,
+            x,
+            conv,
+            windows,
+            positions,
+            slots,
+            plan.chunks,
+            plan.prompts,
+            first_windows,
+            **conv_shape,
+        )
+        chunked_delta.delta_rule(out, [convolved, *gates], rates, states, plan, spec)
+        if plan.other_slots is None:
+            return out
+        slots = plan.other_slots
+
+    grid = (len(positions), num_channel_blocks)
+    launch(_convolve, grid, convolved, x, conv, windows, positions, slots, **conv_shape)
     launch(
         _delta_rule,
-        (rows, spec.num_value_heads, triton.cdiv(spec.value_size, _COLUMNS_AT_ONCE)),
+        (len(positions), spec.num_value_heads, triton.cdiv(spec.value_size, _COLUMNS_AT_ONCE)),
         out,
         convolved,
         *gates,
         *rates,
-        pool[1],
-        *metadata,
+        states,
+        positions,
+        slots,
         KEY_HEADS=spec.num_key_heads,
         HEADS=spec.num_value_heads,
         KEY_SIZE=spec.key_size,

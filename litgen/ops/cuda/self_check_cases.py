@@ -1,6 +1,7 @@
 """Made-up steps on which to check the kernels that use the cache, since a first real one may be a single token."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor
 from litgen.ops import reference
 from litgen.ops.batch import (
     PAGE_SIZE,
+    READ,
+    SPAN,
+    WRITE,
     AttentionSpec,
     ForwardBatch,
     GatedDeltaSpec,
@@ -16,13 +20,17 @@ from litgen.ops.batch import (
     page_pool,
     state_pool,
 )
-from litgen.ops.cuda.paged import attention
+from litgen.ops.cuda import library_attention
+from litgen.ops.cuda.paged import PagedAttention
 from litgen.ops.cuda.recurrent import gated_delta_rule
 from litgen.ops.cuda.self_check import agree
+from litgen.ops.runs import LONGEST_DECODE, Run
 
-_PAGE_TABLE = np.array([2, 0, 3, 1], np.int32)
+_PAGE_TABLE = np.array([2, 0, 4, 3, 1], np.int32)
 _NUM_CACHED = 3 * PAGE_SIZE - 2  # the new tokens cross into another page
-_NUM_NEW = 4
+_DECODE = Run(first_row=0, end_row=4, start=_NUM_CACHED, table=0)
+_PROMPT = _DECODE._replace(end_row=LONGEST_DECODE + 6)
+_SHORT_WINDOW = 50  # whose edge falls among the cached tokens
 
 
 def _seeded_randn(device: torch.device) -> Callable[..., Tensor]:
@@ -30,47 +38,84 @@ def _seeded_randn(device: torch.device) -> Callable[..., Tensor]:
     return lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
 
-def _batch(device: torch.device, num_cache_groups: int) -> ForwardBatch:
+def _batch(device: torch.device, run: Run, num_cache_groups: int) -> ForwardBatch:
     """Make a step of one sequence, which reads recurrent state 0 and writes state 1."""
-    states = [(_NUM_NEW, 0, -1), *[(0, -1, -1)] * (_NUM_NEW - 2), (0, -1, 1)]
+    states = np.full((run.num_rows, 3), -1)
+    states[:, SPAN] = 0
+    states[0, SPAN] = run.num_rows
+    states[0, READ] = 0
+    states[-1, WRITE] = 1
     page_tables = _PAGE_TABLE[:, None].repeat(num_cache_groups, 1)
-    positions = range(_NUM_CACHED, _NUM_CACHED + _NUM_NEW)
-    return ForwardBatch.on(device, build_metadata(positions, [0] * _NUM_NEW, page_tables, states=states))
+    metadata = build_metadata(range(run.start, run.end), [0] * run.num_rows, page_tables, states=states)
+    return ForwardBatch.on(device, metadata)
 
 
-def recurrence_agrees(weights: Sequence[Tensor], spec: GatedDeltaSpec) -> bool:
+def recurrence_agrees(weights: Sequence[Tensor], spec: GatedDeltaSpec, *, is_prompt: bool = False) -> bool:
     """Compare the gated delta rule's output, and the state that it writes, with the reference's."""
     device = weights[0].device
     dtype = weights[0].dtype
+    run = _PROMPT if is_prompt else _DECODE
 
-    def run(operation: Callable[..., Tensor]) -> list[Tensor]:
+    def results_of(operation: Callable[..., Tensor]) -> list[Tensor]:
         randn = _seeded_randn(device)
         windows, states = (tensor.copy_(randn(*tensor.shape)) for tensor in state_pool(2, spec, device))
-        inputs = [
-            randn(_NUM_NEW, width).to(dtype) for width in (spec.channels, spec.num_value_heads, spec.num_value_heads)
-        ]
-        out = operation(inputs, weights, _batch(device, 1), (windows, states), spec)
+        widths = (spec.channels, spec.num_value_heads, spec.num_value_heads)
+        inputs = [randn(run.num_rows, width).to(dtype) for width in widths]
+        out = operation(inputs, weights, _batch(device, run, 1), (windows, states), spec)
         return [out, windows[1].flatten().to(dtype), states[1].flatten().to(dtype)]
 
-    return all(map(agree, run(gated_delta_rule), run(reference.gated_delta_rule)))
+    return all(map(agree, results_of(gated_delta_rule), results_of(reference.gated_delta_rule)))
 
 
-def attention_agrees(
-    real_qkv: Tensor, real_batch: ForwardBatch, spec: AttentionSpec, *, head_size: int, num_splits: int
-) -> bool:
-    """Compare attention with the reference, on random values that take the same kernel as the real step."""
-    device = real_qkv.device
-    randn = _seeded_randn(device)
-    batch = _batch(device, real_batch.metadata.page_tables.shape[1])
-    angles = randn(_NUM_NEW, real_batch.cos.shape[1])
-    batch.set_rotary([angles.cos(), angles.sin()])
-    pool = page_pool(len(_PAGE_TABLE), spec.num_kv_heads, head_size, real_qkv.dtype, device)
-    keys, values = (tensor.copy_(randn(*tensor.shape)) for tensor in pool)
-    qkv = randn(_NUM_NEW, spec.num_heads + 2 * spec.num_kv_heads, head_size)
+class AttentionCheck(NamedTuple):
+    """Compares each way to attend with the reference, on random values that take the same kernels as a real block."""
 
-    key_divisor = spec.scale * head_size**0.5  # for scores of the usual size, which rounding does not upset
-    keys /= key_divisor
-    qkv[:, spec.num_heads : -spec.num_kv_heads] /= key_divisor
-    qkv = qkv.flatten(1).to(real_qkv.dtype)
-    found = attention(qkv, batch, (keys, values), spec, min(num_splits, 2))
-    return agree(found, reference.attention(qkv, batch, (keys, values), spec))
+    spec: AttentionSpec
+    head_size: int
+    dtype: torch.dtype
+    num_rotary_pairs: int
+    num_cache_groups: int
+
+    def all_rows_agree(self, device: torch.device, num_splits: int) -> bool:
+        return agree(*self._results(device, _DECODE, lambda step: step.attend_all(num_splits)))
+
+    def decodes_agree(self, device: torch.device, num_splits: int) -> bool:
+        return agree(*self._results(device, _DECODE, lambda step: step.attend_decodes((_DECODE,), num_splits)))
+
+    def prompts_agree(self, device: torch.device) -> bool:
+        return agree(*self._results(device, _PROMPT, lambda step: step.attend_prompts((_PROMPT,))))
+
+    def library_agrees(self, device: torch.device, kernel: library_attention.Kernel) -> bool:
+        """Also check where the window ends, and that a NaN spoils its own token and the later ones alone."""
+        check = self._replace(spec=self.spec._replace(window=min(self.spec.window, _SHORT_WINDOW)))
+
+        def attend(step: PagedAttention) -> None:
+            library_attention.attend(step, _PROMPT, kernel)
+
+        found, expected = check._results(device, _PROMPT, attend, with_nan=True)
+        return agree(found, expected) and torch.equal(found.isnan().any(-1), expected.isnan().any(-1))
+
+    def _results(
+        self, device: torch.device, run: Run, attend: Callable[[PagedAttention], None], *, with_nan: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Return the kernels' output and the reference's."""
+        spec = self.spec
+        randn = _seeded_randn(device)
+        batch = _batch(device, run, self.num_cache_groups)
+        angles = randn(run.num_rows, self.num_rotary_pairs)
+        batch.set_rotary([angles.cos(), angles.sin()])
+        pool = page_pool(len(_PAGE_TABLE), spec.num_kv_heads, self.head_size, self.dtype, device)
+        keys, values = (tensor.copy_(randn(*tensor.shape)) for tensor in pool)
+        qkv = randn(run.num_rows, spec.num_heads + 2 * spec.num_kv_heads, self.head_size)
+
+        key_divisor = spec.scale * self.head_size**0.5  # for scores of the usual size, which rounding does not upset
+        keys /= key_divisor
+        qkv[:, spec.num_heads : -spec.num_kv_heads] /= key_divisor
+        if with_nan:
+            qkv[1, : spec.num_heads].fill_(torch.nan)
+            qkv[-2, spec.num_heads :].fill_(torch.nan)
+        qkv = qkv.flatten(1).to(self.dtype)
+        step = PagedAttention(qkv, batch, (keys, values), spec)
+        step.write()
+        attend(step)
+        return step.result(), reference.attention(qkv, batch, (keys, values), spec)
