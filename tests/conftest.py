@@ -71,7 +71,7 @@ def ranks_as_threads(monkeypatch):
 
         def serve(self, path, rank):
             with suppress(LitgenError):  # rank 0 has gone, at which a process exits quietly too
-                worker.serve(Rendezvous.on_this_host(path), rank, rank, patient=True)
+                worker.serve(Rendezvous.on_this_host(path), rank, rank, times_out=False)
 
         poll = kill = communicate = lambda self: None
 

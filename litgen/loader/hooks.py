@@ -17,7 +17,7 @@ T = TypeVar("T")
 def _to_device(value: T, device: torch.device, weight_dtype: torch.dtype | None = None) -> T:
     """Move the tensors in `value`. Given `weight_dtype`, also cast activations to suit such weights."""
     moved: object = value
-    if type(value) is tuple or type(value) is list:
+    if isinstance(value, tuple | list) and type(value) in (tuple, list):  # a subclass may take other arguments
         moved = type(value)(_to_device(item, device, weight_dtype) for item in value)
     elif isinstance(value, Tensor) and value.is_floating_point() and weight_dtype is not None:
         moved = move(value, device, weight_dtype)

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from litgen import LLM, LitgenError, cluster
-from litgen.executor.distributed.executor import on_distinct_gpus
+from litgen.executor.distributed.communicator import on_distinct_gpus
 from litgen.executor.distributed.worker import Worker
 from litgen.planner import budgets
 
@@ -65,20 +65,20 @@ def test_each_rank_has_its_own_address_space():
 PAUSING = """
 import os, signal, sys
 from litgen import LLM, SamplingParams
-from litgen.executor.distributed.watchdog import WatchedGroup
+from litgen.executor.distributed.communicator import Communicator
 
 params = SamplingParams(temperature=0, max_new_tokens=4, ignore_eos=True)
-allreduce = WatchedGroup.allreduce
+allreduce = Communicator.allreduce
 
 def pause_once(self, tensors):
-    WatchedGroup.allreduce = allreduce
+    Communicator.allreduce = allreduce
     print("pausing", flush=True)
     os.kill(os.getpid(), signal.SIGSTOP)
     return allreduce(self, tensors)
 
 with LLM(sys.argv[1], devices="cpu", tensor_parallel=2) as llm:
     expected = llm.generate([1], params)[0].token_ids
-    WatchedGroup.allreduce = pause_once
+    Communicator.allreduce = pause_once
     print(llm.generate([1], params)[0].token_ids == expected)
 """
 

@@ -76,7 +76,7 @@ def test_a_rank_that_dies_is_named(checkpoint, options):
     assert all(map(is_gone, pids))
 
 
-@pytest.mark.parametrize("options", [dict(processes=2), dict(tensor_parallel=2)], ids=str)
+@pytest.mark.parametrize("options", [dict(processes=3), dict(tensor_parallel=2)], ids=str)
 def test_silence_times_out_and_idleness_does_not(checkpoint, monkeypatch, options):
     monkeypatch.setenv("LITGEN_RANK_TIMEOUT", "4")
     with LLM(checkpoint(), devices="cpu", **options) as llm:
@@ -90,10 +90,10 @@ def test_silence_times_out_and_idleness_does_not(checkpoint, monkeypatch, option
 def test_a_rank_that_fails_to_load_is_named(checkpoint, monkeypatch):
     rpc = WorkerGroup.rpc
 
-    def misdirected(self, rank, command, **arguments):
+    def misdirected(self, rank, command, payload=b"", **arguments):
         if command == "load":
             arguments["source"] = arguments["source"] | {"location": "/no/such"}
-        return rpc(self, rank, command, **arguments)
+        return rpc(self, rank, command, payload, **arguments)
 
     monkeypatch.setattr(WorkerGroup, "rpc", misdirected)
     with pytest.raises(LitgenError, match="Rank 1 failed: There is no checkpoint at /no/such"):

@@ -1,119 +1,127 @@
-"""Messages between the first rank and one other: JSON and tensors, never pickles."""
+"""Carry calls and replies between rank 0 and one worker, as JSON and raw bytes, never pickles."""
 
 import json
 import math
+import struct
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from litgen.executor.distributed.rendezvous import heartbeat_timeout
-from litgen.executor.distributed.watchdog import FOR_EVER, Watchdog
+from litgen.executor.distributed.groups import Group, GroupError
+from litgen.executor.distributed.watchdog import Watchdog
 
-_DTYPES = {str(dtype): dtype for dtype in (torch.int32, torch.float32, torch.bfloat16, torch.float16)}
-_FIRST_BYTES = 8192  # a decode step fits in one send
-_ALIGNMENT = 16
+# A receiver must know each transfer's size. So a message opens with a packet of a fixed size, which holds a header and
+# usually all the rest. A heartbeat is a packet with no JSON.
+_PACKET_BYTES = 8192
+_HEADER = struct.Struct("<QQ?")  # bytes of JSON, bytes of payload, and whether the sender is blocked
 
-Message = dict[str, Any]
+Json = dict[str, Any]
 
 
 class ChannelError(Exception):
     """The other end has gone, or is silent."""
 
 
-def _padded(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
-
-
 class RpcChannel:
-    """The two ends take turns. The one that owes a message sends empty ones meanwhile, so silence means trouble."""
+    """One end of a channel. The ends take turns, and the one whose turn it is sends heartbeats until it speaks.
 
-    def __init__(self, group: Any, *, patient: bool = False, owes: bool = False) -> None:
-        """A `patient` end waits for ever."""
-        self._group, self._peer = group, 1 - group.rank()
-        self._limit = FOR_EVER if patient else heartbeat_timeout()
-        self.watchdog = Watchdog(group, is_excused=lambda: patient)
-        self.is_peer_stalled = False  # it has not taken the last heartbeat
-        self.gpu_group: Any = None  # if set, it carries the tensors that are on GPUs
-        self.gpu: torch.device | None = None
-        self._lock, self._closed = threading.Lock(), threading.Event()
-        self._owed_since = time.monotonic() if owes else math.inf
-        self._keeper = threading.Thread(target=self._keep_alive, name="litgen-line", daemon=True)
-        self._keeper.start()
+    Args:
+        group: The two ranks. The channel aborts it on closing.
+        speaks_first: It is this end's turn.
+        times_out: If not, this end waits for ever for a silent peer.
+        is_blocked: Tells each heartbeat whether this rank is waiting to pass activations.
+        on_lost: Called from another thread if a heartbeat cannot be delivered.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        *,
+        speaks_first: bool = False,
+        times_out: bool = True,
+        is_blocked: Callable[[], bool] = lambda: False,
+        on_lost: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.watchdog = Watchdog(group.abort, is_excused=lambda: not times_out)
+        self.is_peer_stalled = False  # it has not taken our last heartbeat
+        self.is_peer_blocked = False  # as its last heartbeat said
+        self._group = group
+        self._is_blocked = is_blocked
+        self._on_lost = on_lost
+        self._send_lock = threading.Lock()
+        self._turn_began = math.inf  # while it is the peer's
+        if speaks_first:
+            self._turn_began = time.monotonic()
+        self._closed = threading.Event()
+        self._heartbeats = threading.Thread(target=self._send_heartbeats, name="litgen-heartbeat", daemon=True)
+        self._heartbeats.start()
+
+    def send(self, message: Json, payload: bytes = b"") -> None:
+        """Send a message, which ends this end's turn."""
+        text = json.dumps(message).encode()
+        data = _HEADER.pack(len(text), len(payload), False) + text + payload
+        with self._send_lock, self._errors():
+            self._turn_began = math.inf
+            self._send_bytes(data[:_PACKET_BYTES].ljust(_PACKET_BYTES))
+            if len(data) > _PACKET_BYTES:
+                self._send_bytes(data[_PACKET_BYTES:])
+
+    def receive(self) -> tuple[Json, bytearray]:
+        """Wait for the peer's next message, and return it with its payload."""
+        with self._errors():
+            text_size = 0
+            while not text_size:
+                data = self._receive_bytes(_PACKET_BYTES)
+                text_size, payload_size, self.is_peer_blocked = _HEADER.unpack_from(data)
+            text_end = _HEADER.size + text_size
+            end = text_end + payload_size
+            if end > _PACKET_BYTES:
+                data = data + self._receive_bytes(end - _PACKET_BYTES)
+        self._turn_began = time.monotonic()
+        return json.loads(data[_HEADER.size : text_end]), data[text_end:end]
 
     def close(self) -> None:
+        """End any wait, and stop the heartbeats."""
         self._closed.set()
-        self._keeper.join(1)  # a daemon thread that frees a process group as Python exits aborts the process
+        self._group.abort()
+        self._heartbeats.join(1)  # a daemon thread that frees a process group as Python exits aborts the process
         self.watchdog.close()
 
-    def send(self, message: Message, tensors: Sequence[Tensor] = ()) -> None:
-        direct = [self.gpu_group is not None and tensor.is_cuda for tensor in tensors]
-        kinds = [(str(tensor.dtype), tensor.shape, flag) for tensor, flag in zip(tensors, direct, strict=True)]
-        text = json.dumps([message, kinds]).encode()
-        parts = [torch.frombuffer(bytearray(text), dtype=torch.uint8)]
-        parts += [t.cpu().flatten().view(torch.uint8) for t, flag in zip(tensors, direct, strict=True) if not flag]
-        start, size = _ALIGNMENT, _ALIGNMENT + sum(_padded(len(part)) for part in parts)
-        packet = torch.zeros(max(size, _FIRST_BYTES), dtype=torch.uint8, device="cpu")
-        packet[:_ALIGNMENT].view(torch.int64).numpy()[:] = size, len(text)
-        for part in parts:
-            packet[start : start + len(part)] = part
-            start += _padded(len(part))
-        with self._lock, self._errors():
-            self._owed_since = math.inf
-            for piece in filter(len, (packet[:_FIRST_BYTES], packet[_FIRST_BYTES:])):
-                self.watchdog.wait(self._group.send([piece], self._peer, 0))
-            for tensor in (tensor for tensor, flag in zip(tensors, direct, strict=True) if flag):
-                self.gpu_group.send([tensor.contiguous()], self._peer, 0).wait(self._limit)
+    def _send_bytes(self, data: bytes) -> None:
+        tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        with self.watchdog.timed():
+            self._group.wait(self._group.isend(tensor))
 
-    def receive(self) -> tuple[Message, list[Tensor]]:
-        with self._errors():
-            size = 0
-            while not size:
-                packet = self._bytes(_FIRST_BYTES)
-                size, length = packet[:_ALIGNMENT].view(torch.int64).tolist()
-            packet = torch.cat([packet, self._bytes(size - _FIRST_BYTES)]) if size > _FIRST_BYTES else packet
-            message, kinds = json.loads(packet[_ALIGNMENT : _ALIGNMENT + length].numpy().tobytes())
-            start, tensors = _ALIGNMENT + _padded(length), []
-            for name, shape, is_direct in kinds:
-                if is_direct:
-                    tensors.append(torch.empty(shape, dtype=_DTYPES[name], device=self.gpu))
-                    self.gpu_group.recv(tensors[-1:], self._peer, 0).wait(self._limit)
-                    continue
-                count = math.prod(shape) * _DTYPES[name].itemsize
-                tensors.append(packet[start : start + count].view(_DTYPES[name]).view(shape))
-                start += _padded(count)
-        self._owed_since = time.monotonic()
-        return message, tensors
-
-    def _bytes(self, count: int) -> Tensor:
-        buffer = torch.empty(count, dtype=torch.uint8, device="cpu")
-        self.watchdog.wait(self._group.recv([buffer], self._peer, 0))
-        return buffer
+    def _receive_bytes(self, size: int) -> bytearray:
+        data = bytearray(size)
+        with self.watchdog.timed():
+            self._group.wait(self._group.irecv(torch.frombuffer(data, dtype=torch.uint8)))
+        return data
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
         try:
             yield
-        except RuntimeError as error:
-            is_silent = self.watchdog.has_expired or "timed out" in str(error).lower()
-            raise ChannelError(
-                f"said nothing for {self._limit.total_seconds():.0f} s" if is_silent else "has gone"
-            ) from None
+        except GroupError as error:
+            if self.watchdog.has_expired or "timed out" in str(error).lower():
+                raise ChannelError(f"said nothing for {self.watchdog.limit_seconds} s") from None
+            raise ChannelError("has gone") from None
 
-    def _keep_alive(self) -> None:
-        interval = heartbeat_timeout().total_seconds() / 4
+    def _send_heartbeats(self) -> None:
+        interval = self.watchdog.limit_seconds / 4
         while not self._closed.wait(interval):
-            with self._lock:
-                if time.monotonic() - self._owed_since >= interval:
-                    try:
-                        empty = torch.zeros(_FIRST_BYTES, dtype=torch.uint8, device="cpu")
-                        self.is_peer_stalled = True
-                        self.watchdog.wait(self._group.send([empty], self._peer, 0))
-                    except RuntimeError:  # the next real message will find out
-                        return
-                    finally:
-                        self.is_peer_stalled = False
+            with self._send_lock:
+                if time.monotonic() - self._turn_began < interval:
+                    continue
+                self.is_peer_stalled = True
+                try:
+                    self._send_bytes(_HEADER.pack(0, 0, self._is_blocked()).ljust(_PACKET_BYTES))
+                except GroupError:  # the next message will report it
+                    self._on_lost()
+                    return
+                finally:
+                    self.is_peer_stalled = False

@@ -1,72 +1,96 @@
-"""Where ranks find each other, and the process groups that they form there. PyTorch's default group is left alone."""
+"""Where ranks find each other and form process groups. PyTorch's default group is left alone."""
 
 import os
 import socket
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch.distributed as dist
 
 from litgen.cluster import Cluster
 from litgen.errors import LitgenError
+from litgen.executor.distributed.groups import GlooGroup, Group, NcclGroup, gloo_backend, nccl_backend
+from litgen.executor.distributed.watchdog import heartbeat_timeout
 
 JOIN_SECONDS = 300  # for every rank to start
+_LOOPBACK = "127.0.0.1"
 
 
-def heartbeat_timeout() -> timedelta:
-    """How long a rank that owes an answer may say nothing. One that is at work says so four times as often."""
-    given = os.environ.get("LITGEN_RANK_TIMEOUT", "60")
-    if not given.isdecimal() or not 1 <= int(given) <= 10**7:
-        raise LitgenError(f"LITGEN_RANK_TIMEOUT must be a whole number of seconds, not {given!r}.")
-    return timedelta(seconds=int(given))
+def first_line(error: Exception) -> str:
+    """Leave out the stack trace that PyTorch puts in a message."""
+    return str(error).partition("\n")[0]
 
 
 class Rendezvous:
-    def __init__(self, store: Any, address: str | None) -> None:
-        """`address` is the one to listen on; `None` leaves it to GLOO_SOCKET_IFNAME."""
-        self.store, self._address = store, address
-        if address == "127.0.0.1":
+    """A store that every rank can reach.
+
+    Args:
+        store: The ranks leave their addresses here.
+        address: This rank's, to listen on. `None` leaves it to GLOO_SOCKET_IFNAME.
+    """
+
+    def __init__(self, store: dist.Store, address: str | None) -> None:
+        self.store = store
+        self._address = address
+        if address == _LOOPBACK:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
     @classmethod
     def on_this_host(cls, path: str) -> "Rendezvous":
-        return cls(dist.FileStore(path), "127.0.0.1")  # a TCPStore would listen on every interface
+        """Meet in a file, since a `TCPStore` would listen on every interface."""
+        return cls(dist.FileStore(path), _LOOPBACK)
 
     @classmethod
     def of_cluster(cls, cluster: Cluster) -> "Rendezvous":
-        is_host = cluster.rank == 0 and not cluster.has_store
-        options: dict[str, Any] = {}
+        """Meet at the address that `torchrun` or SLURM gave."""
         try:
-            if is_host and cluster.is_one_host:
-                options["master_listen_fd"] = socket.create_server(("127.0.0.1", cluster.port)).detach()
-            limit = timedelta(seconds=JOIN_SECONDS)
-            store = dist.TCPStore(cluster.address, cluster.port, None, is_host, limit, False, **options)
-            address = "127.0.0.1" if cluster.is_one_host else _address_towards(cluster)
+            store = _open_tcp_store(cluster)
+            address = _own_address(cluster)
         except (RuntimeError, OSError) as error:
-            reason = str(error).partition("\n")[0]
             raise LitgenError(
-                f"Rank {cluster.rank} cannot meet at {cluster.address}:{cluster.port}: {reason}"
+                f"Rank {cluster.rank} cannot meet at {cluster.address}:{cluster.port}: {first_line(error)}"
             ) from None
-        return cls(dist.PrefixStore(f"litgen/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store), address)
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives a restart
+        return cls(dist.PrefixStore(f"litgen/{attempt}", store), address)
 
-    def group(self, name: str, members: Sequence[int], rank: int, *, on_gpus: bool = False) -> Any:
-        """Every member must call this, and the ranks of a group in the same order."""
-        place = dist.PrefixStore(f"{name}/{on_gpus}", self.store), members.index(rank), len(members)
-        backend: Any = dist.ProcessGroupNCCL if on_gpus else dist.ProcessGroupGloo
-        options = backend.Options() if on_gpus else backend._Options()
-        options._timeout = heartbeat_timeout()
-        if not on_gpus:
-            interface = {"interface": os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]}
-            options._devices = [backend.create_device(**{"hostname": self._address} if self._address else interface)]
-        return backend(*place, options)
+    def channel_group(self, worker: int, rank: int) -> Group:
+        """Join the gloo group of rank 0 and one worker, as either of them."""
+        return self.group(f"channel {worker}", [0, worker], rank, join_seconds=heartbeat_timeout())
+
+    def group(
+        self, name: str, members: Sequence[int], rank: int, *, on_gpus: bool = False, join_seconds: int = JOIN_SECONDS
+    ) -> Group:
+        """Join a group, on NCCL if it is `on_gpus`. It waits for the other members, so all join in the same order."""
+        store = dist.PrefixStore(name, self.store)
+        index = members.index(rank)
+        if on_gpus:
+            return NcclGroup(nccl_backend(store, index, len(members)))
+        return GlooGroup(gloo_backend(store, index, len(members), address=self._address, join_seconds=join_seconds))
 
 
-def _address_towards(cluster: Cluster) -> str | None:
-    """This host's address on the route to the first. Its own name often resolves to loopback."""
+def _open_tcp_store(cluster: Cluster) -> dist.TCPStore:
+    """Connect to the launcher's store. If it has none, rank 0 serves one."""
+    is_server = cluster.rank == 0 and not cluster.has_store
+    listener = None
+    if is_server and cluster.is_one_host:
+        listener = socket.create_server((_LOOPBACK, cluster.port)).detach()
+    return dist.TCPStore(
+        cluster.address,
+        cluster.port,
+        is_master=is_server,
+        timeout=timedelta(seconds=JOIN_SECONDS),
+        wait_for_workers=False,
+        master_listen_fd=listener,
+    )
+
+
+def _own_address(cluster: Cluster) -> str | None:
+    """Find this host's address on the route to the first. Its own name often resolves to loopback."""
+    if cluster.is_one_host:
+        return _LOOPBACK
     if os.environ.get("GLOO_SOCKET_IFNAME"):
         return None
-    family, *_, first = socket.getaddrinfo(cluster.address, cluster.port, type=socket.SOCK_DGRAM)[0]
+    family, *_, first_host = socket.getaddrinfo(cluster.address, cluster.port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(first)  # which sends nothing
+        probe.connect(first_host)  # which sends nothing
         return probe.getsockname()[0]

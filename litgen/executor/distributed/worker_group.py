@@ -1,23 +1,26 @@
 """The other ranks, as the first one sees them: it calls them, and names any that fails."""
 
 import os
+import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ALL_COMPLETED, FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, Protocol
 
-from torch import Tensor
+import torch
 
 from litgen.errors import LitgenError
-from litgen.executor.distributed.channel import ChannelError, Message, RpcChannel
-from litgen.executor.distributed.rendezvous import JOIN_SECONDS, Rendezvous
-from litgen.executor.distributed.watchdog import SilenceError
+from litgen.executor.distributed.channel import ChannelError, Json, RpcChannel
+from litgen.executor.distributed.communicator import Communicator, GroupSpec, SilenceError
+from litgen.executor.distributed.groups import GroupError
+from litgen.executor.distributed.rendezvous import JOIN_SECONDS, Rendezvous, first_line
+from litgen.executor.distributed.watchdog import TICK_SECONDS, heartbeat_timeout
 
 _GRACE_SECONDS = 2  # for the first failure to show, before those that it caused are blamed
 
-Calls = dict[int, Future[Any]]  # by rank; a result is JSON data or a tensor
+Calls = dict[int, Future[Any]]  # by rank; a result is JSON data
 
 
 class Launcher(Protocol):
@@ -35,14 +38,19 @@ class Launcher(Protocol):
         """End the ranks that it started."""
 
 
-class _RemoteUserError(Exception):
-    """A rank could not do what it was asked, and is unharmed."""
+def _remote_error(reply: Json) -> RuntimeError:
+    if reply["is_silence"]:
+        return SilenceError(reply["error"])
+    if reply["is_group_error"]:
+        return GroupError(reply["error"])
+    return RuntimeError(reply["error"])
 
 
-def _stop(launcher: Launcher, channels: Mapping[int, RpcChannel], owner_pid: int) -> None:
+def _stop(launcher: Launcher, channels: Mapping[int, RpcChannel], communicator: Communicator, owner_pid: int) -> None:
     if os.getpid() != owner_pid:  # a forked child is exiting
         return
     launcher.stop()
+    communicator.close()
     for channel in channels.values():
         channel.close()
 
@@ -56,19 +64,26 @@ def _shut_down(channels: Mapping[int, RpcChannel], owner_pid: int) -> None:
 
 
 class WorkerGroup:
+    """Starts the other ranks and calls them, each on a thread of its own. Any failure ends them all."""
+
     def __init__(self, launcher: Launcher) -> None:
         self.launcher = launcher
         self.channels: dict[int, RpcChannel] = {}
+        self.communicator = Communicator(rank=0)
         self._ranks = range(1, launcher.num_ranks)
+        self._last_calls: Calls = {}
+        self._errors: dict[int, Exception] = {}  # each rank's first, in the order in which they came
         self._failure: str | None = None
         self._threads = {rank: ThreadPoolExecutor(1, f"litgen-rank-{rank}") for rank in self._ranks}
-        self._stop = weakref.finalize(self, _stop, launcher, self.channels, os.getpid())
-        self._shut_down = weakref.finalize(self, _shut_down, self.channels if launcher.is_external else {}, os.getpid())
-        self.rendezvous = launcher.start()
+        self._stop = weakref.finalize(self, _stop, launcher, self.channels, self.communicator, os.getpid())
+        self._shut_down = weakref.finalize(self, _shut_down, self.channels, os.getpid())
+        if not launcher.is_external:  # its ranks are killed, not asked
+            self._shut_down.detach()
+        self._rendezvous = launcher.start()
 
     def connect(self) -> None:
         """Wait for every rank to start, and open a channel to each."""
-        store = self.rendezvous.store
+        store = self._rendezvous.store
         deadline = time.monotonic() + JOIN_SECONDS
         while absent := [rank for rank in self._ranks if not store.check([f"started {rank}"])]:
             self.check_health()
@@ -78,58 +93,77 @@ class WorkerGroup:
         store.set("all started", "")
         for rank in self._ranks:
             try:
-                self.channels[rank] = RpcChannel(self.rendezvous.group(f"line {rank}", [0, rank], 0), owes=True)
+                self.channels[rank] = RpcChannel(self._rendezvous.channel_group(rank, 0), speaks_first=True)
             except RuntimeError as error:
-                reason = str(error).partition("\n")[0]
-                raise self._fail(f"Rank {rank} cannot be reached: {reason}") from None
+                raise self._fail(f"Rank {rank} cannot be reached: {first_line(error)}") from None
 
-    def rpc(self, rank: int, command: str, *tensors: Tensor, **arguments: object) -> Future[Any]:
-        """Start a call to a method of one rank's `Worker`."""
+    def init_groups(self, specs: Sequence[GroupSpec], device: torch.device, num_threads: int | None) -> None:
+        """Have every rank form its process groups."""
+        calls = self.rpc_all("init_groups", specs=specs, num_threads=num_threads)
+        own: Future[None] = Future()
+
+        def connect() -> None:
+            try:
+                self.communicator.connect(self._rendezvous, specs, device)
+            except Exception as error:
+                self._record(0, error)
+            own.set_result(None)
+
+        # Nothing can abort a group that is being formed, so its thread must be one that we can leave behind.
+        threading.Thread(target=connect, name="litgen-connect", daemon=True).start()
+        self.gather(calls)
+        while wait([own], TICK_SECONDS).not_done:
+            self.check_health()
         self.check_health()
-        return self._threads[rank].submit(self._exchange, rank, {"command": command, **arguments}, tensors)
+
+    def rpc(self, rank: int, command: str, payload: bytes = b"", **arguments: object) -> Future[Any]:
+        """Start a call to a method of one rank's `Worker`. A `payload` is its first argument."""
+        self.check_health()
+        call = self._threads[rank].submit(self._exchange, rank, {"command": command, **arguments}, payload)
+        self._last_calls[rank] = call
+        return call
 
     def rpc_all(self, command: str, **arguments: object) -> Calls:
-        return {rank: self.rpc(rank, command, **arguments) for rank in self._ranks}
+        """Start the same call on every rank."""
+        return {rank: self.rpc(rank, command, b"", **arguments) for rank in self._ranks}
 
-    def gather(self, calls: Calls, *, may_refuse: bool = False) -> dict[int, Any]:
-        """Wait for the calls. A failure ends the group, unless it is a user's error and `may_refuse` is set."""
-        wait(calls.values(), return_when=ALL_COMPLETED if may_refuse else FIRST_EXCEPTION)
-        self.check_health(calls, may_refuse=may_refuse)
-        return {rank: call.result() for rank, call in calls.items()}
+    def gather(self, calls: Calls) -> dict[int, Any]:
+        """Wait for calls and return their results, or raise if any rank fails meanwhile."""
+        blocked_seconds = 0.0
+        while True:
+            pending = wait(calls.values(), TICK_SECONDS, return_when=FIRST_EXCEPTION).not_done
+            self.check_health()
+            if not pending:
+                return {rank: call.result() for rank, call in calls.items()}
+            ranks = [rank for rank, call in calls.items() if call in pending]
+            if all(self.channels[rank].is_peer_blocked for rank in ranks):
+                blocked_seconds += TICK_SECONDS
+            else:
+                blocked_seconds = 0
+            if blocked_seconds > heartbeat_timeout() + _GRACE_SECONDS:  # a rank that fell silent is named first
+                raise self._fail(
+                    f"Rank {ranks[0]} is running, but no activations passed between it and the next or previous stage "
+                    f"for {heartbeat_timeout()} s. Check the network between them."
+                )
 
-    def check_health(self, calls: Calls | None = None, *, may_refuse: bool = False) -> None:
-        """Raise if a rank has died, or one of these calls has failed."""
+    def check_health(self) -> None:
+        """Raise if a rank has died, or a call has failed."""
         if self._failure is not None:
             raise LitgenError(self._failure)
-        calls = calls or {}
-        if any(call.done() and call.exception() for call in calls.values()):
-            wait(calls.values(), _GRACE_SECONDS)
+        if self._errors:
+            raise self._fail(self._find_cause())
         if death := self.launcher.find_dead_rank():
             raise self._fail(death)
-        errors = {rank: call.exception() for rank, call in calls.items() if call.done() and call.exception()}
-        # The likeliest cause comes first.
-        for rank, error in errors.items():
-            if isinstance(error, ChannelError):
-                raise self._fail(self._own_pause() or f"Rank {rank} {error}.")
-        for rank, error in errors.items():
-            if isinstance(error, _RemoteUserError):
-                message = f"Rank {rank} failed: {error}"
-                raise LitgenError(message) if may_refuse else self._fail(message)
-        for rank, error in errors.items():
-            raise self._fail(f"Rank {rank} failed: {error}")
 
-    def attribute_failure(self, calls: Calls, error: Exception) -> LitgenError:
-        """End the group after this rank's own part of a step failed, which another's failure may explain."""
-        wait(calls.values(), _GRACE_SECONDS)
-        self.check_health(calls)
-        stuck = [rank for rank, call in calls.items() if not call.done()]
-        if stuck and isinstance(error, SilenceError):
-            return self._fail(f"Rank {stuck[0]} is running, but did not do its part of a step in time.")
-        return self._fail(f"Rank 0 failed: {error}")
+    def attribute_failure(self, error: Exception) -> LitgenError:
+        """End the group after rank 0's own part of a step failed, which another rank's failure may explain."""
+        self._record(0, error)
+        return self._fail(self._failure or self._find_cause())
 
     def close(self) -> None:
         self._failure = self._failure or "This LLM is closed."
         if self.launcher.is_external:  # their calls must end before they are told to stop
+            self.communicator.abort()
             self._join_threads()
         self._shut_down()
         self._stop()
@@ -140,12 +174,40 @@ class WorkerGroup:
         for thread in self._threads.values():
             thread.shutdown()
 
-    def _exchange(self, rank: int, message: Message, tensors: Sequence[Tensor]) -> object:
-        self.channels[rank].send(message, tensors)
-        reply, returned = self.channels[rank].receive()
-        if "error" in reply:
-            raise _RemoteUserError(reply["error"]) if reply["is_user_error"] else RuntimeError(reply["error"])
-        return returned[0] if returned else reply.get("result")
+    def _exchange(self, rank: int, message: Json, payload: bytes) -> object:
+        try:
+            self.channels[rank].send(message, payload)
+            reply, _ = self.channels[rank].receive()
+            if "error" in reply:
+                raise _remote_error(reply)
+        except Exception as error:
+            self._record(rank, error)
+            raise
+        return reply["result"]
+
+    def _record(self, rank: int, error: Exception) -> None:
+        """Note a rank's failure, and free rank 0 from any wait for it."""
+        self._errors.setdefault(rank, error)
+        self.communicator.abort()
+
+    def _find_cause(self) -> str:
+        """Describe the failure that best explains the others. One rank's makes its neighbours' exchanges fail too."""
+        wait(list(self._last_calls.values()), _GRACE_SECONDS)
+        if death := self.launcher.find_dead_rank():
+            return death
+        errors = self._errors.copy()
+        for rank, error in errors.items():
+            if isinstance(error, ChannelError):
+                return self._own_pause() or f"Rank {rank} {error}."
+        for rank, error in errors.items():
+            if not isinstance(error, GroupError):
+                return f"Rank {rank} failed: {error}"
+        if any(isinstance(error, SilenceError) for error in errors.values()):
+            for rank, call in sorted(self._last_calls.items()):
+                if not call.done() and not self.channels[rank].is_peer_blocked:
+                    return f"Rank {rank} is running, but did not do its part of a step in time."
+        rank, error = next(iter(errors.items()))
+        return f"Rank {rank} failed: {error}"
 
     def _own_pause(self) -> str | None:
         """Say that this process was paused, if so. A cluster's ranks cannot tell that from a cut link, and give up."""
