@@ -25,9 +25,10 @@ from litgen.ops.runs import split_runs
 from litgen.ops.transfer import upload
 
 CHUNK_SIZE = 32  # tokens
-_LARGEST_KEY = 128  # whose tiles registers hold
+_LARGEST_KEY = 128
 _COLUMNS_AT_ONCE = 16
 _CHUNK = constexpr(CHUNK_SIZE)
+_COLUMNS = constexpr(_COLUMNS_AT_ONCE)
 _LOG2_CHUNK = constexpr(CHUNK_SIZE.bit_length() - 1)
 # What `_prepare_chunk` works out for each token and head. The first three include the scale that normalises the vector.
 _QUERY_FROM_START, _KEY_FROM_START, _KEY_TO_END, _DECAY_FROM_START, _NUM_FACTORS = map(constexpr, range(5))
@@ -113,7 +114,6 @@ def _prepare_chunk(
     HEADS: constexpr,
     KEY_SIZE: constexpr,
     SIZE: constexpr,
-    K: constexpr,
     V: constexpr,
     PRECISION: constexpr,
 ) -> None:
@@ -124,11 +124,18 @@ def _prepare_chunk(
     rows = (first + t).to(tl.int64)
     index = rows * HEADS + head
     queries, keys, values = _locate(qkv, rows, KEY_HEADS, HEADS, KEY_SIZE, SIZE)
-    q = _load_vectors(queries, t < count, tl.arange(0, K), KEY_SIZE)
-    k = _load_vectors(keys, t < count, tl.arange(0, K), KEY_SIZE)
+    query_keys = tl.zeros((_CHUNK, _CHUNK), tl.float32)
+    key_keys = tl.zeros((_CHUNK, _CHUNK), tl.float32)
+    query_squares = tl.zeros((_CHUNK,), tl.float32)
+    key_squares = tl.zeros((_CHUNK,), tl.float32)
+    for column in range(0, KEY_SIZE, _COLUMNS):
+        q = _load_vectors(queries, t < count, column + tl.arange(0, _COLUMNS), KEY_SIZE)
+        k = _load_vectors(keys, t < count, column + tl.arange(0, _COLUMNS), KEY_SIZE)
+        query_keys = tl.dot(q, tl.trans(k), query_keys, input_precision=PRECISION)
+        key_keys = tl.dot(k, tl.trans(k), key_keys, input_precision=PRECISION)
+        query_squares += tl.sum(q.to(tl.float32) * q.to(tl.float32), 1)
+        key_squares += tl.sum(k.to(tl.float32) * k.to(tl.float32), 1)
     v = _load_vectors(values, t < count, tl.arange(0, V), SIZE).to(tl.float32)
-    query_squares = tl.sum(q.to(tl.float32) * q.to(tl.float32), 1)
-    key_squares = tl.sum(k.to(tl.float32) * k.to(tl.float32), 1)
     dt = tl.load(a + index, t < count, other=0.0).to(tl.float32) + tl.load(dt_bias + head).to(tl.float32)
     log_decay = -tl.exp(tl.load(a_log + head).to(tl.float32)) * softplus(dt)
     beta = tl.sigmoid(tl.load(b + index, t < count, other=0.0).to(tl.float32))
@@ -147,8 +154,8 @@ def _prepare_chunk(
     is_below = t[:, None] > t[None, :]
     log_decays = tl.where(is_below, log_decay[:, None], 0.0)
     decayed_scale = tl.exp(tl.cumsum(log_decays, 0)) * key_scale[None, :]
-    query_keys = tl.dot(q, tl.trans(k), input_precision=PRECISION) * query_scale[:, None] * decayed_scale
-    key_keys = tl.dot(k, tl.trans(k), input_precision=PRECISION) * (beta * key_scale)[:, None] * decayed_scale
+    query_keys *= query_scale[:, None] * decayed_scale
+    key_keys *= (beta * key_scale)[:, None] * decayed_scale
     inverse = _invert_unit_lower(tl.where(is_below & is_live[:, None], key_keys, 0.0), PRECISION)
     offsets = index[:, None] * _CHUNK + t[None, :]
     tl.store(inverses + offsets, tl.where(is_live[None, :], inverse * beta[None, :], 0.0), is_live[:, None])
@@ -256,10 +263,13 @@ def _make_plan(batch: ForwardBatch) -> ChunkPlan | None:
     )
 
 
-def plan_for(batch: ForwardBatch, spec: GatedDeltaSpec) -> ChunkPlan | None:
+def pays_off(spec: GatedDeltaSpec, device: torch.device) -> bool:
+    """Say whether the card has tensor cores for float32, and registers for this layer's tiles."""
+    return launch.capability(device) >= (8, 0) and spec.key_size <= _LARGEST_KEY
+
+
+def plan_for(batch: ForwardBatch) -> ChunkPlan | None:
     """Cut a step's prompts into chunks. `None` means that every sequence goes token by token."""
-    if launch.capability(batch.device_metadata.states.device) < (8, 0) or spec.key_size > _LARGEST_KEY:
-        return None
     if "chunk plan" not in batch.derived:
         batch.derived["chunk plan"] = _make_plan(batch)
     return cast(ChunkPlan | None, batch.derived["chunk plan"])
@@ -290,25 +300,25 @@ def delta_rule(
     scores = inverses.new_empty(inverses.shape)
     factors = inverses.new_empty(num_rows, num_heads, _NUM_FACTORS.value)
     num_finite = qkv.new_empty(len(plan.chunks), num_heads, dtype=torch.int32)
-    prepared = (inverses, scores, factors, num_finite)
-    shape = {
+    shape: dict[str, object] = {
         "KEY_HEADS": spec.num_key_heads,
         "HEADS": num_heads,
         "KEY_SIZE": spec.key_size,
         "SIZE": spec.value_size,
-        "K": max(triton.next_power_of_2(spec.key_size), 16),
         # TF32 has more digits than bfloat16. Other dtypes take three products of it, for nearly float32's digits.
         "PRECISION": "tf32" if qkv.dtype == torch.bfloat16 else "tf32x3",
     }
     launch.launch(
         _prepare_chunk,
         (len(plan.chunks), num_heads),
-        *prepared,
+        inverses,
+        scores,
+        factors,
+        num_finite,
         *inputs,
         *rates,
         plan.chunks,
         V=triton.next_power_of_2(spec.value_size),
-        num_warps=8,
         **shape,
     )
     launch.launch(
@@ -316,12 +326,15 @@ def delta_rule(
         (len(plan.prompts), num_heads, triton.cdiv(spec.value_size, _COLUMNS_AT_ONCE)),
         out,
         pool,
-        *prepared,
+        inverses,
+        scores,
+        factors,
+        num_finite,
         qkv,
         plan.chunks,
         plan.prompts,
+        K=max(triton.next_power_of_2(spec.key_size), 16),
         V=_COLUMNS_AT_ONCE,
-        num_warps=8,
         num_stages=1,
         **shape,
     )

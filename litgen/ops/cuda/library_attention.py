@@ -14,7 +14,7 @@ from litgen.ops.cuda import launch
 from litgen.ops.cuda.paged import PagedAttention
 from litgen.ops.runs import Run
 
-# Takes queries, keys and values, each (tokens, heads, head size), and returns the output in the queries' shape.
+# Takes queries, keys and values, each (tokens, heads, head size). Returns (tokens, KV heads, ratio, head size).
 Kernel = Callable[[Tensor, Tensor, Tensor, AttentionSpec], Tensor]
 
 _FEWEST_KEYS = 256  # below this, the copies and launches cost more than the kernel saves
@@ -44,7 +44,7 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Ten
         window_size_right=0,
     )
     out: Tensor = outputs[0]
-    return out[0]
+    return out[0].unflatten(1, (k.shape[1], -1))
 
 
 def efficient_attention(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
@@ -68,7 +68,7 @@ def efficient_attention(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) ->
         window_size=spec.window or None,
     )
     out: Tensor = outputs[0]
-    return out.transpose(0, 1).flatten(1, 2)
+    return out.transpose(0, 1)
 
 
 def kernel_for(qkv: Tensor, head_size: int, spec: AttentionSpec) -> Kernel | None:
@@ -122,4 +122,5 @@ def attend(step: PagedAttention, run: Run, kernel: Kernel) -> None:
         kv_heads = slice(first, first + num_kv_heads)
         heads = slice(kv_heads.start * ratio, kv_heads.stop * ratio)
         q = step.queries[rows, heads]
-        step.out[rows, heads] = kernel(q, gather(key_pool, kv_heads), gather(value_pool, kv_heads), spec)
+        out = step.out[rows, heads].unflatten(1, (-1, ratio))
+        out.copy_(kernel(q, gather(key_pool, kv_heads), gather(value_pool, kv_heads), spec))

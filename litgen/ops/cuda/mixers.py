@@ -80,7 +80,7 @@ def gated_delta_rule(
         return reference.gated_delta_rule(inputs, weights, batch, pool, spec)
 
     chunks_agree = partial(recurrence_agrees, weights, spec, is_prompt=True)
-    has_prompts = chunked_delta.plan_for(batch, spec) is not None
-    in_chunks = has_prompts and self_check.passes("chunked recurrence", variant, qkv.device, chunks_agree)
+    has_chunks = chunked_delta.pays_off(spec, qkv.device) and chunked_delta.plan_for(batch) is not None
+    in_chunks = has_chunks and self_check.passes("chunked recurrence", variant, qkv.device, chunks_agree)
     pool = pool or state_pool(len(qkv), spec, qkv.device)
     return recurrent.gated_delta_rule(inputs, weights, batch, pool, spec, in_chunks=in_chunks)

@@ -17,7 +17,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from litgen.ops.batch import PAGE_SIZE, AttentionSpec, ForwardBatch
-from litgen.ops.cuda.launch import has_tensor_cores, launch
+from litgen.ops.cuda import launch
 from litgen.ops.runs import Run, split_runs
 from litgen.ops.runs import is_decoding as is_decoding
 from litgen.ops.transfer import constant, upload
@@ -165,7 +165,7 @@ def _attend(
     positions: tensor,
     tables: tensor,
     pages: tensor,
-    IS_DECODE: constexpr,
+    MASK_ALL: constexpr,
     WINDOW: constexpr,
     M: constexpr,
     N: constexpr,
@@ -218,7 +218,7 @@ def _attend(
     sums = tl.zeros((M, D), tl.float32)
     # A prompt's blocks below the diagonal have a loop with no causal mask. In decoding, memory sets the pace, and one
     # masked loop keeps its loads flowing.
-    FIRST_LOOP: tl.constexpr = 1 if IS_DECODE else 0
+    FIRST_LOOP: tl.constexpr = 1 if MASK_ALL else 0
     for IS_MASKED in tl.static_range(FIRST_LOOP, 2):
         stop = end_block if IS_MASKED else (first_position + 1) // N
         for block in range(first_block, stop):
@@ -300,7 +300,7 @@ class PagedAttention:
     def write(self) -> None:
         """Rotate the queries and keys, write the keys and values to the pool, and zero the output of padding."""
         num_all_heads = self.spec.num_heads + 2 * self.spec.num_kv_heads
-        launch(
+        launch.launch(
             _rotate_and_write,
             (len(self.queries), triton.cdiv(num_all_heads, _HEADS_AT_ONCE)),
             self.queries,
@@ -328,7 +328,7 @@ class PagedAttention:
     def attend_prompts(self, runs: tuple[Run, ...]) -> None:
         """Attend for long runs, in the tallest tiles that registers hold."""
         height = _SMALLEST_TILE
-        if has_tensor_cores(self.queries):
+        if launch.has_tensor_cores(self.queries):
             height = _PROMPT_TILES.get(self._shape["D"], _SMALLEST_TILE)
         tiles = self._tiles(runs, height)
         self._attend(tiles, num_tiles=len(tiles), height=height, num_splits=1)
@@ -350,8 +350,19 @@ class PagedAttention:
             self.batch.derived[key] = upload(np.array(tiles[::-1], np.int32), self.out.device)
         return cast(Tensor, self.batch.derived[key])
 
+    def _tuning(self, height: int) -> dict[str, int]:
+        """Choose a block of keys and compiler options that fit in any card's shared memory and registers."""
+        width = self._shape["D"]
+        tuning = {"N": PAGE_SIZE, "num_stages": 3, "num_warps": 4}
+        if not launch.has_tensor_cores(self.queries) or width > 256:
+            tuning.update(N=_SMALLEST_TILE, num_stages=2)
+        if width > 128 or height > 64:
+            tuning.update(num_warps=8, maxnreg=255)  # left alone, ptxas spills to stay at 128 registers
+        if height > 64 and launch.capability(self.out.device) >= (12, 0):
+            tuning.update(N=_SMALLEST_TILE)
+        return tuning
+
     def _attend(self, tiles: Tensor | None, *, num_tiles: int, height: int, num_splits: int) -> None:
-        is_decode = height == _SMALLEST_TILE
         grid = (num_tiles, self.spec.num_kv_heads, num_splits)
         partials = None
         log_sums = None
@@ -359,10 +370,7 @@ class PagedAttention:
             partials = self.out.new_empty(*grid, height, self._shape["SIZE"], dtype=torch.float32)
             log_sums = partials.new_empty(*grid, height)
         slopes = constant(self.spec.slopes, self.out.device) if self.spec.slopes else None
-        # Any card's shared memory holds such blocks, and its registers such tiles.
-        is_fast = has_tensor_cores(self.queries)
-        is_large = self._shape["D"] > 128 or height > 64
-        launch(
+        launch.launch(
             _attend,
             grid,
             self.out,
@@ -374,12 +382,10 @@ class PagedAttention:
             slopes,
             self.spec.scale,
             *self._paging,
-            IS_DECODE=is_decode,
+            MASK_ALL=height == _SMALLEST_TILE,
             WINDOW=self.spec.window,
             M=height,
-            N=PAGE_SIZE if is_fast and self._shape["D"] <= 256 else _SMALLEST_TILE,
-            num_stages=3 if is_fast else 2,
-            num_warps=8 if is_large else 4,
+            **self._tuning(height),
             **self._shape,
         )
 

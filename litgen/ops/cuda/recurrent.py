@@ -182,7 +182,7 @@ def gated_delta_rule(
         "C": _CHANNELS_AT_ONCE,
     }
 
-    plan = chunked_delta.plan_for(batch, spec) if in_chunks else None
+    plan = chunked_delta.plan_for(batch) if in_chunks else None
     if plan is not None:
         # A copy, since a prompt's last chunk may overwrite the window that its first one reads.
         first_windows = windows.index_select(0, plan.read_slots)

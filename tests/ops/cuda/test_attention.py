@@ -183,7 +183,7 @@ def test_with_no_compiler_a_step_takes_as_many_operations_for_any_number_of_stre
         raise RuntimeError("Failed to find C compiler.")
 
     monkeypatch.setattr(launch, "run", no_compiler)
-    with pytest.warns(UserWarning, match="attention"):
+    with pytest.warns(UserWarning, match="C compiler"):
         assert_agrees(attention_case(4, 2, 16, 8, [(40, 1)] * 8), mixers.attention)
     counts = []
     for num_streams in (8, 64):
