@@ -2,7 +2,7 @@
 
 A recording holds only the `ops` calls that stock code made. So a change to a setting or a weight calls for a new
 recording, and hooks or anybody else's code call for eager execution. This is the one module that reads `nn.Module`'s
-private dictionaries and PyTorch's mode stacks.
+private dictionaries.
 """
 
 from collections import defaultdict
@@ -15,15 +15,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from litgen import ops
 from litgen.model import block, mixers, mlp, modules
 from litgen.model.kv_cache import KVCache
 from litgen.ops import reference
 from litgen.ops.lora import StackedLoRA
+from litgen.ops.modes import runs_under_a_mode
 from litgen.ops.packed import Packed
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -87,7 +85,7 @@ def fingerprint(
         or not all(map(is_transfer_hook, hooks))
         or not all(map(_is_stock_class, set(map(type, found))))
         or _functions_are_patched()
-        or _runs_under_a_mode(weights)
+        or runs_under_a_mode(weights)
     )
     return Fingerprint(needs_eager, tuple(identity))
 
@@ -188,13 +186,3 @@ def _functions_are_patched() -> bool:
     return not all(
         _is_our_function(vars(module).get(name)) for module, names in _FUNCTION_NAMES.items() for name in names
     )
-
-
-def _runs_under_a_mode(weights: Iterable[Tensor]) -> bool:
-    """Tell whether this thread is inside a `TorchFunctionMode` or `TorchDispatchMode`, which a replay would skip."""
-    if any(not isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack()):
-        return True
-    if not _get_current_dispatch_mode_stack():
-        return False
-    # A device from outside PyTorch may itself be made of a dispatch mode.
-    return all(weight.is_cpu or weight.is_cuda for weight in weights)

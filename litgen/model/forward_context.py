@@ -16,24 +16,24 @@ from litgen.ops.batch import ForwardBatch
 
 class _ForwardContext(threading.local):
     lora_ids: Tensor | None = None  # (rows,) each row's adapter, or None if the step has none
-    fuse_norms: bool = False  # whether `add_norm` may go past a norm's `forward` and hooks
+    fuse_layers: bool = False  # whether a fused op may go past its layers' `forward` and hooks
 
 
 forward_context = _ForwardContext()
 
 
 @contextmanager
-def set_forward_context(batch: ForwardBatch, *, fuse_norms: bool = False) -> Iterator[None]:
+def set_forward_context(batch: ForwardBatch, *, fuse_layers: bool = False) -> Iterator[None]:
     """Apply the batch's adapters in every layer that this thread calls inside the `with`."""
     outer_lora_ids = forward_context.lora_ids
-    outer_fuse_norms = forward_context.fuse_norms
+    outer_fuse_layers = forward_context.fuse_layers
     forward_context.lora_ids = batch.lora_ids()
-    forward_context.fuse_norms = fuse_norms
+    forward_context.fuse_layers = fuse_layers
     try:
         yield
     finally:
         forward_context.lora_ids = outer_lora_ids
-        forward_context.fuse_norms = outer_fuse_norms
+        forward_context.fuse_layers = outer_fuse_layers
 
 
 def keep_logit_rows(batch: ForwardBatch, *tensors: Tensor) -> list[Tensor]:

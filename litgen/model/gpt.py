@@ -146,7 +146,7 @@ class GPT(Decoder, nn.Module):
         """
         last_index = len(self.transformer.h) - 1
         residual = None
-        with set_forward_context(batch, fuse_norms=True):
+        with set_forward_context(batch, fuse_layers=True):
             for index in blocks:
                 block = self.transformer.h[index]
                 x, residual = block.forward(x, batch, residual=residual, defer_add=True, last=index == last_index)

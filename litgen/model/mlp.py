@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from litgen import ops
 from litgen.model.config import Config
-from litgen.model.modules import Linear, ParameterHolder
+from litgen.model.modules import Linear, ParameterHolder, gated
 from litgen.model.tensor_parallel import ShardSpec, ShardSpecs, TPGroup, with_prefix
 from litgen.model.weights import Role
 from litgen.ops.packed import Weight
@@ -44,9 +44,7 @@ class GatedMLP(nn.Module):
         self.proj = Linear(intermediate_size, config.n_embd, bias=config.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate = self.fc_1(x)
-        up = self.fc_2(x)
-        return self.proj(ops.activate(gate, self.activation, up))
+        return self.proj(gated(self.fc_1, self.fc_2, x, self.activation))
 
     def shard(self, tp: TPGroup) -> ShardSpecs:
         """Return the part of each weight that one tensor-parallel rank holds."""

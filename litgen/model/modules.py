@@ -50,15 +50,15 @@ class LoRALayer(nn.Module):
         raise NotImplementedError
 
 
-def _lora_ids_for(out: Tensor) -> Tensor:
-    """Return the adapter of each row of a layer's output, on its device."""
+def _lora_ids_for(rows: Tensor) -> Tensor:
+    """Return the adapter of each row of a layer's input or output, on its device."""
     lora_ids = forward_context.lora_ids
     assert lora_ids is not None
-    num_rows = out.shape[:-1].numel()
-    if len(lora_ids) == num_rows and lora_ids.device == out.device:
+    num_rows = rows.shape[:-1].numel()
+    if len(lora_ids) == num_rows and lora_ids.device == rows.device:
         return lora_ids
     # Only an eager call crosses devices, or has a hook that passes rows of its own. It serves one request.
-    return transfer(lora_ids[:1], out.device).repeat(num_rows)
+    return transfer(lora_ids[:1], rows.device).repeat(num_rows)
 
 
 class Linear(LoRALayer, nn.Linear):
@@ -66,8 +66,37 @@ class Linear(LoRALayer, nn.Linear):
         if not self.weight.is_meta:  # drawing on the meta device imports a second's worth of PyTorch
             super().reset_parameters()
 
+    def forward(self, x: Tensor) -> Tensor:
+        projection = _as_projection(self, x)
+        if projection is None or projection.lora is None:
+            return super().forward(x)
+        return ops.fused_linear(x, projection)
+
     def _apply_weights(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight, self.bias)
+
+
+def _as_projection(layer: nn.Module, x: Tensor) -> ops.Projection | None:
+    """Describe all that a layer does to `x`, for a fused op. Return `None` if it must run as a module."""
+    if not forward_context.fuse_layers or not isinstance(layer, Linear):
+        return None
+    if not layer.applies_adapters:
+        return ops.Projection(layer.weight, layer.bias, layer.merged)
+    if layer.merged is not None or layer.modules_to_save is not None:
+        return None
+    return ops.Projection(layer.weight, layer.bias, layer.adapters, _lora_ids_for(x))
+
+
+def gated(gate: nn.Module, up: nn.Module, x: Tensor, activation: str) -> Tensor:
+    """Return `activation(gate(x)) * up(x)`.
+
+    The engine's stages do it in one op. An eager call runs both layers as modules, so that their hooks fire.
+    """
+    gate_projection = _as_projection(gate, x)
+    up_projection = _as_projection(up, x)
+    if gate_projection is None or up_projection is None:
+        return ops.activate(gate(x), activation, up(x))
+    return ops.fused_linear(x, up_projection, ops.Gate(gate_projection, activation))
 
 
 class Embedding(LoRALayer, nn.Embedding):
@@ -123,7 +152,7 @@ def add_norm(norm: nn.Module | None, x: Tensor, residual: Tensor | None) -> tupl
 
     The engine's stages do both in one kernel. An eager call runs the norm as a module, so that its hooks fire.
     """
-    if forward_context.fuse_norms and residual is not None and isinstance(norm, Norm) and not norm.applies_adapters:
+    if forward_context.fuse_layers and residual is not None and isinstance(norm, Norm) and not norm.applies_adapters:
         return norm._add_and_apply_weights(x, residual)
     total = add_residual(x, residual)
     if norm is None:

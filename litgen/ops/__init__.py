@@ -9,11 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from litgen.ops import guard, reference, upcast_linear
-from litgen.ops.backend import Backend, CachePool, ProcessGroup, RouterConfig, Runner, SamplingMetadata
+from litgen.ops.backend import (
+    Backend,
+    CachePool,
+    Gate,
+    ProcessGroup,
+    Projection,
+    RouterConfig,
+    Runner,
+    SamplingMetadata,
+)
 from litgen.ops.batch import AttentionSpec, Forward, ForwardBatch, GatedDeltaSpec, MaxBatchShape
 from litgen.ops.forking import kernel_setup_lock
 from litgen.ops.guard import NotRecordableError as NotRecordableError
 from litgen.ops.lora import StackedLoRA
+from litgen.ops.modes import runs_under_a_mode
 from litgen.ops.packed import Weight, like
 
 _PLAIN_TENSORS = {Tensor, nn.Parameter}  # a subclass may do anything
@@ -57,12 +67,14 @@ def _backend_for(activations: Sequence[Tensor], weights: Sequence[Tensor]) -> Ba
         return reference
     if not all(type(tensor) in _PLAIN_TENSORS and tensor.device == device for tensor in tensors):
         return reference
+    if runs_under_a_mode(tensors):
+        return reference
     tuned = _tuned_backend(device.type)
     return tuned if tuned.supports(activations, weights) else reference
 
 
 def get_backend(activations: Sequence[Tensor | None], weights: Sequence[Tensor | None] = ()) -> Backend:
-    """Choose the backend for these tensors. Only the reference can be differentiated or traced."""
+    """Choose the backend for these tensors. Only the reference can be differentiated, traced or seen by a mode."""
     if torch.is_grad_enabled() or _is_traced():
         return reference
     chosen = _backend_for([x for x in activations if x is not None], [w for w in weights if w is not None])
@@ -116,6 +128,29 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         out = upcast_linear.UpcastLinear.apply(x, weight, linear)
         return out if bias is None else out + bias
     return get_backend((x,), (like(weight), bias)).linear(x, weight, bias)
+
+
+def _project(x: Tensor, projection: Projection) -> Tensor:
+    out = linear(x, projection.weight, projection.bias)
+    if projection.lora is None:
+        return out
+    return add_lora(out, x, projection.lora, projection.lora_ids)
+
+
+def fused_linear(x: Tensor, projection: Projection, gate: Gate | None = None) -> Tensor:
+    """Apply a linear layer with its LoRA update, and multiply by the gate if there is one.
+
+    A backend may do this in fewer kernels than the separate ops take.
+    """
+    weights = [like(projection.weight), projection.bias]
+    if gate is not None:
+        weights += [like(gate.projection.weight), gate.projection.bias]
+    out = get_backend((x,), weights).fused_linear(x, projection, gate)
+    if out is not None:
+        return out
+    if gate is None:
+        return _project(x, projection)
+    return activate(_project(x, gate.projection), gate.activation, _project(x, projection))
 
 
 def add(x: Tensor, y: Tensor) -> Tensor:

@@ -31,6 +31,22 @@ class RouterConfig(NamedTuple):
     activation: str
 
 
+class Projection(NamedTuple):
+    """A linear layer as one step applies it."""
+
+    weight: Weight
+    bias: Tensor | None = None
+    lora: StackedLoRA | None = None
+    lora_ids: Tensor | None = None  # (rows,) as for `add_lora`
+
+
+class Gate(NamedTuple):
+    """The factor `activation(projection(x))` of a gated MLP."""
+
+    projection: Projection
+    activation: str
+
+
 class Work(Protocol):
     """A collective that has been started."""
 
@@ -63,6 +79,9 @@ class Backend(Protocol):
     def gather_rows(self, x: Tensor, batch: ForwardBatch) -> Tensor: ...
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor: ...
+
+    def fused_linear(self, x: Tensor, projection: Projection, gate: Gate | None) -> Tensor | None:
+        """Return `None` where one kernel would be no quicker than the separate ops, which then run."""
 
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 

@@ -39,6 +39,7 @@ class StackedLoRA(nn.Module):
     down: Tensor  # (total rank, inputs); transposed for an embedding, which looks rows up
     up: Tensor  # (total rank, outputs)
     starts: Tensor  # (slots + 1,) where each id's ranks begin
+    total_rank: Tensor  # (1,) for kernels, which would compile anew for each value of an integer
     reach: Tensor  # (total rank, 2) the range of outputs that a rank changes, which in a fused matrix is one part's
 
     def __init__(
@@ -67,6 +68,8 @@ class StackedLoRA(nn.Module):
         }
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor.contiguous(), persistent=persistent)
+        total_rank = torch.tensor([len(up)], dtype=torch.int32, device=like.device)
+        self.register_buffer("total_rank", total_rank, persistent=False)
 
     def updates(self) -> dict[int, LoRAWeights]:
         """Return each adapter's update, as views of the stack."""

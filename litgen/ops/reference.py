@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from litgen.ops.backend import CachePool, ProcessGroup, RouterConfig, Runner, SamplingMetadata
+from litgen.ops.backend import CachePool, Gate, ProcessGroup, Projection, RouterConfig, Runner, SamplingMetadata
 from litgen.ops.batch import (
     PAGE_SIZE,
     READ,
@@ -82,6 +82,10 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     chunks = torch.arange(len(weight), device=x.device).split(rows_per_chunk)
     out = torch.cat([F.linear(x, weight.rows(rows).to(dtype)) for rows in chunks], -1)
     return out if bias is None else out + bias
+
+
+def fused_linear(x: Tensor, projection: Projection, gate: Gate | None) -> Tensor | None:
+    return None  # `ops.fused_linear` composes it from the other ops
 
 
 def add(x: Tensor, y: Tensor) -> Tensor:

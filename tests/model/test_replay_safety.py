@@ -302,3 +302,25 @@ def test_a_copy_of_a_model_in_use_has_its_own_cache(checkpoint, clone):
         with pytest.raises(LitgenError, match="An open LLM"):
             llm.model(ids, torch.arange(5))
         assert_close(clone(llm.model)(ids, torch.arange(5)), llm.model(ids))
+
+
+class HalvedProducts(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        out = function(*args, **(kwargs or {}))
+        return out * 0.5 if function is nn.functional.linear else out
+
+
+class HalvedActivations(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        out = function(*args, **(kwargs or {}))
+        return out * 0.5 if function is torch.ops.aten.silu.default else out
+
+
+@pytest.mark.parametrize("mode", [HalvedProducts, HalvedActivations])
+def test_a_mode_sees_the_maths_with_and_without_gradients(checkpoint, mode):
+    with LLM(checkpoint(), devices="cpu") as llm:
+        before, _ = generated_and_eager(llm)
+        with mode(), torch.enable_grad():
+            generated, eager = generated_and_eager(llm)
+    assert_close(generated, eager.detach())
+    assert not torch.allclose(generated, before)

@@ -11,7 +11,8 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from litgen.ops import cuda, reference
-from litgen.ops.cuda import adapters, launch, matmul, packed, paged, recurrent, rowwise
+from litgen.ops.backend import Gate, Projection, RouterConfig
+from litgen.ops.cuda import adapters, launch, matmul, mixture, packed, paged, recurrent, rowwise, tiles
 from litgen.ops.lora import LoRAWeights, StackedLoRA
 from litgen.ops.packed import Packed
 from tests.support.packing import PACKINGS
@@ -26,25 +27,27 @@ def launch_all(dtype):
 
     x = blank(2, 4096)
     gain = blank(4096)
-    matmul.gemm(x, blank(8192, 4096), None)
+    few = tiles.height_for(x, 1)
+    many = tiles.height_for(x, 64)
+    matmul.gemm(x, Projection(blank(8192, 4096)), None, few)
     if dtype != torch.float32:
-        matmul.gemm(blank(2, 300), blank(50, 300), blank(50))
+        matmul.gemm(blank(2, 300), Projection(blank(50, 300), blank(50)), None, few)
         rowwise.embedding(x, torch.zeros(2, dtype=torch.int32))
         rowwise.add_and_norm(x, x, x, gain, gain, 1e-5, True, 0.0)
         rowwise.add_and_norm(x, None, None, gain, None, 1e-5, False, 1.0)
         rowwise.qk_norm(x, gain[:128], gain[:128], 16, 8, 1e-5, 0.0)
         for kind in reference.ACTIVATIONS:
             rowwise.activate(x, kind, x)
-    height = matmul.height_for(x, 64)
-    starts = torch.zeros(129, dtype=torch.int32)
     for quant_config in (PACKINGS[2], PACKINGS[4]) if dtype == torch.float16 else PACKINGS[:1]:
-        matmul.gemm(x, Packed((64, 4096), quant_config, dtype, x.device), None)
+        matmul.gemm(x, Projection(Packed((64, 4096), quant_config, dtype, x.device)), None, few)
     if dtype == torch.float16:
-        matmul.gemm(x, Packed((128 * 64, 4096), PACKINGS[0], dtype, x.device), None, height, starts)
-        matmul.gemm(x, blank(128 * 64, 4096), None, height, starts)
+        matmul.gemm(x, Projection(Packed((128, 4096), PACKINGS[2], dtype, x.device)), None, many)
+        experts = Packed((128 * 128, 128), PACKINGS[0], dtype, x.device)
+        mixture.fused_moe(blank(2, 128), blank(2, 128), experts, experts, experts, RouterConfig(8, True, "silu"), many)
         updates = StackedLoRA({1: LoRAWeights(x, x)}, 2, x, is_embedding=False)
-        for slots in (None, torch.zeros(2, dtype=torch.int32)):
-            adapters.add_lora(x, x, updates, slots)
+        adapters.add_lora(x, x, updates, None, many)
+        adapted = Projection(blank(4096, 4096), None, updates, torch.zeros(2, dtype=torch.int32))
+        matmul.gemm(x, adapted, Gate(adapted, "silu"), few)
         recurrence_case(recurrent.gated_delta_rule, dtype)
     packed.embedding(Packed((64, 4096), PACKINGS[2], dtype, x.device), torch.zeros(2, dtype=torch.int32))
     shapes = {torch.bfloat16: [(32, 8, 128, 64, 0)], torch.float16: [(7, 1, 80, 10, 8), (8, 4, 256, 128, 0)]}

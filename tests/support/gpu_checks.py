@@ -11,8 +11,10 @@ from litgen import GPT, LLM, Config, SamplingParams
 from litgen.generate.bench import write_number_tokenizer
 from litgen.generate.sequentially import chunk_sizes
 from litgen.ops import reference
-from litgen.ops.cuda import adapters, matmul, mixture, packed, paged, recurrent, rowwise
+from litgen.ops.backend import Gate, Projection
+from litgen.ops.cuda import adapters, matmul, mixture, packed, paged, recurrent, rowwise, tiles
 from litgen.ops.lora import LoRAWeights, StackedLoRA
+from litgen.ops.packed import Packed
 from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, experts_case, packed_case
 from tests.support.paging import assert_nan_is_causal, attention_case, recurrence_case
 
@@ -59,36 +61,102 @@ def check_rowwise(device, dtype):
             close(rowwise.activate(x, kind, times), reference.activate(x.float(), kind, times), dtype)
 
 
+def _heights(x):
+    """The heights of the tiles that this card uses for this dtype."""
+    return sorted({tiles.height_for(x, rows) for rows in (1, 64)})
+
+
 def check_product(device, dtype):
     noise = _noise(device, dtype)
-    for rows, outputs, inputs in ((1, 1, 1), (1, 50, 300), (5, 33, 512), (16, 4100, 40)):
+    for rows, outputs, inputs in ((1, 1, 1), (1, 50, 300), (5, 33, 512), (16, 4100, 40), (70, 20, 130)):
         x = noise(rows, inputs)
         weight = noise(outputs, inputs)
         bias = noise(outputs) if rows > 1 else None
-        close(matmul.gemm(x, weight, bias), x.double() @ weight.double().T + (0 if bias is None else bias), dtype)
+        found = matmul.gemm(x, Projection(weight, bias), None, tiles.height_for(x, rows))
+        close(found, x.double() @ weight.double().T + (0 if bias is None else bias), dtype)
 
 
 def check_packed(device, dtype):
+    """The first matrix has its inputs split among programs. The others have a ragged last group."""
     noise = _noise(device, dtype)
-    for quant_config in PACKINGS:
-        weight, values = packed_case(quant_config, 21, 300, dtype, device)
-        x = noise(3, 300)
+    for quant_config, inputs in [(PACKINGS[0], 1024), *((each, 300) for each in PACKINGS)]:
+        weight, values = packed_case(quant_config, 21, inputs, dtype, device)
+        x = noise(3, inputs)
         bias = noise(21)
-        for found in (packed.dequant_gemm(x, weight, bias), *(matmul.gemm(x, weight, bias, m) for m in (16, 64))):
-            close(found, x.cpu().double() @ values.T + bias.cpu(), dtype)
+        expected = x.cpu().double() @ values.T + bias.cpu()
+        close(packed.dequant_gemm(x, weight, bias), expected, dtype)
+        for height in _heights(x):
+            close(matmul.gemm(x, Projection(weight, bias), None, height), expected, dtype)
         if not quant_config.desc_act:
             close(packed.embedding(weight, torch.tensor([[20, -1]], device=device)), values[[20, 0]][None], dtype)
 
 
+def check_fused_linear(device, dtype):
+    noise = _noise(device, dtype)
+    x = noise(4, 1024) / 8
+    lora_ids = torch.tensor([3, 0, 1, 2], device=device).int()
+
+    def layer(quant_config):
+        """Return a projection with a bias and two adapters, and its output."""
+        if quant_config is None:
+            weight = noise(20, 1024) / 4
+            values = weight.cpu().double()
+        else:
+            weight, values = packed_case(quant_config, 20, 1024, dtype, device)
+        bias = noise(20)
+        updates = {slot: LoRAWeights(noise(rank, 1024) / 4, noise(rank, 20) / 2) for slot, rank in ((1, 3), (3, 21))}
+        out = x.cpu().double() @ values.T + bias.cpu()
+        for row, slot in ((0, 3), (2, 1)):
+            out[row] += (updates[slot].down.double() @ x[row].double() @ updates[slot].up.double()).cpu()
+        return Projection(weight, bias, StackedLoRA(updates, 4, x, is_embedding=False), lora_ids), out
+
+    for quant_config in (None, PACKINGS[0]):
+        gate, gate_out = layer(quant_config)
+        up, up_out = layer(quant_config)
+        for height in _heights(x) if x.itemsize == 2 else [tiles.ONE_ROW]:
+            close(matmul.gemm(x, up, None, height), up_out, dtype)
+            close(
+                matmul.gemm(x, up, Gate(gate, "silu"), height), reference.ACTIVATIONS["silu"](gate_out) * up_out, dtype
+            )
+
+
+def check_routing(device, dtype):
+    """A tie goes to the lower expert, and a token whose logits are not numbers takes no other token's place."""
+    logits = torch.randint(4, (40, 6)).to(dtype)
+    logits[7] = torch.nan
+    logits[9, 1:] = -torch.inf
+    counts, pairs, expert_ids, weights = (part.cpu() for part in mixture.route(logits.to(device), 2))
+    expected_ids = logits.float().nan_to_num().argsort(descending=True, stable=True)[:, :2]
+    assert expert_ids.tolist() == expected_ids.tolist()
+    close(weights, logits.float().softmax(-1).gather(1, expected_ids), torch.float32)
+    for expert in range(6):
+        assert pairs[expert, : counts[expert]].tolist() == (expected_ids.flatten() == expert).nonzero()[:, 0].tolist()
+
+
+def _experts_in_float32(x, logits, *rest):
+    """The reference's result, without the roundings that it makes in a 16-bit dtype."""
+    *matrices, router = rest
+    matrices = [matrix.dequantise() if isinstance(matrix, Packed) else matrix.float() for matrix in matrices]
+    return reference.fused_moe(x.float(), logits, *matrices, router)
+
+
 def check_experts(device, dtype):
-    for quant_config, rows, height in ((None, 1, 16), (None, 50, 16), (PACKINGS[0], 50, 64), (ORDER_PER_EXPERT, 3, 16)):
+    cases = ((None, 1, 1), (None, 50, 16), (PACKINGS[0], 50, 64), (PACKINGS[1], 2, 1), (ORDER_PER_EXPERT, 3, 16))
+    for quant_config, rows, rows_per_expert in cases:
         arguments = experts_case(quant_config, rows, dtype, device)
-        close(mixture.fused_moe(*arguments, height), reference.fused_moe(*arguments), dtype)
+        height = tiles.height_for(arguments[0], rows_per_expert)
+        close(mixture.fused_moe(*arguments, height), _experts_in_float32(*arguments), dtype)
+
+
+def check_grouped_experts(device, dtype):
+    arguments = experts_case(None, 50, dtype, device)
+    close(mixture.grouped_moe(*arguments), _experts_in_float32(*arguments), dtype)
 
 
 def check_adapters(device, dtype):
     noise = _noise(device, dtype)
     ids = torch.tensor([3, 0, 1099, 7], device=device)
+    lora_ids = torch.tensor([3, 0, 1, 2], device=device).int()
     updates = {1: LoRAWeights(noise(3, 1100), noise(3, 300)), 3: LoRAWeights(noise(21, 1100), noise(21, 300))}
     for x in (noise(4, 1100) / 30, ids):
         stacked = StackedLoRA(updates, 4, noise(0), is_embedding=x is ids)
@@ -97,8 +165,9 @@ def check_adapters(device, dtype):
         for row, slot in ((0, 3), (2, 1)):
             down, up = (factor.double() for factor in updates[slot])
             expected[row] += (down[:, ids[row]] if x is ids else down @ x[row].double()) @ up
-        close(adapters.add_lora(out, x, stacked, torch.tensor([3, 0, 1, 2], device=device).int()), expected, dtype)
-        close(adapters.add_lora(out, x, stacked, None)[2], expected[2], dtype)
+        for height in _heights(out):
+            close(adapters.add_lora(out, x, stacked, lora_ids, height), expected, dtype)
+        close(adapters.add_lora(out, x, stacked, None, height)[2], expected[2], dtype)
 
 
 def check_recurrence(device, dtype):

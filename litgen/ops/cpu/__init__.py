@@ -35,6 +35,8 @@ _WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _BYTES_PER_PART = 2 << 20  # large enough to stream at full speed, small enough to even out unequal threads
 _NO_WINDOW = 1 << 40
 
+fused_linear = reference.fused_linear
+
 
 def supports(activations: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
     return all(x.dtype == torch.float32 for x in activations) and all(w.dtype in _WEIGHT_DTYPES for w in weights)

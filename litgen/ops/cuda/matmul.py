@@ -1,7 +1,12 @@
-"""Rows times a plain or packed matrix, or times their experts' parts of one. For few rows, it is read at full speed."""
+"""Multiply a few rows by a plain or packed matrix, with its bias, LoRA update and gate, reading the matrix once.
+
+Where a matrix has too few outputs to give every multiprocessor work, its inputs are split among programs. A second
+kernel adds the parts in a fixed order, so the result is the same on every run.
+"""
 
 from collections.abc import Hashable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,141 +17,152 @@ from triton.language import constexpr, tensor
 from triton.runtime.cache import get_cache_manager
 from triton.testing import do_bench
 
-from litgen.ops.cuda.launch import has_tensor_cores, launch
-from litgen.ops.cuda.packed import buffers, describe, unpack_tile
+from litgen.ops.backend import Gate, Projection
+from litgen.ops.cuda.adapters import Update, expand_tile, shrink
+from litgen.ops.cuda.launch import launch
+from litgen.ops.cuda.packed import Matrix, as_matrix
+from litgen.ops.cuda.rowwise import apply_activation
 from litgen.ops.cuda.self_check import setup_lock
-from litgen.ops.packed import Packed, Weight
+from litgen.ops.cuda.tiles import Tile, choose_tile, count_splits, product_tile, tile_outputs
+from litgen.ops.packed import Packed
 
-# the heights of a tile
-FEW_ROWS = 16
-MOST_ROWS = 64
-_verdicts: dict[Hashable, bool] = {}
+_PROGRAMS = 512  # about four for each multiprocessor of a large card
+_MIN_STEPS_PER_SPLIT = 2
+_SUM_BLOCK = 256
+_time_ratios: dict[Hashable, float] = {}
 
 
-@triton.jit(do_not_specialize=["rows"])
+class _Layer(NamedTuple):
+    """A `Projection` as a kernel's argument."""
+
+    matrix: Matrix
+    bias: Tensor | None
+    update: Update | None
+    HAS_UPDATE: constexpr  # Triton 3.6 cannot compare a tuple with `None`
+
+
+@triton.jit
+def _layer_tile(
+    layer: _Layer, n: tensor, x: tensor, m: tensor, is_live: tensor, OUTPUTS: constexpr, SPAN: constexpr, K: constexpr
+) -> tensor:
+    """Compute this split's part of a tile of a layer's output. The first split adds the bias and the LoRA update."""
+    split = tl.program_id(2)
+    sums = product_tile(layer.matrix, n, x, m, is_live, split * SPAN, SPAN, K)
+    if layer.bias is not None:
+        sums += tl.load(layer.bias + n, split == 0, other=0.0).to(tl.float32)[:, None]
+    if layer.HAS_UPDATE:
+        sums = expand_tile(sums, layer.update, n, m, is_live & (split == 0), OUTPUTS, x.dtype.element_ty)
+    return sums
+
+
+@triton.jit(do_not_specialize=["num_rows"])
 def _gemm(
-    out: tensor,
+    out: tensor,  # (rows, splits, OUTPUTS)
     x: tensor,
-    bias: tensor,
-    rows: tensor,
-    starts: tensor,
-    weight: tensor,
-    scales: tensor,
-    zeros: tensor,
-    channel_scales: tensor,
+    layer: _Layer,
+    gate: _Layer,
+    num_rows: tensor,
+    ACTIVATION: constexpr,  # `None` if there is no gate
     OUTPUTS: constexpr,
-    INPUTS: constexpr,
-    EXPERTS: constexpr,
-    E: constexpr,
+    SPAN: constexpr,
     M: constexpr,
     N: constexpr,
     K: constexpr,
-    KIND: constexpr = None,
-    PADDED: constexpr = None,
-    GROUP: constexpr = None,
-    BLOCK: constexpr = None,
 ) -> None:
-    first = tl.program_id(1) * M
-    end = rows
-    expert = 0
-    if starts is not None:  # each expert's rows make their own tiles; find whose this one is
-        e = tl.arange(0, E)
-        lows = tl.load(starts + e, e < EXPERTS, other=0)
-        highs = tl.load(starts + e + 1, e < EXPERTS, other=0)
-        padded = tl.cdiv(highs - lows, M) * M
-        before = tl.cumsum(padded, 0) - padded
-        is_mine = (before <= first) & (first < before + padded)
-        expert = tl.sum(tl.where(is_mine, e, 0))
-        end = tl.sum(tl.where(is_mine, highs, 0))
-        first = tl.sum(tl.where(is_mine, lows + first - before, 0))
-    if first < end:
-        m = first + tl.arange(0, M)
-        column = tl.program_id(0) * N + tl.arange(0, N)
-        n = expert * OUTPUTS + tl.minimum(column, OUTPUTS - 1)
-        live = (m < end)[None, :]
-        if OUTPUTS % N == 0:  # which lets the compiler see that the rows are consecutive
-            n = expert * OUTPUTS + column
-        sums = tl.zeros((N, M), tl.float32)
-        for start in range(0, INPUTS, K):
-            k = start + tl.arange(0, K)
-            if KIND is None:
-                weights = tl.load(
-                    weight + n.to(tl.int64)[:, None] * INPUTS + k[None, :], (k < INPUTS)[None, :], other=0.0
-                )
-            else:
-                weights = unpack_tile(
-                    weight, scales, zeros, channel_scales, n, start, INPUTS, KIND, PADDED, GROUP, BLOCK, N, K
-                )
-            values = tl.load(x + m.to(tl.int64)[None, :] * INPUTS + k[:, None], live & (k < INPUTS)[:, None], other=0.0)
-            sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
-        if bias is not None:
-            sums += tl.load(bias + n).to(tl.float32)[:, None]
-        tl.store(out + m.to(tl.int64)[None, :] * OUTPUTS + column[:, None], sums, live & (column < OUTPUTS)[:, None])
+    n, is_real = tile_outputs(OUTPUTS, N)
+    m = tl.program_id(1) * M + tl.arange(0, M)
+    is_live = m < num_rows
+    if ACTIVATION is not None:  # rounded, to leave registers for the second loop
+        factor = _layer_tile(gate, n, x, m, is_live, OUTPUTS, SPAN, K)
+        factor = apply_activation(factor, ACTIVATION).to(x.dtype.element_ty)
+    sums = _layer_tile(layer, n, x, m, is_live, OUTPUTS, SPAN, K)
+    if ACTIVATION is not None:
+        sums *= factor
+    part = m.to(tl.int64) * tl.num_programs(2) + tl.program_id(2)
+    tl.store(out + part[None, :] * OUTPUTS + n[:, None], sums, is_real[:, None] & is_live[None, :])
 
 
-def height_for(x: Tensor, rows: int) -> int:
-    """Choose how many rows of `x` a tile takes."""
-    return MOST_ROWS if rows > FEW_ROWS and has_tensor_cores(x) else FEW_ROWS
+@triton.jit
+def _sum_parts(
+    out: tensor, parts: tensor, weights: tensor, PARTS: constexpr, WIDTH: constexpr, BLOCK: constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    sums = tl.zeros((BLOCK,), tl.float32)
+    total_weight = 0.0
+    for index in tl.static_range(PARTS):
+        sums += tl.load(parts + (row * PARTS + index) * WIDTH + i, i < WIDTH, other=0.0).to(tl.float32)
+        if weights is not None:
+            total_weight += tl.load(weights + row * PARTS + index)
+    if weights is not None:
+        sums /= total_weight
+    tl.store(out + row * WIDTH + i, sums, i < WIDTH)
 
 
-def _in_stored_order(x: Tensor, weight: Packed, starts: Tensor | None) -> Tensor:
-    """Permute each row's inputs to match the columns of the matrix, or of its own expert."""
-    if weight.order is None:
-        return x
-    if weight.quant_config.num_orders == 1:
-        return x.index_select(-1, weight.order)
-    assert starts is not None
-    row_ids = torch.arange(len(x), dtype=starts.dtype, device=x.device)
-    expert_ids = torch.searchsorted(starts[1:], row_ids, right=True)  # (rows,)
-    return x.gather(-1, weight.order.index_select(0, expert_ids))
-
-
-def gemm(
-    x: Tensor, weight: Weight, bias: Tensor | None, height: int = FEW_ROWS, starts: Tensor | None = None
-) -> Tensor:
-    """Compute `x @ weight.T`. With `starts`, the matrix stacks the experts, and each one's rows of `x` start there."""
-    experts = 1 if starts is None else len(starts) - 1
-    rows = x.shape[:-1].numel()
-    outputs = len(weight) // experts
-    is_packed = isinstance(weight, Packed)
-    out = x.new_empty(*x.shape[:-1], outputs)
-    # Narrow tiles give every multiprocessor work; deep ones keep enough bytes in flight.
-    if height > FEW_ROWS and experts > 1:
-        width = 64
-    elif outputs <= 4096 or is_packed:
-        width = 16
-    else:
-        width = 32
-    depth = 8192 // height // x.itemsize
-    matrix: tuple[Tensor | None, ...]
-    tile: dict[str, int | str]
-    if isinstance(weight, Packed):
-        x = _in_stored_order(x, weight, starts)
-        matrix = buffers(weight)
-        tile = describe(weight, depth)
-    else:
-        matrix = (weight, None, None, None)
-        tile = {"INPUTS": x.shape[-1], "K": depth}
-    tile |= {"M": height, "N": width, "num_warps": 2 if width == 16 and not is_packed else 4, "num_stages": 4}
-    stack = {"OUTPUTS": outputs, "EXPERTS": experts, "E": triton.next_power_of_2(experts)}
-    grid = (triton.cdiv(outputs, width), min(rows, triton.cdiv(rows, height) + experts - 1))
-    launch(_gemm, grid, out, x, bias, rows, starts, *matrix, **stack, **tile)
+def sum_parts(parts: Tensor, dtype: torch.dtype, weights: Tensor | None = None) -> Tensor:
+    """Add up `(rows, parts, width)` over its parts, in order. With `(rows, parts)` weights, divide by their sum."""
+    num_rows, num_parts, width = parts.shape
+    out = parts.new_empty(num_rows, width, dtype=dtype)
+    grid = (num_rows, triton.cdiv(width, _SUM_BLOCK))
+    launch(_sum_parts, grid, out, parts, weights, PARTS=num_parts, WIDTH=width, BLOCK=_SUM_BLOCK)
     return out
 
 
-def beats_cublas(x: Tensor, weight: Tensor) -> bool:
-    """Say whether `gemm` is faster for this shape on this model of card.
+def _as_layer(x: Tensor, projection: Projection, height: int) -> _Layer:
+    """Describe a projection for the kernel, and start its LoRA update."""
+    bias = None if projection.bias is None else projection.bias.contiguous()
+    update = None
+    if projection.lora is not None:
+        update = shrink(x, projection.lora, projection.lora_ids, height)
+    return _Layer(as_matrix(projection.weight), bias, update, constexpr(update is not None))
 
-    It is timed once, and the verdict is kept on disk so that later runs give the same bits.
+
+def _choose_splits(tile: Tile, num_outputs: int, num_steps: int) -> int:
+    most = _PROGRAMS // triton.cdiv(num_outputs, tile.N)
+    return count_splits(num_steps, min(most, num_steps // _MIN_STEPS_PER_SPLIT, 8))
+
+
+def gemm(x: Tensor, projection: Projection, gate: Gate | None, height: int) -> Tensor:
+    """Compute `ops.fused_linear` in tiles of `height` rows. With a gate, neither matrix may have an `order`."""
+    weight = projection.weight
+    num_rows = x.shape[:-1].numel()
+    num_outputs = len(weight)
+    tile = choose_tile(x, weight, height)
+    num_steps = triton.cdiv(x.shape[-1], tile.K)
+    layer = _as_layer(x, projection, height)
+    gate_layer = None
+    activation = None
+    num_splits = 1  # a plain matrix has narrow tiles instead, and an activation needs whole sums
+    if gate is not None:
+        gate_layer = _as_layer(x, gate.projection, height)
+        activation = gate.activation
+    elif isinstance(weight, Packed):
+        num_splits = _choose_splits(tile, num_outputs, num_steps)
+        if weight.order is not None:
+            x = x.index_select(-1, weight.order)
+
+    out = x.new_empty(num_rows, num_splits, num_outputs, dtype=x.dtype if num_splits == 1 else torch.float32)
+    grid = (triton.cdiv(num_outputs, tile.N), triton.cdiv(num_rows, height), num_splits)
+    constants = {"ACTIVATION": activation, "OUTPUTS": num_outputs, "SPAN": num_steps // num_splits * tile.K}
+    launch(_gemm, grid, out, x, layer, gate_layer, num_rows, **constants, **tile._asdict())
+    if num_splits > 1:
+        out = sum_parts(out, x.dtype)
+    return out.view(*x.shape[:-1], num_outputs)
+
+
+def time_over_cublas(x: Tensor, weight: Tensor, height: int) -> float:
+    """Return the time that `gemm` takes for this shape on this model of card, as a multiple of cuBLAS's.
+
+    It is timed once, and kept on disk so that later runs choose alike and give the same bits.
     """
-    case = (*weight.shape, x.dtype, x.shape[:-1].numel() > 1)
-    if (x.device, case) not in _verdicts:
+    case = (*weight.shape, x.dtype, height, x.shape[:-1].numel() > 1)
+    if (x.device, case) not in _time_ratios:
         with setup_lock, torch.cuda.device(x.device):
             store = get_cache_manager(_gemm.cache_key)
             file = f"{torch.cuda.get_device_name()} {case}".replace("/", " ")
             if store.get_file(file) is None:
-                ours = do_bench(lambda: gemm(x, weight, None), 1, 5, return_mode="median")
+                ours = do_bench(lambda: gemm(x, Projection(weight), None, height), 1, 5, return_mode="median")
                 theirs = do_bench(lambda: F.linear(x, weight), 1, 5, return_mode="median")
-                store.put(str(ours < theirs), file)
-            _verdicts[x.device, case] = Path(store.get_file(file)).read_text() == "True"
-    return _verdicts[x.device, case]
+                store.put(str(ours / theirs), file)
+            _time_ratios[x.device, case] = float(Path(store.get_file(file)).read_text())
+    return _time_ratios[x.device, case]

@@ -1,4 +1,10 @@
-"""Dequantise tiles and rows of a packed matrix."""
+"""Dequantise tiles and rows of a packed matrix.
+
+Decoding is most of a quantised product's instructions, so no code is converted from an integer. Each byte is shifted
+to the top of a float32's mantissa, where it reads as `1 + byte / 256`, and one multiply-add makes that a weight.
+"""
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,100 +14,156 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from litgen.ops.cuda.launch import launch
-from litgen.ops.packed import DEQUANT_CHUNK, PANEL, Packed
+from litgen.ops.packed import DEQUANT_CHUNK, PANEL, Packed, Weight
 
 _PANEL = constexpr(PANEL)
-_TWO_TO_23 = constexpr(0x4B000000)  # as float32 bits; a byte put in them converts faster than by an instruction
+_IS_COMPILED = constexpr(not triton.knobs.runtime.interpret)
+_ONE_BITS = 0x3F800000  # 1.0 in float32
+_DEQUANT_DEPTH = 256
+
+# The kinds of matrix. They are numbers, since Triton 3.6 cannot pass a string inside a tuple.
+PLAIN = constexpr(0)
+_INT4 = constexpr(1)
+_INT8 = constexpr(2)
+_FP8 = constexpr(3)
+_KINDS = {"int4": _INT4, "int8": _INT8, "fp8": _FP8}
+
+
+class Matrix(NamedTuple):
+    """A plain or packed matrix as a kernel's argument. The fields after `INPUTS` are those of `Packed`."""
+
+    data: Tensor
+    INPUTS: constexpr
+    KIND: constexpr = PLAIN
+    PADDED: constexpr = constexpr(0)
+    GROUP: constexpr = constexpr(0)
+    BLOCK: constexpr = constexpr(0)
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+    channel_scales: Tensor | None = None
+    one_bits: int | None = None  # not a constant, since an instruction holds only one, and the mask is the other
+
+
+def as_matrix(weight: Weight) -> Matrix:
+    """Describe a weight for a kernel."""
+    if not isinstance(weight, Packed):
+        return Matrix(weight.contiguous(), constexpr(weight.shape[-1]))
+    return Matrix(
+        data=weight.qweight,
+        INPUTS=constexpr(weight.shape[-1]),
+        KIND=_KINDS[weight.quant_config.kind],
+        PADDED=constexpr(weight.padded_inputs),
+        GROUP=constexpr(weight.quant_config.group),
+        BLOCK=constexpr(weight.block),
+        scales=weight.scales,
+        zeros=weight.zeros,
+        channel_scales=weight.channel_scales,
+        one_bits=_ONE_BITS,
+    )
+
+
+def has_order(weight: Weight) -> bool:
+    """Say whether a matrix's columns are stored in another order than its inputs."""
+    return isinstance(weight, Packed) and weight.order is not None
 
 
 @triton.jit
-def unpack_tile(
-    words: tensor,
-    scales: tensor,
-    zeros: tensor,
-    channel_scales: tensor,
-    n: tensor,
-    start: tensor,
-    INPUTS: constexpr,
-    KIND: constexpr,
-    PADDED: constexpr,
-    GROUP: constexpr,
-    BLOCK: constexpr,
-    N: constexpr,
-    K: constexpr,
-) -> tensor:
-    """Dequantise `K` columns from `start` on of the `N` rows `n`, to float32. Columns past the end are zero."""
-    BITS: tl.constexpr = 4 if KIND == "int4" else 8
-    PER_WORD: tl.constexpr = 32 // BITS
-    panel = (n // _PANEL).to(tl.int64)[:, None]
-    lane = (n % _PANEL)[:, None]
-    word = start // PER_WORD + tl.arange(0, K // PER_WORD)[None, :]
-    loaded = tl.load(words + (panel * (PADDED // PER_WORD) + word) * _PANEL + lane, word < PADDED // PER_WORD, other=0)
-    codes = (loaded[:, :, None] >> (tl.arange(0, PER_WORD) * BITS)[None, None, :]) & (2**BITS - 1)
-    codes = tl.reshape(codes, (N, K // BLOCK, BLOCK))
-    group = (start + tl.arange(0, K // BLOCK)[None, :] * BLOCK) // GROUP
-    where = (panel * (PADDED // GROUP) + group) * _PANEL + lane
-    inside = group < PADDED // GROUP
-    scale = tl.load(scales + where, inside, other=0.0).to(tl.float32)
-    if KIND == "fp8":  # its fields in float16's places, so the card needs no FP8 units
-        values = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-        scale *= 256
+def _decode(tile: tl.tuple, KIND: constexpr, INDEX: constexpr) -> tensor:
+    """Dequantise the code at this index of every word."""
+    words, scale, zero, one_bits = tile
+    BYTE: tl.constexpr = INDEX // 2 if KIND == _INT4 else INDEX
+    # The byte goes to bits 15 to 22. Two int4 codes share this shift.
+    bits = words << (15 - 8 * BYTE) if BYTE < 2 else words >> (8 * BYTE - 15)
+    if KIND == _FP8:  # its fields in float16's places, so the card needs no FP8 units
+        half_bits = ((bits >> 7) & 0x8000) | ((bits >> 8) & 0x3F80)
+        weights = half_bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * (256 * scale)
     else:
-        zero = (tl.load(zeros + where, inside, other=0).to(tl.int32) | _TWO_TO_23).to(tl.float32, bitcast=True)
-        values = (codes << (8 - BITS) | _TWO_TO_23).to(tl.float32, bitcast=True) - zero[:, :, None]
-        scale /= 2 ** (8 - BITS)
-    weights = tl.reshape(values * scale[:, :, None], (N, K))
-    if channel_scales is not None:
-        k = start + tl.arange(0, K)
-        weights *= tl.load(channel_scales + k, k < INPUTS, other=0.0)[None, :]
+        CODE_MASK: tl.constexpr = 0xFF if KIND == _INT8 else 0x0F
+        MASK: tl.constexpr = CODE_MASK << 4 if KIND == _INT4 and INDEX % 2 else CODE_MASK
+        if KIND == _INT4:
+            zero *= 1 / 16
+        DIVISOR: tl.constexpr = 16 if MASK == 0xF0 else 256
+        value = ((bits & (MASK << 15)) | one_bits).to(tl.float32, bitcast=True)  # 1 + code / DIVISOR
+        weights = value * (DIVISOR * scale) + (-DIVISOR - zero) * scale
     return weights
 
 
-@triton.jit(do_not_specialize=["first", "rows"])
-def _dequantise(
-    out: tensor,
-    ids: tensor,
-    first: tensor,
-    rows: tensor,
-    words: tensor,
-    scales: tensor,
-    zeros: tensor,
-    channel_scales: tensor,
-    INPUTS: constexpr,
-    KIND: constexpr,
-    PADDED: constexpr,
-    GROUP: constexpr,
-    BLOCK: constexpr,
-    N: constexpr,
-    K: constexpr,
-) -> None:
-    row = tl.program_id(0) * N + tl.arange(0, N)
+@triton.jit
+def _decode_four(tile: tl.tuple, KIND: constexpr, FIRST: constexpr, STEP: constexpr) -> tensor:
+    """Dequantise four codes of every word, into two new last dimensions. Joins stay in a thread's registers."""
+    code_0 = _decode(tile, KIND, FIRST)
+    code_1 = _decode(tile, KIND, FIRST + STEP)
+    code_2 = _decode(tile, KIND, FIRST + 2 * STEP)
+    code_3 = _decode(tile, KIND, FIRST + 3 * STEP)
+    return tl.join(tl.join(code_0, code_2), tl.join(code_1, code_3))
+
+
+@triton.jit
+def _opaque(values: tensor) -> tensor:
+    """Return float32 values unchanged, at no cost, hiding from Triton how they were made.
+
+    Otherwise it gives decoded weights a layout that takes several moves for each tensor-core instruction.
+    """
+    if _IS_COMPILED:
+        values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], tl.float32, is_pure=False, pack=1)
+    return values
+
+
+@triton.jit
+def unpack_tile(matrix: Matrix, n: tensor, start: tensor, N: constexpr, K: constexpr) -> tensor:
+    """Dequantise `K` columns from `start` on of the `N` rows `n`, to float32. Columns past the last group are zero."""
+    PER_WORD: tl.constexpr = 8 if matrix.KIND == _INT4 else 4
+    BLOCK: tl.constexpr = min(matrix.BLOCK, 32)  # columns that share a scale; more make the layouts worse
+    NUM_WORDS: tl.constexpr = matrix.PADDED // PER_WORD
+    NUM_GROUPS: tl.constexpr = matrix.PADDED // matrix.GROUP
+    IS_WHOLE: tl.constexpr = matrix.INPUTS % K == 0  # so the masks cost nothing
+
+    # The dimensions are (row, block, word in the block).
+    panel = (n // _PANEL).to(tl.int64)[:, None, None]
+    lane = (n % _PANEL)[:, None, None]
+    block = start // BLOCK + tl.arange(0, K // BLOCK)[None, :, None]
+    word = block * (BLOCK // PER_WORD) + tl.arange(0, BLOCK // PER_WORD)[None, None, :]
+    words = tl.load(matrix.data + panel * (NUM_WORDS * _PANEL) + lane + word * _PANEL, (word < NUM_WORDS) | IS_WHOLE)
+
+    group = block // (matrix.GROUP // BLOCK)
+    offsets = panel * (NUM_GROUPS * _PANEL) + lane + group * _PANEL
+    is_inside = (group < NUM_GROUPS) | IS_WHOLE
+    scale = tl.load(matrix.scales + offsets, is_inside, other=0.0).to(tl.float32)
+    zero = tl.load(matrix.zeros + offsets, is_inside, other=0).to(tl.float32)
+
+    one_bits = matrix.one_bits + (n >> 31)[:, None, None]  # adds zero, but puts it in a register
+    tile = (words, scale, zero, one_bits)
+    if matrix.KIND == _INT4:
+        weights = tl.join(_decode_four(tile, matrix.KIND, 0, 2), _decode_four(tile, matrix.KIND, 1, 2))
+    else:
+        weights = _decode_four(tile, matrix.KIND, 0, 1)
+    weights = _opaque(tl.reshape(weights, (N, K)))
+
+    if matrix.channel_scales is not None:
+        k = start + tl.arange(0, K)
+        channel_scales = tl.load(matrix.channel_scales + k, (k < matrix.INPUTS) | IS_WHOLE, other=0.0)
+        weights = _opaque(weights * channel_scales[None, :])
+    return weights
+
+
+@triton.jit(do_not_specialize=["first", "num_rows"])
+def _dequantise(out: tensor, matrix: Matrix, ids: tensor, first: tensor, num_rows: tensor, K: constexpr) -> None:
+    """Write the rows that `ids` names, or else those from `first` on."""
+    row = tl.program_id(0) * _PANEL + tl.arange(0, _PANEL)
     start = tl.program_id(1) * K
     n = first + row
-    k = start + tl.arange(0, K)
     if ids is not None:
-        n = tl.maximum(tl.load(ids + row, row < rows, other=0), 0).to(tl.int32)
-    weights = unpack_tile(words, scales, zeros, channel_scales, n, start, INPUTS, KIND, PADDED, GROUP, BLOCK, N, K)
-    inside = (row < rows)[:, None] & (k < INPUTS)[None, :]
-    tl.store(out + row.to(tl.int64)[:, None] * INPUTS + k[None, :], weights, inside)
+        n = tl.maximum(tl.load(ids + row, row < num_rows, other=0), 0).to(tl.int32)
+    weights = unpack_tile(matrix, n, start, _PANEL, K)
+    k = start + tl.arange(0, K)
+    is_inside = (row < num_rows)[:, None] & (k < matrix.INPUTS)[None, :]
+    tl.store(out + row.to(tl.int64)[:, None] * matrix.INPUTS + k[None, :], weights, is_inside)
 
 
-def buffers(weight: Packed) -> tuple[Tensor | None, ...]:
-    return weight.qweight, weight.scales, weight.zeros, weight.channel_scales
-
-
-def describe(weight: Packed, depth: int) -> dict[str, int | str]:
-    """Return the constants that `unpack_tile` needs, for tiles of `depth` columns."""
-    kind = weight.quant_config.kind
-    group = weight.quant_config.group
-    sizes = {"INPUTS": weight.shape[-1], "PADDED": weight.padded_inputs, "N": PANEL, "K": depth}
-    return {"KIND": kind, "GROUP": group, "BLOCK": min(weight.block, depth), **sizes}
-
-
-def _dequantise_rows(weight: Packed, ids: Tensor | None, first: int, rows: int) -> Tensor:
-    out = weight.like.new_empty(rows, weight.shape[-1])
-    grid = (triton.cdiv(rows, PANEL), triton.cdiv(weight.shape[-1], 256))
-    launch(_dequantise, grid, out, ids, first, rows, *buffers(weight), **describe(weight, 256))
+def _dequantise_rows(weight: Packed, ids: Tensor | None, first: int, num_rows: int) -> Tensor:
+    out = weight.like.new_empty(num_rows, weight.shape[-1])
+    grid = (triton.cdiv(num_rows, PANEL), triton.cdiv(weight.shape[-1], _DEQUANT_DEPTH))
+    launch(_dequantise, grid, out, as_matrix(weight), ids, first, num_rows, K=_DEQUANT_DEPTH)
     return out
 
 

@@ -121,11 +121,8 @@ def qk_norm(
 
 
 @triton.jit
-def _activate(out: tensor, x: tensor, times: tensor, KIND: constexpr, WIDTH: constexpr, BLOCK: constexpr) -> None:
-    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    mask = i < WIDTH
-    offsets = tl.program_id(0).to(tl.int64) * WIDTH + i
-    value = tl.load(x + offsets, mask).to(tl.float32)
+def apply_activation(value: tensor, KIND: constexpr) -> tensor:
+    """Apply one of `reference.ACTIVATIONS` to float32 values."""
     if KIND == "silu":
         value *= tl.sigmoid(value)
     elif KIND == "gelu_tanh":  # (1 + tanh(u)) / 2 is the sigmoid of 2u
@@ -136,6 +133,15 @@ def _activate(out: tensor, x: tensor, times: tensor, KIND: constexpr, WIDTH: con
         value = tl.sigmoid(value)
     else:
         value = tl.where(value < 0, 0.0, value)
+    return value
+
+
+@triton.jit
+def _activate(out: tensor, x: tensor, times: tensor, KIND: constexpr, WIDTH: constexpr, BLOCK: constexpr) -> None:
+    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = i < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + i
+    value = apply_activation(tl.load(x + offsets, mask).to(tl.float32), KIND)
     if times is not None:
         value *= tl.load(times + offsets, mask).to(tl.float32)
     tl.store(out + offsets, value, mask)

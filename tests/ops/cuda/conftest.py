@@ -25,9 +25,9 @@ def fake_cuda(monkeypatch):
     monkeypatch.setitem(ops._TUNED_BACKENDS, "sim", ops._import_cuda)
     monkeypatch.setattr(ops, "_PLAIN_TENSORS", {*ops._PLAIN_TENSORS, Remote})
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
-    monkeypatch.setattr(matmul, "beats_cublas", lambda x, weight: len(weight) == 24)
+    monkeypatch.setattr(matmul, "time_over_cublas", lambda x, weight, height: 0.5 if len(weight) == 24 else 2)
     monkeypatch.setattr(paged, "_PROGRAMS", 2)
-    monkeypatch.setattr(self_check, "_distrusted", set())
+    monkeypatch.setattr(self_check, "_failures", {})
     monkeypatch.setattr(replay, "_uncapturable", set())
     transfer.copies_directly.cache_clear()
     yield start
