@@ -31,6 +31,7 @@ class Tile(NamedTuple):
     K: int  # inputs in a turn of the loop
     num_warps: int
     num_stages: int
+    maxnreg: int = 255  # unless it is told, the assembler spills a few registers to reach a round number
 
 
 def height_for(x: Tensor, num_rows: int) -> int:
