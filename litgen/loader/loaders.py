@@ -157,8 +157,8 @@ def _noise(shape: tuple[int, ...], device: torch.device, rows: np.ndarray | None
         yield start, torch.randn(min(step, num_rows - start), shape[-1], device=device).mul_(0.02)
 
 
-class DummyLoader:
-    """Draws random weights, for timing a shape."""
+class _LoaderWithoutCheckpoint:
+    """Takes the shapes and dtypes of the weights from the model itself."""
 
     def __init__(self, model: GPT) -> None:
         self._model = model
@@ -168,6 +168,10 @@ class DummyLoader:
 
     def download(self) -> None:
         """Do nothing, since there is nothing to fetch."""
+
+
+class DummyLoader(_LoaderWithoutCheckpoint):
+    """Draws random weights, for timing a shape."""
 
     def load_weights(self, model: Decoder, specs: WeightSpecs, check_health: Callable[[], None]) -> None:
         with _new_weights(model.require_native("loading"), specs) as weights:
@@ -188,17 +192,8 @@ def _chunks_on(weight: Tensor, device: torch.device, rows: np.ndarray | None) ->
         yield start, transfer(weight.detach()[start : start + step], device)
 
 
-class InPlaceLoader:
+class InPlaceLoader(_LoaderWithoutCheckpoint):
     """Moves, casts or quantises the weights that a model has, one at a time."""
-
-    def __init__(self, model: GPT) -> None:
-        self._model = model
-
-    def weight_specs(self) -> WeightSpecs:
-        return weight_specs_of(self._model)
-
-    def download(self) -> None:
-        """Do nothing, since the weights are here."""
 
     def load_weights(self, model: Decoder, specs: WeightSpecs, check_health: Callable[[], None]) -> None:
         for name, spec in specs.items():
