@@ -1,32 +1,59 @@
 """Time litgen beside its peers, turn about, and print a table. Nothing else should run meanwhile."""
 
 import argparse
-from collections.abc import Callable
-from functools import partial
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
-from benchmarks import everyday, generating, serving, starting
+from llvmlite.binding import get_host_cpu_name
+
+from benchmarks import accuracy, everyday, fastest, generating, serving, starting
 from benchmarks.peers import HOME, THREADS
 from benchmarks.table import Table
 
+
+def _cpu_name() -> str:
+    """Name the CPU and its microarchitecture, which a virtual machine often leaves out of the name."""
+    match = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{match[1]} ({get_host_cpu_name()})" if match else get_host_cpu_name()
+
+
+def _chosen_sizes(available: Sequence[str]) -> list[str]:
+    return [size for size in arguments.sizes if size in available]
+
+
+def _fastest(table: Table) -> None:
+    sizes = _chosen_sizes(fastest.SIZES)
+    fastest.fastest(table, sizes=sizes, precisions=arguments.precisions, cases=arguments.cases, peers=arguments.peers)
+
+
+def _accuracy(table: Table) -> None:
+    accuracy.accuracy(table, sizes=_chosen_sizes(accuracy.SIZES), precisions=arguments.precisions)
+
+
 GROUPS: dict[str, Callable[[Table], None]] = {
-    "135M": partial(generating.one_stream, size="135M", names=("llama.cpp", "transformers", "LitGPT")),
-    "1B": partial(generating.one_stream, size="1B"),
-    **{
-        f"{size}-{kind}": partial(generating.one_stream, size=size, quantize=kind)
-        for size in ("135M", "1B")
-        for kind in ("int8", "int4")
-    },
+    "fastest": _fastest,
+    "accuracy": _accuracy,
     **{group.__name__: group for topic in (generating, starting, serving, everyday) for group in topic.GROUPS},
 }
+SIZES = tuple(dict.fromkeys(fastest.SIZES + accuracy.SIZES))
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"By default all: {', '.join(GROUPS)}.")
 parser.add_argument("--rounds", type=int, default=5)
+for flag, choices, groups in (
+    ("--sizes", SIZES, "fastest and accuracy"),
+    ("--precisions", fastest.PRECISIONS, "fastest and accuracy"),
+    ("--cases", fastest.CASES, "fastest"),
+    ("--peers", fastest.PEERS, "fastest"),
+):
+    parser.add_argument(flag, nargs="+", choices=choices, default=choices, help=f"For {groups}. By default all.")
 arguments = parser.parse_args()
 if unknown := set(arguments.groups) - set(GROUPS):
     parser.error(f"there is no group {', '.join(unknown)}")
 HOME.mkdir(parents=True, exist_ok=True)
-print(f"| {THREADS} threads | litgen | Against | Its figure | Ratio (range) |\n|---|---|---|---|---|")
+print(f"| {_cpu_name()}, {THREADS} threads | litgen | Against | Its figure | Ratio (range) |")
+print("|---|---|---|---|---|", flush=True)
 for group in arguments.groups or GROUPS:
     results = Table(arguments.rounds)
     with results.workers:

@@ -3,19 +3,14 @@
 import random
 import statistics
 from contextlib import ExitStack
-from pydoc_data.topics import topics
-
-import numpy as np
-import torch
+from itertools import product
 
 from benchmarks import models, shapes
-from benchmarks.peers import HOME, Worker
+from benchmarks.peers import Worker
 from benchmarks.simulation import least_busy_share
 from benchmarks.table import PREFILL_DTYPES, Table
-from litgen import Tokenizer
 from litgen.generate.bench import DECODE_PROMPT_TOKENS, random_prompts
 
-GGUF_KINDS = {None: "F16", "int8": "Q8_0", "int4": "Q4_0"}
 VOCABULARY = 49152
 PASSAGE = (
     "The harbour town woke late on the day of the fair. Fishing boats that had come in before dawn lay quiet along the "
@@ -32,38 +27,17 @@ def prefill(worker: Worker) -> float:
     return 256 / worker.call("complete", prompts=random_prompts(1, 256, VOCABULARY), new_tokens=1)
 
 
-def one_stream(table: Table, size: str, names: tuple[str, ...] = ("llama.cpp",), quantize: str | None = None) -> None:
-    kind, title = GGUF_KINDS[quantize], f"{size} {quantize}" if quantize else size
-    ours, peers = table.litgen(size, quantize=quantize, max_batch_size=1), table.peers(size, *names, kind=kind)
-    prompts = random_prompts(1, DECODE_PROMPT_TOKENS, VOCABULARY)
-    rate = table.decode(f"{title} decode", prompts, 64 if size == "135M" else 24, ours, peers)
-    table.compare(f"{title} prefill of 256", "tokens/s", prefill, ours, peers)
-    memory, bandwidth = ours.call("memory", tokens=256), ours.call("read_bandwidth")
-    table.sizes(f"{title} weights read", "GB/s", rate * ours.call("bytes_per_token"), "BLAS read", bandwidth)
-    table.sizes(f"{title} peak memory", "GB", memory["peak"], "weights and cache", memory["weights"] + memory["cache"])
-    table.sizes(f"{title} peak memory", "GB", memory["peak"], "planned", memory["planned"] + memory["cache"])
-    if quantize:
-        table.sizes(f"{title} weights", "GB", memory["weights"], "llama.cpp", models.gguf(size, kind).stat().st_size)
-
-
-def divergence(table: Table) -> None:
-    """Mean KL divergence from float32, over every position of some prose."""
-    tokenizer = Tokenizer(models.SMALL)
-    essay = " ".join(" ".join(topics[name] for name in ("objects", "execmodel")).split())  # of Python's manual
-    texts = [tokenizer.encode(PASSAGE), *torch.tensor(tokenizer.encode(essay)[:1536]).view(-1, 256).tolist()]
-
-    def scores(worker: Worker) -> torch.Tensor:
-        worker.call("save_logits", texts=texts, path=str(HOME / "logits.npy"))
-        return torch.from_numpy(np.load(HOME / "logits.npy")).log_softmax(-1)
-
-    exact = scores(table.litgen("135M"))
-    for quantize in ("int8", "int4"):
-        workers = (
-            table.litgen("135M", quantize=quantize),
-            table.peers("135M", "llama.cpp", kind=GGUF_KINDS[quantize])["llama.cpp"][0],
-        )
-        ours, theirs = (float((exact.exp() * (exact - scores(worker))).sum(-1).mean()) for worker in workers)
-        table.note(f"135M {quantize} KL divergence", f"{ours:.4f}", "llama.cpp", f"{theirs:.4f}", ours / theirs)
+def memory(table: Table) -> None:
+    for size, quantize in product(("135M", "1B"), (None, "int8", "int4")):
+        title = f"{size} {quantize or '16-bit'}"
+        with Worker("litgen", models.hugging_face(size), quantize=quantize, max_batch_size=1) as ours:
+            prefill(ours)
+            used = ours.call("memory", tokens=256)
+        table.sizes(f"{title} peak memory", "GB", used["peak"], "weights and cache", used["weights"] + used["cache"])
+        table.sizes(f"{title} peak memory", "GB", used["peak"], "planned", used["planned"] + used["cache"])
+        if quantize:
+            theirs = models.gguf(size, models.GGUF_KINDS[quantize]).stat().st_size
+            table.sizes(f"{title} weights", "GB", used["weights"], "llama.cpp", theirs)
 
 
 def families(table: Table) -> None:
@@ -82,13 +56,7 @@ def families(table: Table) -> None:
                 continue
             table.compare(f"{kind} prefill of 256", "tokens/s", prefill, ours, theirs)
             rate = statistics.median(ours.call("decode", prompts=prompts, new_tokens=24) for _ in range(table.rounds))
-            table.sizes(
-                f"{kind} weights read",
-                "GB/s",
-                rate * ours.call("bytes_per_token"),
-                "BLAS read",
-                ours.call("read_bandwidth"),
-            )
+            table.weights_read(kind, rate, ours)
 
 
 def overheads(table: Table) -> None:
@@ -133,11 +101,6 @@ def processes(table: Table) -> None:
     table.sizes("1B, the second process's peak memory", "GB", peak, "its share", share)
 
 
-def streams(table: Table) -> None:
-    peers = table.peers("135M", "llama.cpp", "transformers", streams=16, context=16 * 256)
-    table.decode("135M decode, 16 streams", random_prompts(16, 64, VOCABULARY), 32, table.litgen("135M"), peers)
-
-
 def many_prompts(table: Table) -> None:
     draw = random.Random(0)
     prompts = [[draw.randrange(VOCABULARY) for _ in range(draw.randint(8, 96))] for _ in range(200)]
@@ -173,9 +136,6 @@ def long_context(table: Table) -> None:
 
     warm, cold = table.litgen("135M", prefix_cache=True), table.litgen("135M")
     table.compare("135M first token, 2,000 shared", "per s", first_token, warm, {"cold": [cold]})
-    table.decode(
-        "135M decode at 4,000 tokens", random_prompts(1, 4000, VOCABULARY), 64, cold, table.peers("135M", "llama.cpp")
-    )
 
 
 def simulation(table: Table) -> None:
@@ -185,12 +145,11 @@ def simulation(table: Table) -> None:
 
 
 GROUPS = (
-    divergence,
+    memory,
     families,
     adapters,
     processes,
     overheads,
-    streams,
     many_prompts,
     speculation,
     long_context,

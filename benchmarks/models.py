@@ -1,8 +1,11 @@
 """The benchmark models, in the format that each peer reads."""
 
 import json
+import os
 import shutil
 import subprocess
+import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,16 +15,19 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
-from benchmarks.peers import HOME, WORKERS, python_of
+from benchmarks import shapes
+from benchmarks.peers import HOME, NO_USAGE_REPORTS, WORKERS, python_of
 from litgen.source import Source
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ON_HUB = {
     "135M": SMALL,
+    "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "pythia-14m": "EleutherAI/pythia-14m",
     "gpt2": "openai-community/gpt2",
     "gpt-neo-125m": "EleutherAI/gpt-neo-125m",
 }
+GGUF_KINDS = {"int8": "Q8_0", "int4": "Q4_0"}
 _LLAMA_1B = dict(
     model_type="llama", hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, num_attention_heads=32,
     num_key_value_heads=8, vocab_size=128256, max_position_embeddings=131072, rope_theta=500000.0, rms_norm_eps=1e-5,
@@ -35,12 +41,13 @@ _RANDOM = {
 
 
 def _once(name: str, write: Callable[[Path], object]) -> Path:
-    path, draft = HOME / "models" / name, HOME / "models" / "draft" / name
+    path = HOME / "models" / name
     if not path.exists():
-        shutil.rmtree(draft.parent, ignore_errors=True)
-        draft.parent.mkdir(parents=True)
-        write(draft)
-        draft.rename(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="draft-", dir=path.parent) as folder:
+            draft = Path(folder) / name
+            write(draft)
+            draft.rename(path)
     return path
 
 
@@ -50,9 +57,9 @@ def _write_random(settings: dict[str, Any], folder: Path) -> None:
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(settings))
     with torch.device("meta"):
-        shapes = {name: weight.shape for name, weight in LlamaForCausalLM(LlamaConfig(**settings)).named_parameters()}
+        sizes = {name: weight.shape for name, weight in LlamaForCausalLM(LlamaConfig(**settings)).named_parameters()}
     torch.manual_seed(0)
-    tensors = {name: (torch.randn(s) * 0.02 if len(s) > 1 else torch.ones(s)).bfloat16() for name, s in shapes.items()}
+    tensors = {name: (torch.randn(s) * 0.02 if len(s) > 1 else torch.ones(s)).bfloat16() for name, s in sizes.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     # The small model's tokenizer, with filler words so that sampling covers the whole vocabulary.
     text = json.loads((hugging_face("135M") / "tokenizer.json").read_text())
@@ -60,18 +67,48 @@ def _write_random(settings: dict[str, Any], folder: Path) -> None:
     Tokenizer.from_str(json.dumps(text)).save(str(folder / "tokenizer.json"))
 
 
+def _write_experts(folder: Path) -> None:
+    """Write a random Qwen3 mixture of experts, with the small model's tokenizer."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(shapes.config_folder("qwen3_moe"))
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(hugging_face("135M") / name, folder)
+
+
 def hugging_face(size: str) -> Path:
-    return Source(_ON_HUB[size]).download() if size in _ON_HUB else _once(size, partial(_write_random, _RANDOM[size]))
+    if size in _ON_HUB:
+        return Source(_ON_HUB[size]).download()
+    if size == "MoE":
+        return _once(size, _write_experts)
+    return _once(size, partial(_write_random, _RANDOM[size]))
 
 
 def gguf(size: str, kind: str = "F16") -> Path:
-    if kind != "F16":
-        command = [python_of("llama_cpp"), WORKERS / "quantise_gguf.py", gguf(size), kind]
-        return _once(
-            f"{size}-{kind}.gguf", lambda path: subprocess.run([*command, path], check=True, capture_output=True)
-        )
-    command = [python_of("llama_cpp"), WORKERS / "write_gguf.py", hugging_face(size)]
-    return _once(f"{size}.gguf", lambda path: subprocess.run([*command, path], check=True))
+    def write(path: Path) -> None:
+        if kind == "F16":
+            command = [WORKERS / "write_gguf.py", hugging_face(size), path]
+        else:
+            command = [WORKERS / "quantise_gguf.py", gguf(size), kind, path]
+        subprocess.run([python_of("llama_cpp"), *command], check=True, capture_output=True)
+
+    return _once(f"{size}-{kind}.gguf", write)
+
+
+def openvino(size: str, weight_format: str) -> Path:
+    def export(folder: Path) -> None:
+        python = Path(python_of("openvino"))
+        if weight_format == "fp16":
+            command = [python.with_name("optimum-cli"), "export", "openvino", "--model", hugging_face(size)]
+            command += ["--task", "text-generation-with-past", "--weight-format", "fp16"]
+        else:
+            group_size = "64" if size == "135M" else "128"  # 135M's width is no multiple of the default
+            command = [python, WORKERS / "quantise_openvino.py", openvino(size, "fp16"), weight_format, group_size]
+        subprocess.run([*command, folder], check=True, stdout=sys.stderr, env=os.environ | NO_USAGE_REPORTS)
+
+    return _once(f"{size}-openvino-{weight_format}", export)
 
 
 def litgpt(size: str) -> Path:

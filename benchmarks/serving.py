@@ -76,7 +76,7 @@ def serving(table: Table) -> None:
 
     llama_cpp = [python_of("llama_cpp"), "-m", "llama_cpp.server", f"--model={models.gguf('135M')}", "--verbose=false"]
     llama_cpp += [f"--n_threads={THREADS}", "--logits_all=false", "--interrupt_requests=false"]
-    transformers = [Path(python_of("transformers")).with_name("transformers"), "serve", folder, "--dtype=float32"]
+    transformers = [Path(python_of("transformers_tools")).with_name("transformers"), "serve", folder, "--dtype=float32"]
     batching = ["--continuous-batching", "--cb-block-size=32", "--cb-num-blocks=128", "--cb-max-batch-tokens=256"]
     others = {
         "`LLM.generate`": [table.litgen("135M")],
@@ -136,7 +136,7 @@ def evaluation(table: Table) -> None:
         Path(folder, "sums.yaml").write_text(json.dumps(task))
 
         def score(back_end: str, settings: str) -> tuple[float, list[float]]:
-            command = [python_of("transformers"), "-m", "lm_eval", "--tasks=sums", f"--include_path={folder}"]
+            command = [python_of("transformers_tools"), "-m", "lm_eval", "--tasks=sums", f"--include_path={folder}"]
             command += [f"--model={back_end}", f"--model_args={settings}", f"--output_path={folder}/{back_end}"]
             subprocess.run([*command, "--log_samples", "--device=cpu"], check=True, capture_output=True)
             (samples,) = Path(folder, back_end).rglob("samples_*.jsonl")

@@ -24,12 +24,12 @@ class Table:
         return self.workers.enter_context(Worker("litgen", models.hugging_face(size), **options))
 
     def peers(
-        self, size: str, *names: str, kind: str = "F16", dtypes: Sequence[str] = tuple(_PRECISIONS), **llama_cpp: Any
+        self, size: str, *names: str, dtypes: Sequence[str] = tuple(_PRECISIONS), **llama_cpp: Any
     ) -> dict[str, list[Worker]]:
         """Each peer in all the settings that might be its best."""
         settings = {
             "llama.cpp": lambda: [
-                Worker("llama_cpp", models.gguf(size, kind), flash=on, **llama_cpp) for on in (False, True)
+                Worker("llama_cpp", models.gguf(size), flash=on, **llama_cpp) for on in (False, True)
             ],
             "transformers": lambda: [Worker("transformers", models.hugging_face(size), dtype=d) for d in dtypes],
             "LitGPT": lambda: [Worker("litgpt", models.litgpt(size), precision=_PRECISIONS[d]) for d in dtypes],
@@ -68,6 +68,13 @@ class Table:
 
     def note(self, title: str, ours: str, name: str, theirs: str, ratio: float) -> None:
         print(f"| {title} | {ours} | {name} | {theirs} | {ratio:.2f} |", flush=True)
+
+    def weights_read(self, title: str, tokens_per_second: float, ours: Worker) -> None:
+        """Print the rate at which one stream's decode reads weights, as a share of what a plain loop reads."""
+        with Worker("bandwidth") as reader:
+            bandwidth = reader.call("bytes_per_second")
+        rate = tokens_per_second * ours.call("bytes_per_token")
+        self.sizes(f"{title} weights read", "GB/s", rate, "read bandwidth", bandwidth)
 
     def sizes(self, title: str, unit: str, ours: float, name: str, theirs: float) -> None:
         self.note(title, f"{ours / 1e9:.3g} {unit}", name, f"{theirs / 1e9:.3g} {unit}", ours / theirs)

@@ -6,17 +6,27 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
-COLOURS = {"llama.cpp": "#0072b2", "transformers": "#e69f00", "LitGPT": "#009e73"}
+COLOURS = {
+    "llama.cpp": "#0072b2",
+    "transformers": "#e69f00",
+    "LitGPT": "#009e73",
+    "OpenVINO": "#cc79a7",
+    "vLLM": "#d55e00",
+}
 
 folder = Path(sys.argv[1])
 table = re.findall(r"(?:^\|.*\n)+", (folder / "speed.md").read_text(), re.MULTILINE)[0]
 rows = [[cell.strip() for cell in line.split("|")[1:]] for line in table.splitlines()[2:]]
-rows = [(case, peer, float(ratio.strip("*"))) for case, _, peer, _, ratio, *_ in rows if peer in COLOURS]
+# A peer's setting may follow its name, and a ratio's range may follow it.
+rows = [(case, peer.split()[0], ratio.split()[0]) for case, _, peer, _, ratio, *_ in rows]
+rows = [(case, peer, float(ratio.strip("*"))) for case, peer, ratio in rows if peer in COLOURS]
 
 pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "litgen", "font.size": 9}
 figure, axes = pyplot.subplots(figsize=(7.5, 0.23 * len(rows) + 0.8), layout="constrained")
 for peer, colour in COLOURS.items():
     places = [index for index, row in enumerate(rows) if row[1] == peer]
+    if not places:
+        continue
     bars = axes.barh(places, [rows[index][2] for index in places], color=colour, label=peer)
     axes.bar_label(bars, fmt="%.2f", padding=3)
 axes.set_yticks(range(len(rows)), [case for case, *_ in rows])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
-from protocol import mean_seconds, seconds, serve
+from protocol import mean_seconds, serve
 
 import litgen.ops.cpu  # noqa: F401  # so that it counts among the bare imports
 from litgen import LLM, SamplingParams, sequential
@@ -73,7 +73,7 @@ class Litgen:
 
     @torch.no_grad()
     def save_logits(self, texts: list[list[int]], path: str) -> None:
-        np.save(path, torch.cat([self.llm.model(torch.tensor([text]))[0] for text in texts]).numpy())
+        np.save(path, torch.cat([self.llm.model(torch.tensor([text]))[0] for text in texts]).float().numpy())
 
     def memory(self, tokens: int) -> dict[str, int]:
         config = self.llm.model.config
@@ -86,12 +86,6 @@ class Litgen:
 
     def bytes_per_token(self) -> int:
         return self.llm.plan.token_bytes
-
-    def read_bandwidth(self) -> float:
-        """Bytes a second, for a product that PyTorch's BLAS takes over a matrix far larger than any cache."""
-        matrix, vector = torch.ones(1 << 15, 1 << 13), torch.ones(1 << 13)
-        time.sleep(0.1)
-        return matrix.nbytes / min(seconds(lambda: matrix @ vector) for _ in range(9))
 
 
 serve(Litgen)

@@ -6,21 +6,33 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from protocol import seconds, serve
 
 BATCH = 512
+STREAM_LENGTH = 256  # where there are several
 
 
 class LlamaCpp:
-    def __init__(
-        self, model: str, threads: int, flash: bool, streams: int = 1, context: int = 4352, lookup: int = 0
-    ) -> None:
+    def __init__(self, model: str, threads: int, flash: bool, context: int = 1024, lookup: int = 0) -> None:
         llama.llama_backend_init()
-        loaded = llama.llama_model_load_from_file(model.encode(), llama.llama_model_default_params())
-        params = llama.llama_context_default_params()
-        params.n_ctx, params.n_seq_max, params.n_threads, params.n_threads_batch = context, streams, threads, threads
-        params.flash_attn_type = int(flash)
-        self.context, self.batch = llama.llama_init_from_model(loaded, params), llama.llama_batch_init(BATCH, 0, 1)
-        self.vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(loaded))
-        self.memory = llama.llama_get_memory(self.context)
+        self.model = llama.llama_model_load_from_file(model.encode(), llama.llama_model_default_params())
+        self.params = llama.llama_context_default_params()
+        self.params.n_threads = self.params.n_threads_batch = threads
+        self.params.flash_attn_type = int(flash)
+        self.context_length = context
+        self.batch = llama.llama_batch_init(BATCH, 0, 1)
+        self.vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model))
         self.drafter = LlamaPromptLookupDecoding(3, lookup) if lookup else None
+        self.contexts = {}  # by number of streams
+        self.cached_prompt = None
+
+    def _reset(self, num_streams: int) -> None:
+        """Switch to an empty context made for this many streams."""
+        if num_streams not in self.contexts:
+            self.params.n_seq_max = num_streams
+            self.params.n_ctx = self.context_length if num_streams == 1 else num_streams * STREAM_LENGTH
+            self.contexts[num_streams] = llama.llama_init_from_model(self.model, self.params)
+        self.context = self.contexts[num_streams]
+        self.memory = llama.llama_get_memory(self.context)
+        llama.llama_memory_clear(self.memory, False)
+        self.cached_prompt = None
 
     def _run(self, rows: list[tuple[int, int, int, bool]]) -> list[int]:
         """The likeliest token after each row that asks for one. A row is a token, its position and its stream."""
@@ -56,14 +68,22 @@ class LlamaCpp:
             llama.llama_memory_seq_rm(self.memory, 0, len(text) - 1, -1)
 
     def decode(self, prompts: list[list[int]], new_tokens: int) -> float:
-        llama.llama_memory_clear(self.memory, False)
-        texts = self._prefill(prompts)
+        if prompts == [self.cached_prompt]:  # a long prefill is slow, and no part of this figure
+            (prompt,) = prompts
+            last = len(prompt) - 1
+            llama.llama_memory_seq_rm(self.memory, 0, last, -1)
+            texts = [prompt + self._run([(prompt[last], last, 0, True)])]
+        else:
+            self._reset(len(prompts))
+            texts = self._prefill(prompts)
+        if len(prompts) == 1:
+            self.cached_prompt = prompts[0]
         return len(prompts) * new_tokens / seconds(lambda: self._extend(texts, new_tokens))
 
     def save_logits(self, texts: list[list[int]], path: str) -> None:
         found = []
         for text in texts:
-            llama.llama_memory_clear(self.memory, False)
+            self._reset(1)
             self._run([(token, position, 0, True) for position, token in enumerate(text)])
             found.append(
                 np.ctypeslib.as_array(llama.llama_get_logits(self.context), (len(text), self.vocabulary)).copy()
@@ -71,7 +91,7 @@ class LlamaCpp:
         np.save(path, np.concatenate(found))
 
     def complete(self, prompts: list[list[int]], new_tokens: int) -> float:
-        llama.llama_memory_clear(self.memory, False)
+        self._reset(len(prompts))
         return seconds(lambda: self._extend(self._prefill(prompts), new_tokens - 1))
 
 

@@ -30,3 +30,34 @@ def serve(contender: Callable[..., Any]) -> None:
     for line in sys.stdin:
         name, arguments = json.loads(line)
         print(json.dumps(getattr(loaded, name)(**arguments)), file=replies, flush=True)
+
+
+class SteppedEngine:
+    """The timings of an engine that batches continuously, driven one step at a time."""
+
+    def submit(self, prompts: list[list[int]], new_tokens: int) -> None:
+        """Add a greedy request for exactly `new_tokens` tokens after each prompt."""
+        raise NotImplementedError
+
+    def step(self) -> list[int]:
+        """Run one step, and return how many tokens each submitted request has so far."""
+        raise NotImplementedError
+
+    def _run_until(self, num_tokens: int) -> int:
+        """Step until every request has this many tokens, and return their total."""
+        while min(counts := self.step()) < num_tokens:
+            pass
+        return sum(counts)
+
+    def decode(self, prompts: list[list[int]], new_tokens: int) -> float:
+        self.submit(prompts, new_tokens + 1)
+        before = self._run_until(1)
+        start = time.perf_counter()
+        after = self._run_until(new_tokens + 1)
+        return (after - before) / (time.perf_counter() - start)
+
+    def complete(self, prompts: list[list[int]], new_tokens: int) -> float:
+        start = time.perf_counter()
+        self.submit(prompts, new_tokens)
+        self._run_until(new_tokens)
+        return time.perf_counter() - start

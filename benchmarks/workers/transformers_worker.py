@@ -1,6 +1,7 @@
 import time
 from typing import Any
 
+import numpy as np
 import torch
 from protocol import mean_seconds, seconds, serve
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -65,6 +66,10 @@ class Transformers:
                 return mean_seconds(lambda: self.model(ids, use_cache=False))
             cache = self.model(ids).past_key_values
             return mean_seconds(lambda: self.model(ids[:, :1], past_key_values=cache))
+
+    @torch.no_grad()
+    def save_logits(self, texts: list[list[int]], path: str) -> None:
+        np.save(path, torch.cat([self.model(torch.tensor([text])).logits[0] for text in texts]).float().numpy())
 
     def decode(self, prompts: list[list[int]], new_tokens: int) -> float:
         clock = Clock()
