@@ -103,7 +103,7 @@ def sequential(
         "key_file": key_file,
         "revision": revision,
     }
-    options = LLMOptions.from_dict({**load_options, "max_batch_size": 1})
+    options = LLMOptions.from_dict({**load_options, "max_seq_length": max_seq_length, "max_batch_size": 1})
     if checkpoint is None and (revision or model_config or key_file):
         raise LitgenError("revision, model_config and key_file need a checkpoint.")
     root = resolve_device(root)
