@@ -4,6 +4,8 @@ Only full attention can run short in mid-request. The others admit a request onl
 ever hold, and take back what a step is done with when the next is scheduled, since steps pass every stage in order.
 """
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -26,7 +28,7 @@ class StateSlots(NamedTuple):
 class CacheSlots:
     """Where one request's tokens of a step read and write the cache."""
 
-    page_tables: list[list[int]] = field(default_factory=list)  # by `KVCacheSpec.page_table_column`
+    page_tables: list[Sequence[int]] = field(default_factory=list)  # by `KVCacheSpec.page_table_column`
     states: StateSlots | None = None
 
 
@@ -56,7 +58,7 @@ class FullAttentionManager:
 
     def __init__(self, pool: PagePool, prefix_cache: bool) -> None:
         self.pool = pool
-        self.page_tables: dict[Request, list[int]] = {}
+        self.page_tables: dict[Request, array[int]] = {}  # not lists, since every step copies them whole
         self._prefix_cache = prefix_cache
         self._num_published: dict[Request, int] = {}  # pages that were offered for reuse
 
@@ -82,7 +84,8 @@ class FullAttentionManager:
         return num_needed + len(self.page_tables) <= self.pool.num_free
 
     def admit(self, request: Request, num_reused: int, num_shared: int) -> None:
-        self.page_tables[request] = [self.pool.get_cached(request.page_hash(index)) for index in range(num_reused)]
+        reused = [self.pool.get_cached(request.page_hash(index)) for index in range(num_reused)]
+        self.page_tables[request] = array("i", reused)
         self._num_published[request] = num_reused
         self.grow(request, request.num_tokens)
 
@@ -95,7 +98,9 @@ class FullAttentionManager:
         return (len(self.page_tables[request]) + self.pool.num_free) * PAGE_SIZE
 
     def grow(self, request: Request, num_tokens: int) -> None:
-        self.page_tables[request] += [self.pool.allocate() for _ in range(self.num_missing(request, num_tokens))]
+        page_table = self.page_tables[request]
+        while len(page_table) * PAGE_SIZE < num_tokens:
+            page_table.append(self.pool.allocate())
 
     def assign_slots(self, request: Request, start: int, end_with_draft: int, slots: CacheSlots) -> None:
         self._publish(request)

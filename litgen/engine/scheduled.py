@@ -1,6 +1,7 @@
 """One request's part of a step, and the executor's input for a whole step."""
 
 import hashlib
+from array import array
 from dataclasses import dataclass
 from itertools import chain
 
@@ -59,7 +60,7 @@ def _attention_metadata(scheduled: SchedulerOutput, num_tokens: int) -> Attentio
     page_table_offsets: list[int] = []
     lora_ids: list[int] = []
     logits_indices: list[int] = []
-    page_tables: list[list[int]] = [[] for _ in scheduled[0].slots.page_tables]
+    page_tables = [array("i") for _ in scheduled[0].slots.page_tables]
     states = np.full((num_tokens, 3), -1, np.int32)
     states[:, SPAN] = 0
     for entry in scheduled:
@@ -71,7 +72,7 @@ def _attention_metadata(scheduled: SchedulerOutput, num_tokens: int) -> Attentio
         lora_ids += [entry.request.lora_id] * num_rows
         logits_indices += range(len(positions) - entry.num_logits, len(positions))
         for column, page_table in zip(page_tables, entry.slots.page_tables, strict=True):
-            column += page_table
+            column.extend(page_table)
         if entry.slots.states is not None:
             states[first_row, SPAN] = num_rows
             states[first_row, READ] = entry.slots.states.read

@@ -18,15 +18,20 @@ def placeholder(index: int) -> int:
     return -1 - index
 
 
-@dataclass
+class Penalties(NamedTuple):
+    """The repetition, presence and frequency penalties of one row of logits."""
+
+    token_ids: np.ndarray  # (tokens,) distinct, and at least one
+    repetition: float  # first divides their positive logits, and multiplies their negative ones
+    subtracted: np.ndarray  # (tokens,) float32
+
+
+@dataclass(slots=True)
 class LogitEdits:
     """Changes to one row of logits before a token is drawn, applied in this order."""
 
-    repetition_penalty: float = 1.0
-    repeated_ids: np.ndarray | None = None  # each token once
-    penalised_ids: np.ndarray | None = None  # each token once
-    penalties: np.ndarray | None = None  # float32, subtracted from the logits of `penalised_ids`
-    banned_ids: np.ndarray | None = None
+    penalties: Penalties | None = None
+    banned_ids: np.ndarray | None = None  # int64
     allowed: np.ndarray | None = None  # (vocab,) bool, from a grammar
 
 

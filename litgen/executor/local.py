@@ -19,7 +19,7 @@ from litgen.model import GPT
 from litgen.model.change_tracking import Fingerprint, fingerprint, hooks_registered
 from litgen.ops import NotRecordableError
 from litgen.ops.memory import OOM_HINT, memory_errors, writing_weights
-from litgen.ops.streams import DEVICE_MODULES
+from litgen.ops.streams import DEVICE_MODULES, empty_cache
 from litgen.planner.plan import Plan
 
 LORA_OOM_HINT = "Remove another adapter, or lower max_memory."
@@ -125,6 +125,9 @@ class LocalExecutor:
     @torch.no_grad()
     def _rebuild(self, current: Fingerprint) -> None:
         self._pipeline.close()
+        self._pipeline = Pipeline([])
+        for device in {self.plan.root, *self.plan.block_devices}:
+            empty_cache(device)  # the old graphs' pools are of no use to the new ones
         if current.needs_eager or current == self._unrecordable:
             self._pipeline = self._eager_pipeline()
             self.capabilities = Capabilities(max_batch_tokens=self.plan.max_batch_shape.num_tokens, is_eager=True)

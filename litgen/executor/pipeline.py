@@ -1,7 +1,7 @@
 """Carry steps through the stages, each of which works through them in order on a stream of its own.
 
 On GPUs the caller's thread only queues the work, and events order the hand-offs. A CPU stage keeps its thread busy, so
-beside other hardware every stage gets a thread.
+beside other hardware every stage gets a thread. Stages that are all on one device cannot overlap, and share one stream.
 """
 
 from collections import deque
@@ -17,7 +17,7 @@ from litgen.executor.base import StageStats
 from litgen.executor.io import ModelInput, ModelOutput
 from litgen.executor.sampler import SamplerOutput
 from litgen.executor.stages import Stage
-from litgen.ops.streams import DEVICE_MODULES, Event, Stream
+from litgen.ops.streams import Event, Stream
 from litgen.ops.transfer import transfer
 
 
@@ -38,6 +38,12 @@ class _InFlightBatch:
 
 def _wait_for(output: StageOutput | Future[StageOutput]) -> StageOutput:
     return output.result() if isinstance(output, Future) else output
+
+
+def _as_output(result: Tensor | SamplerOutput, ready: Event | None = None) -> StageOutput:
+    if isinstance(result, Tensor):
+        return StageOutput(result, ready)
+    return StageOutput(result.token_ids, ready, result)
 
 
 class _PeerCopy:
@@ -61,20 +67,24 @@ class Pipeline:
         self._busy_seconds = [0.0] * len(stages)
         self._in_flight: deque[_InFlightBatch] = deque()
         devices = [stage.device for stage in stages]
-        self._streams = [Stream(device, own_stream=own_streams) for device in devices]
+        self._overlaps = threads or len(set(devices)) > 1
+        stream_devices = devices if self._overlaps else devices[:1]
+        self._streams = [Stream(device, own_stream=own_streams) for device in stream_devices]
         self._copies = {
             index: _PeerCopy(devices[index - 1], devices[index])
             for index in range(1, len(stages))
             if devices[index - 1] != devices[index]
         }
         self._threads = [ThreadPoolExecutor(1, f"litgen-stage-{index}") for index in range(len(stages)) if threads]
-        self._overlaps = threads or any(device.type in DEVICE_MODULES for device in devices)
 
     def submit(self, model_input: ModelInput) -> None:
         """Start a step."""
         previous = self._in_flight[0].output if model_input.has_placeholders else StageOutput()
         batch = _InFlightBatch(model_input, previous)
         self._in_flight.append(batch)
+        if not self._overlaps:
+            batch.output = self._run_on_one_stream(batch)
+            return
         for index in range(len(self.stages)):
             if self._threads:
                 batch.output = self._threads[index].submit(self._run_stage, index, batch, batch.output)
@@ -102,9 +112,23 @@ class Pipeline:
         for thread in self._threads:
             thread.shutdown()
         copy_streams = (stream for copy in self._copies.values() for stream in copy.streams)
-        for stream in (*self._streams, *copy_streams):
-            stream.record_event().synchronize()
+        for stream in reversed((*self._streams, *copy_streams)):  # so that the next pipeline gets them in this order
+            stream.close()
         self._in_flight.clear()
+
+    def _run_on_one_stream(self, batch: _InFlightBatch) -> StageOutput:
+        """Run all the stages. Each result is read before its stage runs again, so none is copied or waited for."""
+        (stream,) = self._streams
+        output = _wait_for(batch.output)
+        with torch.no_grad(), stream.after(None):
+            start = stream.record_event()
+            for stage in self.stages:
+                result = stage.run(batch.model_input, output.tensor)
+                end = stream.record_event()
+                batch.timings.append((start, end))
+                output = _as_output(result, end)
+                start = end
+        return output
 
     @torch.no_grad()
     def _run_stage(self, index: int, batch: _InFlightBatch, before: StageOutput | Future[StageOutput]) -> StageOutput:
@@ -117,10 +141,9 @@ class Pipeline:
         with stream.after(given.ready):
             start = stream.record_event()
             result = self.stages[index].run(batch.model_input, given.tensor)
-            if isinstance(result, Tensor) and self._overlaps:
-                result = result.clone()  # the stage goes on to its next step at once
+            output = _as_output(result)
+            assert output.tensor is not None
+            tensor = output.tensor.clone()  # the stage goes on to its next step at once
             end = stream.record_event()
         batch.timings.append((start, end))
-        if isinstance(result, Tensor):
-            return StageOutput(result, end)
-        return StageOutput(result.token_ids, end, result)
+        return StageOutput(tensor, end, output.sampled)

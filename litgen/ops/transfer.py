@@ -22,6 +22,11 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     return host.to(device)
 
 
+def upload_into(target: Tensor, array: np.ndarray) -> None:
+    """Copy an array into a tensor on a GPU, without waiting for that GPU."""
+    target.copy_(torch.from_numpy(array).pin_memory(), non_blocking=True)
+
+
 @cache
 def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
     """Return a float32 tensor of these values, which is made once for each device and must not be changed."""

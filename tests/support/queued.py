@@ -33,6 +33,11 @@ class Stream:
         with self.runtime.lock:
             (self.queue if self.capture is None else self.capture).append((work, ready))
 
+    def launch(self, work):
+        if self.capture is None:
+            self.runtime.launches += 1
+        self.put(work)
+
     def wait_event(self, event):
         self.put(lambda: None, lambda: event.passed)
 
@@ -91,6 +96,8 @@ class Runtime:
         self.defaults = {}
         self.local = threading.local()
         self.replays = 0
+        self.launches = 0  # of kernels and copies, outside graphs
+        self.cache_flushes = 0
         self.waits = []
 
     def Stream(self, device):
@@ -101,6 +108,12 @@ class Runtime:
 
     def CUDAGraph(self):
         return Graph(self)
+
+    def device(self, device):
+        return contextlib.nullcontext()
+
+    def empty_cache(self):
+        self.cache_flushes += 1
 
     def graph_pool_handle(self):
         return None
@@ -150,7 +163,7 @@ class Runtime:
     def launch(self, kernel, grid, arguments, constants):
         values = pytree.tree_map_only(Remote, lambda tensor: tensor.values, arguments)
         assert len({a.device for a in arguments if isinstance(a, torch.Tensor)}) == 1
-        self.current_stream(arguments[0].device).put(lambda: kernel[grid](*values, **constants))
+        self.current_stream(arguments[0].device).launch(lambda: kernel[grid](*values, **constants))
 
 
 class Block:
@@ -191,7 +204,7 @@ class Queued(Simulation):
         to, values = (tensor.values if isinstance(tensor, Remote) else tensor for tensor in (target, source))
         if first is not last:  # PyTorch makes each end wait for the other
             first.wait_stream(last)
-        first.put(lambda: to.zero_() if tuple(map(str, devices)) in self.runtime.broken else to.copy_(values))
+        first.launch(lambda: to.zero_() if tuple(map(str, devices)) in self.runtime.broken else to.copy_(values))
         if first is not last:
             last.wait_stream(first)
         if len(devices) == 1 and not non_blocking:
@@ -208,7 +221,7 @@ class Queued(Simulation):
             stream.synchronize()
             return op(*args, **kwargs)
         if op._schema.is_mutable:
-            stream.put(lambda: op(*args, **kwargs))
+            stream.launch(lambda: op(*args, **kwargs))
             return next(remote for remote in remotes if remote.values is kwargs.get("out", args[0]))
         blanks = pytree.tree_map_only(torch.Tensor, torch.zeros_like, (args, kwargs))
         result = pytree.tree_map_only(
@@ -216,7 +229,7 @@ class Queued(Simulation):
         )
         if "empty" not in op.__name__:
             outputs = [remote.values for remote in pytree.tree_leaves(result)]
-            stream.put(
+            stream.launch(
                 lambda: [a.copy_(b) for a, b in zip(outputs, pytree.tree_leaves(op(*args, **kwargs)), strict=True)]
             )
         return result

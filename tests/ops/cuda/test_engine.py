@@ -72,7 +72,7 @@ def test_the_double_catches_a_missing_event(fake_cuda, expected, monkeypatch):
     monkeypatch.setattr(queued.Stream, "wait_event", lambda *_: None)
     monkeypatch.setattr(self_check, "passes", lambda *_: True)
     with fake_cuda(), pytest.raises((AssertionError, LitgenError)):
-        same_answers(generate(["sim:0", "sim:0"]), expected)
+        same_answers(generate(["sim:0", "sim:1"]), expected)
 
 
 def test_a_step_is_launched_before_the_last_token_is_read_and_capture_is_lazy(fake_cuda, monkeypatch, tmp_path):
@@ -128,3 +128,28 @@ def test_running_out_of_memory_says_what_to_lower(fake_cuda, monkeypatch, error)
     monkeypatch.setattr(cuda, "activate", exhausted)
     with fake_cuda(), pytest.raises(LitgenError, match=r"out of memory\. Lower max_batch_size"):
         generate(["sim:0"])
+
+
+def test_a_decode_step_samples_inside_its_graphs(fake_cuda, tmp_path):
+    write_model(tmp_path)
+    params = SamplingParams(temperature=0.9, top_p=0.8, seed=1, max_new_tokens=8)
+    with LLM(tmp_path, devices="cpu") as llm:
+        expected = llm.generate([1, 2, 3], params)
+    with fake_cuda() as mode, LLM(tmp_path, devices="sim:0", speculate=False) as llm:
+        (generation,) = llm.start([1, 2, 3], params)
+        generation.wait_for_tokens(3)
+        before = mode.runtime.launches
+        generation.wait_for_tokens(5)
+        assert 0 < mode.runtime.launches - before <= 2 * 6
+        assert [generation.result()] == expected
+
+
+def test_reopening_takes_no_new_streams(fake_cuda, tmp_path):
+    write_model(tmp_path)
+    num_streams = []
+    with fake_cuda() as mode:
+        for _ in range(2):
+            with LLM(tmp_path, devices="sim:0,sim:1", split=[1, 2]) as llm:
+                llm.generate([1], SamplingParams(temperature=0, max_new_tokens=1))
+            num_streams.append(len(mode.runtime.streams))
+    assert num_streams[0] == num_streams[1]
