@@ -50,8 +50,11 @@ def choose_tile(x: Tensor, weight: Weight, height: int) -> Tile:
     if isinstance(weight, Packed):  # large tiles, to share the loop's fixed cost among many weights
         if height == FEW_ROWS:
             return Tile(height, N=32, K=256, num_warps=2, num_stages=3)
-        if launch.capability(x.device) == (9, 0):  # its products need more registers, and it has more shared memory
+        major, _ = launch.capability(x.device)
+        if major == 9:  # which has the shared memory for it
             return Tile(height, N=128, K=256, num_warps=8, num_stages=2)
+        if major > 9:  # where four warps spill
+            return Tile(height, N=128, K=128, num_warps=8, num_stages=2)
         return Tile(height, N=128, K=128, num_warps=4, num_stages=2)
     if height == MANY_ROWS:
         return Tile(height, N=64, K=64, num_warps=4, num_stages=4)
@@ -70,7 +73,7 @@ def choose_expert_tile(x: Tensor, weight: Weight, height: int) -> Tile:
     """Choose a tile for experts. Their rows are gathered, which takes registers."""
     tile = choose_tile(x, weight, height)
     if height == MANY_ROWS and isinstance(weight, Packed):
-        return tile._replace(K=128, num_warps=8)
+        return tile._replace(N=128, K=128, num_warps=8)
     return tile
 
 
