@@ -3,6 +3,7 @@
 Kernels read bare pointers, so every shape is checked here. Ids and page numbers are the caller's to check.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -21,11 +22,11 @@ from litgen.ops.batch import (
     page_pool,
     state_pool,
 )
-from litgen.ops.cpu import adapters, matmul, mixture, packed, paged, recurrent, rowwise, runtime
+from litgen.ops.cpu import adapters, matmul, matmul16, mixture, packed, paged, recurrent, rowwise, runtime
 from litgen.ops.cpu.replay import CPUReplayRunner
 from litgen.ops.cpu.runtime import empty, launch
 from litgen.ops.cpu.sampling import sample as sample
-from litgen.ops.cpu.simd import WIDTH
+from litgen.ops.cpu.simd import HAS_AVX2, WIDTH
 from litgen.ops.lora import StackedLoRA
 from litgen.ops.packed import Packed, Weight
 from litgen.ops.transfer import constant
@@ -91,6 +92,16 @@ def _prepare_packed_inputs(x: Tensor, weight: Packed, expert_starts: Tensor | No
     return rounded
 
 
+def _round_to_16_bits(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """Return the rows as `matmul16` reads them, and each block's step."""
+    num_rows = _num_rows(x)
+    num_blocks = math.ceil(x.shape[-1] / block)
+    rounded = empty(num_blocks, num_rows, block // 2)
+    steps = empty(num_blocks, num_rows)
+    launch(matmul16.round_inputs, num_rows, rounded, steps, x, x.shape[-1], block)
+    return rounded, steps
+
+
 def embedding(table: Weight, ids: Tensor) -> Tensor:
     width = table.shape[1]
     out = empty(*ids.shape, width)
@@ -112,6 +123,7 @@ def _gemm(x: Tensor, weight: Weight, expert_starts: Tensor | None = None, num_ex
     in_features = x.shape[-1]
     out_features = len(weight) // num_experts
     _check_shape((num_experts * out_features, in_features), weight)
+    num_rows = _num_rows(x)
     out = empty(*x.shape[:-1], out_features)
     kernel: runtime.Kernel
     matrix: tuple[runtime.Argument, ...]
@@ -119,11 +131,16 @@ def _gemm(x: Tensor, weight: Weight, expert_starts: Tensor | None = None, num_ex
         x = _prepare_packed_inputs(x, weight, expert_starts, num_experts)
         kernel = packed.matmul
         matrix = (x.shape[-1], out_features, *_packed_arguments(weight))
+    elif HAS_AVX2 and weight.dtype != torch.float32 and in_features and in_features % WIDTH == 0:
+        block = matmul16.block_size(in_features)
+        x, steps = _round_to_16_bits(x, block)
+        kernel = matmul16.matmul
+        matrix = (steps, weight, out_features, in_features, block)
     else:
         kernel = matmul.matmul
         matrix = (weight, out_features, in_features)
     parts = max(1, weight.nbytes // num_experts // _BYTES_PER_PART // torch.get_num_threads())
-    launch(kernel, _num_rows(x), out, x, expert_starts, num_experts, *matrix, parts_per_thread=parts)
+    launch(kernel, num_rows, out, x, expert_starts, num_experts, *matrix, parts_per_thread=parts)
     return out
 
 

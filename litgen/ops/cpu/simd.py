@@ -36,6 +36,8 @@ _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.
 IS_X86 = binding.get_process_triple().startswith("x86")
 HAS_AVX2 = "+avx2" in _FEATURES
 HAS_AVX512 = "+avx512bw" in _FEATURES
+HAS_VNNI = ("+avx512vnni" if HAS_AVX512 else "+avxvnni") in _FEATURES
+HAS_BF16_DOT = "+avx512bf16" in _FEATURES
 _CONVERTS_FLOAT16 = not IS_X86 or "+f16c" in _FEATURES
 
 WIDTH = 32  # floats in a `Vector`; LLVM spreads them over as many registers as the CPU needs
@@ -300,6 +302,17 @@ def where_less(
     return vector(left, right, then, otherwise), emit
 
 
+@inlined
+def maximum(so_far: Vector, value: Vector) -> Vector:
+    """Take the larger in each lane. A NaN in `value` is passed over."""
+    return where_less(so_far, value, value, so_far)
+
+
+@intrinsic
+def magnitude(_: TypingContext, value: types.Type) -> Intrinsic:
+    return vector(vector), lambda _, builder, __, args: call(builder, f"llvm.fabs.v{WIDTH}f32", _FLOATS, args[0])
+
+
 def _fold(builder: ir.IRBuilder, value: ir.Value, combine: Callable[[ir.Value, ir.Value], ir.Value]) -> ir.Value:
     while value.type.count > 1:
         half = value.type.count // 2
@@ -321,6 +334,17 @@ def reduce_max(_: TypingContext, value: types.Type) -> Intrinsic:
 
 
 ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer, left in the low bits
+
+
+@intrinsic
+def store_shorts(_: TypingContext, pointer: types.Type, rounded: types.Type) -> Intrinsic:
+    """Write values to which `ROUNDER` was added as 16-bit integers."""
+
+    def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> None:
+        shorts = builder.trunc(builder.bitcast(args[1], _INTS), ir.VectorType(I16, WIDTH))
+        builder.store(shorts, builder.bitcast(args[0], shorts.type.as_pointer()), align=2)
+
+    return types.void(pointer, vector), emit
 
 
 @intrinsic
