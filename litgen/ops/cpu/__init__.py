@@ -22,16 +22,17 @@ from litgen.ops.batch import (
     page_pool,
     state_pool,
 )
-from litgen.ops.cpu import adapters, matmul, matmul16, mixture, packed, paged, recurrent, rowwise, runtime
+from litgen.ops.cpu import adapters, matmul, matmul16, mixture, packed, packed_inputs, paged, recurrent, rowwise, runtime
 from litgen.ops.cpu.replay import CPUReplayRunner
 from litgen.ops.cpu.runtime import empty, launch
 from litgen.ops.cpu.sampling import sample as sample
-from litgen.ops.cpu.simd import HAS_AVX2, WIDTH
+from litgen.ops.cpu.simd import HAS_AVX2, HAS_VNNI, WIDTH
 from litgen.ops.lora import StackedLoRA
 from litgen.ops.packed import Packed, Weight
 from litgen.ops.transfer import constant
 
 _CODE_DTYPES = {"int4": torch.uint8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}  # which select the kernel
+_BYTE_INPUT_BLOCKS = {"int8": 32, "int4": 64}  # smaller blocks are more exact, and slower
 _WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _BYTES_PER_PART = 2 << 20  # large enough to stream at full speed, small enough to even out unequal threads
 _NO_WINDOW = 1 << 40
@@ -65,8 +66,20 @@ def _codes(weight: Packed) -> Tensor:
     return weight.qweight.view(_CODE_DTYPES[weight.quant_config.kind])
 
 
+def _takes_byte_inputs(weight: Packed) -> bool:
+    """Say whether inputs are rounded to 8 bits, which a model that is asked to run in float32 never does."""
+    return HAS_VNNI and weight.dtype != torch.float32 and weight.quant_config.kind in _BYTE_INPUT_BLOCKS
+
+
+def _block(weight: Packed) -> int:
+    """Return how many inputs are rounded and summed together."""
+    if _takes_byte_inputs(weight):
+        return min(weight.block, _BYTE_INPUT_BLOCKS[weight.quant_config.kind])
+    return weight.block
+
+
 def _packed_arguments(weight: Packed) -> tuple[Tensor | int, ...]:
-    return _codes(weight), weight.scales, weight.zeros, weight.padded_inputs, weight.quant_config.group, weight.block
+    return _codes(weight), weight.scales, weight.zeros, weight.padded_inputs, weight.quant_config.group, _block(weight)
 
 
 def _prepare_packed_inputs(x: Tensor, weight: Packed, expert_starts: Tensor | None, num_experts: int) -> Tensor:
@@ -78,17 +91,22 @@ def _prepare_packed_inputs(x: Tensor, weight: Packed, expert_starts: Tensor | No
     if weight.quant_config.num_orders > 1:
         _check_shape((num_experts, width), weight.order)
         copy = empty(num_rows, padded)
-        launch(packed.copy_expert_inputs, num_rows, copy, x, weight.order, expert_starts, num_experts, width, padded)
+        launch(packed_inputs.copy_expert_inputs, num_rows, copy, x, weight.order, expert_starts, num_experts, width, padded)
         x = copy
     elif weight.order is not None or (is_fp8 and width < padded):
         copy = empty(num_rows, padded)
-        launch(packed.copy_inputs, num_rows, copy, x, weight.order, width, padded)
+        launch(packed_inputs.copy_inputs, num_rows, copy, x, weight.order, width, padded)
         x = copy
     if is_fp8:
         return x
-    rounded = empty(num_rows, padded // 2 + WIDTH + 2 * padded // weight.block)
-    sizes = (x.shape[-1], padded, weight.block, rounded.shape[1])
-    launch(packed.round_inputs, num_rows, rounded, x, weight.channel_scales, _codes(weight), *sizes)
+    block = _block(weight)
+    stats_words = WIDTH + 2 * padded // block
+    if _takes_byte_inputs(weight):
+        rounded = empty(num_rows, padded // 4 + stats_words).view(torch.int32)
+    else:
+        rounded = empty(num_rows, padded // 2 + stats_words)
+    sizes = (x.shape[-1], padded, block, rounded.shape[1])
+    launch(packed_inputs.round_inputs, num_rows, rounded, x, weight.channel_scales, _codes(weight), *sizes)
     return rounded
 
 

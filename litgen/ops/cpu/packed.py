@@ -1,13 +1,14 @@
 """Rows of float32 times a packed matrix.
 
-Integer codes meet inputs that are rounded to 16 bits, a block at a time. That multiplies twice as fast as float32, and
-its error is a hundredth of what 8-bit weights already have. A vector's lanes are outputs, so no sum crosses lanes.
+Integer codes meet inputs that are rounded a block at a time (see `packed_inputs`). With 16 bits that multiplies twice
+as fast as float32, and its error is a hundredth of what 8-bit weights already have. With 8 bits, which needs VNNI, it
+is twice as fast again. A vector's lanes are outputs, so no sum crosses lanes.
 """
 
+import itertools
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -16,22 +17,31 @@ from numba.core.typing import Context as TypingContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
+from litgen.ops.cpu.integers import (
+    FLOATS,
+    INTS,
+    add_dot_quads,
+    dot_pairs,
+    keep_in_memory,
+    multiply_add,
+    offset,
+    read,
+    write,
+    write_masked,
+)
+from litgen.ops.cpu.packed_inputs import BYTE_INPUTS, codes_per_word
 from litgen.ops.cpu.simd import (
     F32,
     FP8,
-    HAS_AVX2,
     HAS_AVX512,
-    I16,
     I32,
     I64,
     INT4,
-    ROUNDER,
+    LANES,
     WIDTH,
     Intrinsic,
     Pointer,
-    Vector,
     at,
-    call,
     emit_prefetch,
     expert_rows,
     first_lanes,
@@ -39,143 +49,22 @@ from litgen.ops.cpu.simd import (
     inlined,
     load,
     part_range,
-    reduce_max,
     reduce_sum,
     repeat,
-    shuffle,
-    splat,
     store,
-    vector,
-    where_less,
     widen,
 )
-from litgen.ops.packed import GROUP_ALIGNMENT, PANEL
+from litgen.ops.packed import PANEL
 
 _Matrix: TypeAlias = tuple[Pointer, Pointer, Pointer, int, int, int, int, int]  # as `_multiply` unpacks it
+_Strip: TypeAlias = tuple[int, int]  # a register of outputs: its panel in the tile, and its first lane in the panel
 
-_LANES = 16 if HAS_AVX512 else 8
-_TILE_ROWS = 8 if HAS_AVX512 else 4
-_SPREAD = 2  # for one row, panels that are far apart, so that memory is read as several streams
-_PANELS_IN_CACHE = 4
+# The sizes that a tile can have, largest first. Its panels lie far apart, so that memory is read as several streams.
+_TILE_ROWS = (6, 4, 2, 1) if HAS_AVX512 else (4, 2, 1)
+_TILE_PANELS = (4, 2) if HAS_AVX512 else (1,)
+_ONE_ROW_PANELS = 2
+_LINE = 4 * PANEL  # bytes: a word of each of a panel's outputs
 _AHEAD = 2048  # bytes
-_INTS = ir.VectorType(I32, _LANES)
-_SHORTS = ir.VectorType(I16, 2 * _LANES)
-_FLOATS = ir.VectorType(F32, _LANES)
-
-
-@intrinsic
-def _codes_per_word(_: TypingContext, words: types.Type) -> Intrinsic:
-    return types.int64(words), lambda *_: I64(8 if words.dtype == INT4 else 4)
-
-
-@intrinsic
-def _store_pairs(_: TypingContext, pointer: types.Type, rounded: types.Type, words: types.Type) -> Intrinsic:
-    """Write 16-bit integers, each beside the one whose code is in the other half of the same word."""
-    half = 4 if words.dtype == INT4 else 2
-    order = [word + i + other for word in range(0, WIDTH, 2 * half) for i in range(half) for other in (0, half)]
-
-    def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> None:
-        shorts = builder.trunc(builder.bitcast(args[1], ir.VectorType(I32, WIDTH)), ir.VectorType(I16, WIDTH))
-        builder.store(shuffle(builder, shorts, shorts, order), builder.bitcast(args[0], shorts.type.as_pointer()), 2)
-
-    return types.void(pointer, vector, words), emit
-
-
-@inlined
-def _input(x: Pointer, channel_scales: Pointer, start: int, end: int) -> Vector:
-    if channel_scales is None:
-        return load(x, start, end)
-    return load(x, start, end) * load(channel_scales, start, end)
-
-
-def round_inputs(
-    part: int,
-    parts: int,
-    rows: int,
-    out: Pointer,
-    x: Pointer,
-    channel_scales: Pointer,
-    words: Pointer,
-    inputs: int,
-    padded: int,
-    block: int,
-    pitch: int,
-) -> None:
-    """Round each row to 16 bits: pairs of integers, `WIDTH` spare floats, and then each block's scale and sum."""
-    zero_step = np.float32(4 / _codes_per_word(words)) ** 4  # 4-bit zeros count in sixteenths
-    for row in range(*part_range(rows, part, parts)):
-        source = at(x, row * inputs)
-        target = at(out, row * pitch)
-        block_stats = at(target, padded // 2 + WIDTH)
-        for index in range(padded // block):
-            start = index * block
-            highest = splat(1e-30)
-            sums = splat(0.0)
-            end = min(start + block, inputs)
-            for i in range(start, end, WIDTH):
-                value = _input(source, channel_scales, i, end)
-                value = where_less(value, 0.0, 0.0 - value, value)
-                highest = where_less(highest, value, value, highest)
-            scale = reduce_max(highest) / np.float32(32767)
-            for i in range(start, start + block, WIDTH):
-                rounded = _input(source, channel_scales, i, end) * (np.float32(1) / scale) + ROUNDER
-                _store_pairs(at(target, i // 2), rounded, words)
-                sums = sums + (rounded - ROUNDER)
-            block_stats[2 * index] = scale
-            block_stats[2 * index + 1] = reduce_sum(sums) * zero_step
-
-
-def copy_inputs(
-    part: int, parts: int, rows: int, out: Pointer, x: Pointer, order: Pointer, inputs: int, padded: int
-) -> None:
-    """Put a row in the stored order, and fill it up with zeros."""
-    for row in range(*part_range(rows, part, parts)):
-        source = at(x, row * inputs)
-        target = at(out, row * padded)
-        for i in range(inputs):
-            if order is None:
-                target[i] = source[i]
-            else:
-                target[i] = source[order[i]]
-        for i in range(inputs, padded):
-            target[i] = 0
-
-
-def copy_expert_inputs(
-    part: int,
-    parts: int,
-    rows: int,
-    out: Pointer,
-    x: Pointer,
-    orders: Pointer,
-    starts: Pointer,
-    experts: int,
-    inputs: int,
-    padded: int,
-) -> None:
-    """Put each row in its own expert's stored order, and fill it up with zeros."""
-    expert = 0
-    for row in range(*part_range(rows, part, parts)):
-        while expert + 1 < experts and starts[expert + 1] <= row:
-            expert += 1
-        source = at(x, row * inputs)
-        target = at(out, row * padded)
-        order = at(orders, expert * inputs)
-        for i in range(inputs):
-            target[i] = source[order[i]]
-        for i in range(inputs, padded):
-            target[i] = 0
-
-
-def _multiply_pairs(builder: ir.IRBuilder, codes: ir.Value, pair: ir.Value) -> ir.Value:
-    """In each lane, multiply the two 16-bit halves and add the products."""
-    if HAS_AVX2:
-        name = "llvm.x86.avx512.pmaddw.d.512" if HAS_AVX512 else "llvm.x86.avx2.pmadd.wd"
-        return call(builder, name, _INTS, codes, builder.bitcast(pair, _SHORTS))
-    codes = builder.bitcast(codes, _INTS)
-    sixteen = _INTS(16)
-    low = builder.mul(builder.and_(codes, _INTS(0xFFFF)), builder.ashr(builder.shl(pair, sixteen), sixteen))
-    return builder.add(low, builder.mul(builder.lshr(codes, sixteen), builder.ashr(pair, sixteen)))
 
 
 def _fp8(builder: ir.IRBuilder, word: ir.Value, index: int) -> ir.Value:
@@ -186,126 +75,223 @@ def _fp8(builder: ir.IRBuilder, word: ir.Value, index: int) -> ir.Value:
     return builder.fmul(builder.bitcast(fields, floats), floats(2.0**120))
 
 
-def _emit_tile(
-    builder: ir.IRBuilder, kind: types.Type, scale_kind: types.Type, rows: int, spread: int, arguments: list[ir.Value]
+class _FloatProduct:
+    """FP8 codes times float32 inputs. The other products have the same methods."""
+
+    inputs_per_word = 1
+
+    def __init__(self, builder: ir.IRBuilder, bits: int) -> None:
+        self.builder = builder
+        self.bits = bits
+
+    def broadcast(self, pointer: ir.Value, kind: ir.Type) -> ir.Value:
+        return repeat(self.builder, read(self.builder, pointer, kind), LANES)
+
+    def start(self, zeros: ir.Value, stats: ir.Value) -> ir.Value:
+        """Return a block's sums before its first input, given its zero points and the row's step and sum."""
+        return FLOATS(None)
+
+    def unpack(self, words: ir.Value, index: int) -> ir.Value:
+        """Pick out of a word the codes that meet the `index`-th word of inputs."""
+        return _fp8(self.builder, words, index)
+
+    def add(self, sums: ir.Value, codes: ir.Value, inputs: ir.Value) -> ir.Value:
+        return multiply_add(self.builder, codes, self.builder.bitcast(inputs, FLOATS), sums)
+
+    def finish(self, sums: ir.Value, scales: ir.Value, zeros: ir.Value, stats: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """Return two factors whose product is a block's part of the outputs."""
+        return sums, scales
+
+
+class _ShortProduct(_FloatProduct):
+    """Integer codes times 16-bit inputs."""
+
+    inputs_per_word = 2
+
+    def start(self, zeros: ir.Value, stats: ir.Value) -> ir.Value:
+        return INTS(None)
+
+    def unpack(self, words: ir.Value, index: int) -> ir.Value:
+        return self.builder.and_(self.builder.lshr(words, INTS(self.bits * index)), INTS((2**self.bits - 1) * 0x10001))
+
+    def add(self, sums: ir.Value, codes: ir.Value, inputs: ir.Value) -> ir.Value:
+        return self.builder.add(sums, dot_pairs(self.builder, codes, inputs))
+
+    def finish(self, sums: ir.Value, scales: ir.Value, zeros: ir.Value, stats: ir.Value) -> tuple[ir.Value, ir.Value]:
+        builder = self.builder
+        input_sum = self.broadcast(offset(builder, stats, 1), F32)
+        shift = builder.fneg(builder.sitofp(zeros, FLOATS))
+        centred = multiply_add(builder, shift, input_sum, builder.sitofp(sums, FLOATS))
+        return centred, builder.fmul(scales, self.broadcast(stats, F32))
+
+
+class _ByteProduct(_FloatProduct):
+    """Integer codes times 8-bit inputs. A 4-bit code is moved to the top of its byte, in the unit of its zero point."""
+
+    inputs_per_word = 4
+
+    def start(self, zeros: ir.Value, stats: ir.Value) -> ir.Value:
+        return dot_pairs(self.builder, zeros, self.broadcast(offset(self.builder, stats, 1), I32))
+
+    def unpack(self, words: ir.Value, index: int) -> ir.Value:
+        if self.bits == 8:
+            return words
+        return self.builder.and_(self.builder.shl(words, INTS(4 - 4 * index)), INTS(0xF0F0F0F0))
+
+    def add(self, sums: ir.Value, codes: ir.Value, inputs: ir.Value) -> ir.Value:
+        return add_dot_quads(self.builder, sums, codes, inputs)
+
+    def finish(self, sums: ir.Value, scales: ir.Value, zeros: ir.Value, stats: ir.Value) -> tuple[ir.Value, ir.Value]:
+        return self.builder.sitofp(sums, FLOATS), self.builder.fmul(scales, self.broadcast(stats, F32))
+
+
+class _TileArguments(NamedTuple):
+    out: ir.Value
+    x: ir.Value
+    words: ir.Value
+    scales: ir.Value
+    zeros: ir.Value
+    gap: ir.Value  # in panels
+    first_lane: ir.Value  # of the outputs that are wanted, counted from the first panel's start
+    end_lane: ir.Value
+    outputs: ir.Value
+    pitch: ir.Value  # of `x`
+    padded: ir.Value
+    group: ir.Value
+    block: ir.Value
+    lead: ir.Value  # bytes from `words` to where the prefetching starts
+    pace: ir.Value  # bytes that it advances for each line that is read
+
+
+def _emit_block(
+    product: _FloatProduct, tile: _TileArguments, index: ir.Value, sums: Sequence[dict[_Strip, ir.Value]]
 ) -> None:
-    out, x, words, scales, zeros, gap, hidden, visible, outputs, pitch, padded, group, block = arguments
-    bits = 4 if kind == INT4 else 8
-    is_float = kind == FP8
-    per_word = 32 // bits
-    groups = builder.udiv(padded, group)
-    strips = [(panel, lane) for panel in range(spread) for lane in range(0, PANEL, _LANES)]
-    cells = [(row, strip) for row in range(rows) for strip in strips]
+    """Add the products of one block of inputs to each row's sums."""
+    builder = product.builder
+    codes_per_line = 32 // product.bits
+    words_per_line = codes_per_line // product.inputs_per_word  # of inputs
+    words_gap = builder.mul(builder.mul(tile.gap, tile.padded), I64(PANEL * product.bits // 8))
+    num_lines = builder.udiv(tile.block, I64(codes_per_line))
+    for word in range(words_per_line):  # a loop each: in a longer body, LLVM spills sums to overlap its steps
+        with cgutils.for_range(builder, num_lines) as lines:
+            line = builder.add(builder.mul(index, num_lines), lines.index)
+            codes = {}
+            for panel, lane in sums[0]:
+                words = offset(builder, tile.words, (words_gap, panel))
+                if word == 0 and lane == 0:
+                    emit_prefetch(builder, builder.gep(words, [builder.add(tile.lead, builder.mul(line, tile.pace))]))
+                loaded = read(builder, offset(builder, words, (line, _LINE), 4 * lane), INTS)
+                codes[panel, lane] = product.unpack(loaded, word)
+            for row, cells in enumerate(sums):
+                inputs = product.broadcast(offset(builder, tile.x, (tile.pitch, row), (line, words_per_line), word), I32)
+                for strip, cell in cells.items():
+                    builder.store(product.add(builder.load(cell), codes[strip], inputs), cell)
 
-    def offset(base: ir.Value, *terms: tuple[ir.Value, int]) -> ir.Value:
-        for value, times in terms:
-            base = builder.gep(base, [builder.mul(value, I64(times))])
-        return base
 
-    def read(pointer: ir.Value, element: ir.Type) -> ir.Value:
-        return builder.load(builder.bitcast(pointer, ir.VectorType(element, _LANES).as_pointer()), align=1)
+def _emit_store(builder: ir.IRBuilder, tile: _TileArguments, strip: _Strip, values: Sequence[ir.Value]) -> None:
+    """Write one strip of each row, without the lanes that belong to another expert or to none."""
+    column = builder.add(builder.mul(tile.gap, I64(strip[0] * PANEL)), I64(strip[1]))
+    before = first_lanes(builder, builder.sub(tile.first_lane, column), LANES)
+    mask = builder.and_(first_lanes(builder, builder.sub(tile.end_lane, column), LANES), builder.not_(before))
+    targets = [offset(builder, tile.out, (tile.outputs, row), (column, 1)) for row in range(len(values))]
+    ends = [builder.extract_element(mask, I32(i)) for i in (0, LANES - 1)]
+    with builder.if_else(builder.and_(*ends), likely=True) as (whole, part):
+        with whole:
+            for target, value in zip(targets, values, strict=True):
+                write(builder, target, value)
+        with part:
+            for target, value in zip(targets, values, strict=True):
+                write_masked(builder, target, value, mask)
 
-    def fma(*values: ir.Value) -> ir.Value:
-        return call(builder, f"llvm.fmuladd.v{_LANES}f32", _FLOATS, *values)
 
-    def each_lane(pointer: ir.Value) -> ir.Value:
-        return repeat(builder, builder.load(pointer), _LANES)
+def _emit_tile(product: _FloatProduct, tile: _TileArguments, scale_dtype: types.Type, shape: tuple[int, int]) -> None:
+    builder = product.builder
+    rows, panels = shape
+    strips = [(panel, lane) for panel in range(panels) for lane in range(0, PANEL, LANES)]
+    room = cgutils.alloca_once(builder, FLOATS, rows * len(strips))
+    room.align = 64
+    totals = [{s: offset(builder, room, row * len(strips) + i) for i, s in enumerate(strips)} for row in range(rows)]
+    for cells in totals:
+        for cell in cells.values():
+            builder.store(FLOATS(None), cell)
+    num_groups = builder.udiv(tile.padded, tile.group)
+    blocks_per_group = builder.udiv(tile.group, tile.block)
+    num_words = builder.udiv(tile.padded, I64(product.inputs_per_word))
 
-    totals = {cell: cgutils.alloca_once_value(builder, _FLOATS(None)) for cell in cells}
-    words_gap = builder.mul(builder.mul(gap, padded), I64(PANEL * bits // 8))
-    scales_gap = builder.mul(gap, groups)
-    blocks = builder.udiv(group, block)
-    chunks = builder.udiv(block, I64(GROUP_ALIGNMENT))
-    with cgutils.for_range(builder, groups) as in_row, cgutils.for_range(builder, blocks) as in_group:
-        index = builder.add(builder.mul(in_row.index, blocks), in_group.index)
-        sums = {cell: cgutils.alloca_once_value(builder, (_FLOATS if is_float else _INTS)(None)) for cell in cells}
-        with cgutils.for_range(builder, chunks) as in_block:
-            chunk = builder.add(builder.mul(index, chunks), in_block.index)
-            for word in range(GROUP_ALIGNMENT // per_word):
-                lines = [
-                    offset(
-                        words, (words_gap, panel), (chunk, GROUP_ALIGNMENT * PANEL * bits // 8), (I64(word), 4 * PANEL)
-                    )
-                    for panel in range(spread)
-                ]
-                for line in lines:
-                    emit_prefetch(builder, offset(line, (I64(1), _AHEAD)))
-                loaded = {(panel, lane): read(offset(lines[panel], (I64(lane), 4)), I32) for panel, lane in strips}
-                steps = per_word if is_float else per_word // 2
-                for step in range(steps):
-                    codes = {}
-                    for strip, value in loaded.items():
-                        shifted = builder.lshr(builder.bitcast(value, _SHORTS), _SHORTS(bits * step % 16))
-                        codes[strip] = (
-                            _fp8(builder, value, step) if is_float else builder.and_(shifted, _SHORTS(2**bits - 1))
-                        )
-                    for row in range(rows):
-                        place = (I64(1), word * steps + step)
-                        value = each_lane(offset(x, (pitch, row), (chunk, GROUP_ALIGNMENT * steps // per_word), place))
-                        for strip in strips:
-                            so_far = builder.load(sums[row, strip])
-                            if is_float:
-                                so_far = fma(codes[strip], value, so_far)
-                            else:
-                                product = _multiply_pairs(builder, codes[strip], builder.bitcast(value, _INTS))
-                                so_far = builder.add(so_far, product)
-                            builder.store(so_far, sums[row, strip])
-        for panel, lane in strips:
-            where = ((scales_gap, panel * PANEL), (in_row.index, PANEL), (I64(lane), 1))
-            scale = widen(builder, read(offset(scales, *where), scales.type.pointee), scale_kind)
-            zero = builder.uitofp(read(offset(zeros, *where), ir.IntType(8)), _FLOATS)
-            for row in range(rows):
-                cell = row, (panel, lane)
-                value = builder.load(sums[cell])
-                factor = scale
-                if not is_float:
-                    block_stats = offset(
-                        x, (pitch, row), (builder.lshr(padded, I64(1)), 1), (I64(1), WIDTH), (index, 2)
-                    )
-                    value = fma(
-                        builder.fneg(zero), each_lane(offset(block_stats, (I64(1), 1))), builder.sitofp(value, _FLOATS)
-                    )
-                    factor = builder.fmul(scale, each_lane(block_stats))
-                builder.store(fma(value, factor, builder.load(totals[cell])), totals[cell])
+    with cgutils.for_range(builder, num_groups) as groups, cgutils.for_range(builder, blocks_per_group) as blocks:
+        index = builder.add(builder.mul(groups.index, blocks_per_group), blocks.index)
+        stats = [offset(builder, tile.x, (tile.pitch, row), (num_words, 1), WIDTH, (index, 2)) for row in range(rows)]
 
-    for row, (panel, lane) in cells:
-        column = builder.add(builder.mul(gap, I64(panel * PANEL)), I64(lane))
-        target = builder.bitcast(offset(out, (outputs, row), (column, 1)), _FLOATS.as_pointer())
-        before = first_lanes(builder, builder.sub(hidden, column), _LANES)
-        mask = builder.and_(first_lanes(builder, builder.sub(visible, column), _LANES), builder.not_(before))
-        value = builder.load(totals[row, (panel, lane)])
-        ends = [builder.extract_element(mask, I32(i)) for i in (0, _LANES - 1)]
-        with builder.if_else(builder.and_(*ends), likely=True) as (whole, part):
-            with whole:
-                builder.store(value, target, align=4)
-            with part:
-                call(builder, f"llvm.masked.store.v{_LANES}f32.p0", ir.VoidType(), value, target, I32(4), mask)
+        def of_group(table: ir.Value, strip: _Strip) -> ir.Value:
+            place = (builder.mul(tile.gap, num_groups), strip[0] * PANEL), (groups.index, PANEL), strip[1]
+            return read(builder, offset(builder, table, *place), ir.VectorType(table.type.pointee, LANES))
+
+        zeros = {strip: builder.zext(of_group(tile.zeros, strip), INTS) for strip in strips}
+        sums = [
+            {strip: cgutils.alloca_once_value(builder, product.start(zeros[strip], stats[row])) for strip in strips}
+            for row in range(rows)
+        ]
+        _emit_block(product, tile, index, sums)
+        scales = {strip: widen(builder, of_group(tile.scales, strip), scale_dtype) for strip in strips}
+        for row in range(rows):
+            if rows > 1:  # the sums need the registers
+                keep_in_memory(builder, room)
+            for strip, total in totals[row].items():
+                factors = product.finish(builder.load(sums[row][strip]), scales[strip], zeros[strip], stats[row])
+                builder.store(multiply_add(builder, *factors, builder.load(total)), total)
+
+    for strip in strips:
+        _emit_store(builder, tile, strip, [builder.load(cells[strip]) for cells in totals])
 
 
 @intrinsic
-def _tile(_: TypingContext, rows: types.Type, arguments: types.Type) -> Intrinsic:
-    """Multiply up to `_TILE_ROWS` rows by a panel; or, if `rows` is 0, one row by `_SPREAD` panels `gap` apart."""
+def _tile(_: TypingContext, rows: types.Type, panels: types.Type, arguments: types.Type) -> Intrinsic:
+    """Multiply so many rows by so many panels, which must be a size that a tile can have."""
+    _out, x, words, scales, *_rest = arguments
+    kind: type[_FloatProduct] = _ByteProduct if x.dtype == BYTE_INPUTS else _ShortProduct
+    if words.dtype == FP8:
+        kind = _FloatProduct
 
     def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> None:
-        kinds = arguments[2].dtype, arguments[3].dtype
-        for count in range(_TILE_ROWS + 1):
-            with builder.if_then(builder.icmp_signed("==", args[0], I64(count))):
-                _emit_tile(builder, *kinds, count or 1, 1 if count else _SPREAD, cgutils.unpack_tuple(builder, args[1]))
+        product = kind(builder, 4 if words.dtype == INT4 else 8)
+        tile = _TileArguments(*cgutils.unpack_tuple(builder, args[2]))
+        for shape in sorted({*itertools.product(_TILE_ROWS, _TILE_PANELS), (1, _ONE_ROW_PANELS)}):
+            matches = [builder.icmp_signed("==", args[i], I64(shape[i])) for i in (0, 1)]
+            with builder.if_then(builder.and_(*matches)):
+                _emit_tile(product, tile, scales.dtype, shape)
 
-    return types.void(types.int64, arguments), emit
+    return types.void(types.int64, types.int64, arguments), emit
+
+
+@inlined
+def _largest(sizes: tuple[int, ...], limit: int) -> int:
+    """Return the largest size within the limit, or else the smallest."""
+    for size in sizes:
+        if size <= limit:
+            return size
+    return sizes[-1]
 
 
 @helper
-def _multiply(rows: int, panel: int, gap: int, out: Pointer, x: Pointer, matrix: _Matrix, pitch: int) -> None:
+def _multiply(out: Pointer, x: Pointer, rows: int, pitch: int, matrix: _Matrix, panels: tuple[int, int, int]) -> None:
+    """Pass all rows over one tile's panels: the first, how many, and their gap."""
     words, scales, zeros, padded, group, block, first_row, outputs = matrix
-    row = panel * PANEL
-    first = panel * PANEL * (padded // group)
-    words = at(words, row * padded * 4 // _codes_per_word(words))
-    scales = at(scales, first)
-    zeros = at(zeros, first)
-    hidden = first_row - row  # rows of the panel that belong to the expert before
-    sizes = (gap, hidden, hidden + outputs, outputs, pitch, padded, group, block)
-    _tile(rows, (at(out, -hidden), x, words, scales, zeros) + sizes)  # noqa: RUF005
+    panel, num_panels, gap = panels
+    panel_bytes = padded * _LINE // codes_per_word(words)
+    first_group = panel * PANEL * (padded // group)
+    weights = (at(words, panel * panel_bytes), at(scales, first_group), at(zeros, first_group))
+    first_lane = first_row - panel * PANEL  # those before it belong to the expert before
+    sizes = (gap, first_lane, first_lane + outputs, outputs, pitch, padded, group, block)
+    row = 0
+    while row < rows:
+        count = _largest(_TILE_ROWS, rows - row)
+        lead = _AHEAD
+        if count < rows:  # each pass prefetches its share of the next panels
+            lead = panel_bytes + panel_bytes * row // rows
+        pace = (_LINE * count + rows - 1) // rows
+        operands = (at(out, row * outputs - first_lane), at(x, row * pitch))
+        _tile(count, num_panels, operands + weights + sizes + (lead, pace))  # noqa: RUF005
+        row += count
 
 
 def matmul(
@@ -333,16 +319,13 @@ def matmul(
         matrix = (words, scales, zeros, padded, group, block, expert * outputs, outputs)
         base = expert * outputs // PANEL
         first, last = part_range(((expert + 1) * outputs + PANEL - 1) // PANEL - base, part, parts)
-        gap = (last - first) // _SPREAD if end - begin == 1 else 0
-        for panel in range(base + first, base + first + gap):
-            _multiply(0 * gap, panel, gap, at(out, begin * outputs), at(x, begin * pitch), matrix, pitch)
-        for start in range(base + first + gap * _SPREAD, base + last, _PANELS_IN_CACHE):
-            for row in range(begin, end, _TILE_ROWS):
-                count = min(_TILE_ROWS, end - row)
-                target = at(out, row * outputs)
-                values = at(x, row * pitch)
-                for panel in range(start, min(start + _PANELS_IN_CACHE, base + last)):
-                    _multiply(count, panel, gap, target, values, matrix, pitch)
+        while first < last:
+            num_panels = _ONE_ROW_PANELS if end - begin == 1 else _largest(_TILE_PANELS, last - first)
+            gap = (last - first) // num_panels  # with 0, a panel that is left over stands for all of its tile
+            for panel in range(base + first, base + first + max(gap, 1)):
+                panels = (panel, num_panels, gap)
+                _multiply(at(out, begin * outputs), at(x, begin * pitch), end - begin, pitch, matrix, panels)
+            first += max(gap * num_panels, 1)
 
 
 @intrinsic
@@ -388,7 +371,7 @@ def embedding(
             where = (source // PANEL * padded + start) // group * PANEL + source % PANEL
             end = min(start + group, width)
             for i in range(start, end):
-                target[i] = _weight(words, source, i, padded // _codes_per_word(words), zeros[where])
+                target[i] = _weight(words, source, i, padded // codes_per_word(words), zeros[where])
             scale = reduce_sum(load(scales, where, where + 1))
             for i in range(start, end, WIDTH):
                 store(target, i, end, load(target, i, end) * scale)
