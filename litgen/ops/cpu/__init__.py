@@ -248,12 +248,12 @@ def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: At
     rope = (batch.cos, batch.sin, batch.cos.shape[1])
     launch(paged.write, num_rows, queries, qkv, *rope, float(spec.scale), *cache, *sizes)
 
-    partials = empty(num_rows, spec.num_heads, paged.SPLITS, head_size + paged.PARTIAL_EXTRA)
+    partials = empty(paged.SPLITS, num_rows, spec.num_heads, paged.partial_size.py_func(head_size))
     window = spec.window or _NO_WINDOW
     launch(paged.attend, num_rows, partials, queries, *cache, *sizes, window, slopes, parts_per_thread=6)
 
     out = empty(*qkv.shape[:-1], spec.num_heads * head_size)
-    launch(paged.merge, num_rows, out, partials, metadata.positions, spec.num_heads, head_size)
+    launch(paged.merge, num_rows, out, partials, metadata.positions, *sizes)
     return out
 
 

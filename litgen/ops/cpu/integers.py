@@ -45,11 +45,6 @@ def write(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
 
-def keep_in_memory(builder: ir.IRBuilder, pointer: ir.Value) -> None:
-    """Stop LLVM from holding what `pointer` points to in registers across this point. It emits no instruction."""
-    builder.asm(ir.FunctionType(ir.VoidType(), [pointer.type]), "", "r,~{memory}", [pointer], side_effect=True)
-
-
 def read_first(builder: ir.IRBuilder, pointer: ir.Value, count: ir.Value) -> ir.Value:
     """Load the first `count` floats of a register. The other lanes are zero."""
     mask = first_lanes(builder, count, LANES)

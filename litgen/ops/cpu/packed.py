@@ -5,7 +5,6 @@ as fast as float32, and its error is a hundredth of what 8-bit weights already h
 is twice as fast again. A vector's lanes are outputs, so no sum crosses lanes.
 """
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -22,7 +21,6 @@ from litgen.ops.cpu.integers import (
     INTS,
     add_dot_quads,
     dot_pairs,
-    keep_in_memory,
     multiply_add,
     offset,
     read,
@@ -46,7 +44,7 @@ from litgen.ops.cpu.simd import (
     expert_rows,
     first_lanes,
     helper,
-    inlined,
+    largest_within,
     load,
     part_range,
     reduce_sum,
@@ -59,9 +57,9 @@ from litgen.ops.packed import PANEL
 _Matrix: TypeAlias = tuple[Pointer, Pointer, Pointer, int, int, int, int, int]  # as `_multiply` unpacks it
 _Strip: TypeAlias = tuple[int, int]  # a register of outputs: its panel in the tile, and its first lane in the panel
 
-# The sizes that a tile can have, largest first. Its panels lie far apart, so that memory is read as several streams.
+# A tile's sums and totals fill the registers. Its panels lie far apart, so that memory is read as several streams.
 _TILE_ROWS = (6, 4, 2, 1) if HAS_AVX512 else (4, 2, 1)
-_TILE_PANELS = (4, 2) if HAS_AVX512 else (1,)
+_TILE_PANELS = 2 if HAS_AVX512 else 1
 _ONE_ROW_PANELS = 2
 _LINE = 4 * PANEL  # bytes: a word of each of a panel's outputs
 _AHEAD = 2048  # bytes
@@ -208,12 +206,7 @@ def _emit_tile(product: _FloatProduct, tile: _TileArguments, scale_dtype: types.
     builder = product.builder
     rows, panels = shape
     strips = [(panel, lane) for panel in range(panels) for lane in range(0, PANEL, LANES)]
-    room = cgutils.alloca_once(builder, FLOATS, rows * len(strips))
-    room.align = 64
-    totals = [{s: offset(builder, room, row * len(strips) + i) for i, s in enumerate(strips)} for row in range(rows)]
-    for cells in totals:
-        for cell in cells.values():
-            builder.store(FLOATS(None), cell)
+    totals = [{strip: cgutils.alloca_once_value(builder, FLOATS(None)) for strip in strips} for _ in range(rows)]
     num_groups = builder.udiv(tile.padded, tile.group)
     blocks_per_group = builder.udiv(tile.group, tile.block)
     num_words = builder.udiv(tile.padded, I64(product.inputs_per_word))
@@ -234,8 +227,6 @@ def _emit_tile(product: _FloatProduct, tile: _TileArguments, scale_dtype: types.
         _emit_block(product, tile, index, sums)
         scales = {strip: widen(builder, of_group(tile.scales, strip), scale_dtype) for strip in strips}
         for row in range(rows):
-            if rows > 1:  # the sums need the registers
-                keep_in_memory(builder, room)
             for strip, total in totals[row].items():
                 factors = product.finish(builder.load(sums[row][strip]), scales[strip], zeros[strip], stats[row])
                 builder.store(multiply_add(builder, *factors, builder.load(total)), total)
@@ -255,21 +246,12 @@ def _tile(_: TypingContext, rows: types.Type, panels: types.Type, arguments: typ
     def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> None:
         product = kind(builder, 4 if words.dtype == INT4 else 8)
         tile = _TileArguments(*cgutils.unpack_tuple(builder, args[2]))
-        for shape in sorted({*itertools.product(_TILE_ROWS, _TILE_PANELS), (1, _ONE_ROW_PANELS)}):
+        for shape in sorted({(count, _TILE_PANELS) for count in _TILE_ROWS} | {(1, _ONE_ROW_PANELS)}):
             matches = [builder.icmp_signed("==", args[i], I64(shape[i])) for i in (0, 1)]
             with builder.if_then(builder.and_(*matches)):
                 _emit_tile(product, tile, scales.dtype, shape)
 
     return types.void(types.int64, types.int64, arguments), emit
-
-
-@inlined
-def _largest(sizes: tuple[int, ...], limit: int) -> int:
-    """Return the largest size within the limit, or else the smallest."""
-    for size in sizes:
-        if size <= limit:
-            return size
-    return sizes[-1]
 
 
 @helper
@@ -284,7 +266,7 @@ def _multiply(out: Pointer, x: Pointer, rows: int, pitch: int, matrix: _Matrix, 
     sizes = (gap, first_lane, first_lane + outputs, outputs, pitch, padded, group, block)
     row = 0
     while row < rows:
-        count = _largest(_TILE_ROWS, rows - row)
+        count = largest_within(_TILE_ROWS, rows - row)
         lead = _AHEAD
         if count < rows:  # each pass prefetches its share of the next panels
             lead = panel_bytes + panel_bytes * row // rows
@@ -320,7 +302,7 @@ def matmul(
         base = expert * outputs // PANEL
         first, last = part_range(((expert + 1) * outputs + PANEL - 1) // PANEL - base, part, parts)
         while first < last:
-            num_panels = _ONE_ROW_PANELS if end - begin == 1 else _largest(_TILE_PANELS, last - first)
+            num_panels = _ONE_ROW_PANELS if end - begin == 1 else _TILE_PANELS
             gap = (last - first) // num_panels  # with 0, a panel that is left over stands for all of its tile
             for panel in range(base + first, base + first + max(gap, 1)):
                 panels = (panel, num_panels, gap)

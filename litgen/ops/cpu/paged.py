@@ -5,21 +5,25 @@ several threads. The cuts depend on the keys' positions alone, never on the batc
 """
 
 import math
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 import numpy as np
 
 from litgen.ops.batch import PAGE_SIZE
+from litgen.ops.cpu.attention_tile import TILE_QUERIES, add_rows
 from litgen.ops.cpu.simd import (
     WIDTH,
     Pointer,
-    add_rows,
     at,
     exp,
+    first_lane,
     fma,
     helper,
+    inlined,
     lanes,
+    largest_within,
     load,
+    maximum,
     part_range,
     reduce_max,
     reduce_sum,
@@ -29,20 +33,32 @@ from litgen.ops.cpu.simd import (
     where_less,
 )
 
-_T = TypeVar("_T")
-_Three: TypeAlias = tuple[_T, _T, _T]  # one for each of the queries that are scored together
 # One KV head's keys and values, the page table's stride, a page's stride, the head size and the window.
 _HeadCache: TypeAlias = tuple[Pointer, Pointer, int, int, int, int]
+# A run of queries that share a KV head: them, their partial results, their heads' slopes, and the heads to a token.
+_Queries: TypeAlias = tuple[Pointer, Pointer, Pointer, int]
 
 SPLITS = 4
 SEGMENT = 4 * PAGE_SIZE
-_SCORES = 3 * SEGMENT  # three queries are scored at a time
-_QUERIES_PER_TASK = 48  # these share each segment while it is in cache
+_SCORES = TILE_QUERIES[0] * SEGMENT
+_QUERIES_PER_TASK = 96  # these share each segment while it is in cache
 _LOWEST = np.float32(-3e38)
 assert PAGE_SIZE == WIDTH, "one vector holds a query's scores for one page"
 
-# A partial result is `size` weighted sums of values, then the highest score and the sum of the weights.
-PARTIAL_EXTRA = 2
+
+@inlined
+def partial_size(size: int) -> int:
+    """Count a partial result's floats: weighted sums of values in whole vectors, then a cache line for the last two.
+
+    Those are the highest score and the sum of the weights.
+    """
+    return (size + WIDTH - 1) // WIDTH * WIDTH + 16
+
+
+@inlined
+def _query_index(row: int, head: int, rows: int, group: int) -> int:
+    """Order queries by KV head, then by token, so that those which read the same keys lie together."""
+    return (head // group * rows + row) * group + head % group
 
 
 @helper
@@ -87,7 +103,7 @@ def write(
         row_cos = at(cos, row * pairs)
         row_sin = at(sin, row * pairs)
         for head in range(heads):
-            query = at(queries, (row * heads + head) * size)
+            query = at(queries, _query_index(row, head, rows, heads // kv_heads) * size)
             _apply_rope(query, at(source, head * size), row_cos, row_sin, pairs, size, scale[0])
         page = pages[(table_offsets[row] + position // PAGE_SIZE) * groups]
         slot = position % PAGE_SIZE
@@ -103,130 +119,111 @@ def write(
                 store(scratch, i, size, load(value, i, size))
 
 
-@helper
+@inlined
 def _online_softmax(
     scores: Pointer, own: int, start: int, end: int, window: int, slope: float, partial: Pointer, size: int
 ) -> None:
     """Turn the scores of the query at `own` into weights, and rescale its partial result to the highest yet."""
-    highest = splat(partial[size])
+    stats = at(partial, partial_size(size) - 2)
+    highest = splat(stats[0])
     for i in range(start, end, WIDTH):
         seen = load(at(scores, i), 0, WIDTH)
         if slope or i + WIDTH > own + 1 or i <= own - window:
             ahead = lanes() + (i - own)
             seen = where_less(-window, ahead, where_less(ahead, 1.0, fma(ahead, slope, seen), -np.inf), -np.inf)
             store(at(scores, i), 0, WIDTH, seen)
-        highest = where_less(highest, seen, seen, highest)
+        highest = maximum(highest, seen)
     top = reduce_max(highest)
     weights = splat(0.0)
     for i in range(start, end, WIDTH):
         weight = exp(load(at(scores, i), 0, WIDTH) - top)
         store(at(scores, i), 0, WIDTH, weight)
         weights = weights + weight
-    if top > partial[size]:
-        shrink = math.exp(partial[size] - top) if top - partial[size] < 69 else np.float32(0)
+    shrink = exp(splat(stats[0] - top))  # exactly 1 if the highest is unchanged; a branch would be hard to predict
+    for i in range(0, size, WIDTH):
+        store(at(partial, i), 0, WIDTH, load(at(partial, i), 0, WIDTH) * shrink)
+    stats[0] = top
+    stats[1] = stats[1] * first_lane(shrink) + reduce_sum(weights)
+
+
+@helper
+def _add_values(
+    num_queries: int, partials: Pointer, weights: Pointer, keys: range, cache: _HeadCache, tables: tuple[Pointer, Pointer]
+) -> None:
+    """Add some values of a segment to the queries' partial results, and prefetch the keys of the second table."""
+    all_keys, values, groups, stride, size, _ = cache
+    pages, next_pages = tables
+    first = keys.start
+    while first < keys.stop:
+        entry = first // PAGE_SIZE * groups
+        count = min(PAGE_SIZE - first % PAGE_SIZE, keys.stop - first)
+        rows = at(values, pages[entry] * stride + first % PAGE_SIZE * size)
         for i in range(0, size, WIDTH):
-            store(partial, i, size, load(partial, i, size) * shrink)
-        partial[size], partial[size + 1] = top, partial[size + 1] * shrink
-    partial[size + 1] += reduce_sum(weights)
+            sums = (at(partials, i), partial_size(size), True)
+            ahead = at(all_keys, next_pages[entry] * stride + i * PAGE_SIZE)
+            add_rows(num_queries, sums + (at(weights, first), SEGMENT, at(rows, i), size, count, size - i, ahead))  # noqa: RUF005
+        first += count
 
 
 @helper
 def _attend_segment(
-    queries: _Three[Pointer],
-    partials: _Three[Pointer],
-    own: _Three[int],
-    slopes: _Three[float],
-    live: int,
-    cache: _HeadCache,
-    pages: Pointer,
+    run: _Queries, first: int, count: int, position: int, cache: _HeadCache, tables: tuple[Pointer, Pointer]
 ) -> None:
-    """Fold one segment into the partial results of three queries. Those past `live` repeat the last."""
+    """Fold a segment into the results of `count` of a run's queries. `position` is the run's, within the segment."""
+    queries, partials, slopes, group = run
     keys, values, groups, stride, size, window = cache
-    scratch = stack_floats(_SCORES)
-    zero = splat(0.0)
-    scores = (scratch, at(scratch, min(1, live - 1) * SEGMENT), at(scratch, (live - 1) * SEGMENT))
-    start = max(0, own[0] - window + 1) // PAGE_SIZE * PAGE_SIZE
-    end = min(own[2] + 1, SEGMENT)
-    for first in range(start, end, PAGE_SIZE):
-        page = pages[first // PAGE_SIZE * groups] * stride
-        sums = add_rows((zero, zero, zero), queries, 0, size, at(keys, page), PAGE_SIZE, at(values, page))
-        store(at(scores[0], first), 0, WIDTH, sums[0])
-        store(at(scores[1], first), 0, WIDTH, sums[1])
-        store(at(scores[2], first), 0, WIDTH, sums[2])
-    for query in range(live):
-        _online_softmax(scores[query], own[query], start, end, window, slopes[query], partials[query], size)
+    pitch = partial_size(size)
+    partials = at(partials, first * pitch)
+    scores = stack_floats(_SCORES)
+    start = max(0, position + first // group - window + 1) // PAGE_SIZE * PAGE_SIZE
+    end = min(position + (first + count - 1) // group + 1, SEGMENT)
+    for key in range(start, end, PAGE_SIZE):
+        page = tables[0][key // PAGE_SIZE * groups] * stride
+        factors = (at(queries, first * size), size)
+        add_rows(count, (at(scores, key), SEGMENT, False) + factors + (at(keys, page), WIDTH, size, WIDTH, at(values, page)))  # noqa: RUF005
+
+    own = position + first // group
+    head = first % group
+    for query in range(count):
+        _online_softmax(at(scores, query * SEGMENT), own, start, end, window, slopes[head], at(partials, query * pitch), size)
+        head += 1
+        if head == group:
+            head = 0
+            own += 1
+
     # A weight of zero does not hide a NaN, so a query must not touch a later token's value: other requests may share
     # the query's page and not that token.
-    shared_end = min(own[0] + 1, end)
-    for i in range(0, size, WIDTH):
-        sums = (load(partials[0], i, size), load(partials[1], i, size), load(partials[2], i, size))
-        for first in range(start, shared_end, PAGE_SIZE):
-            count = min(PAGE_SIZE, shared_end - first)
-            strip = at(values, pages[first // PAGE_SIZE * groups] * stride + i)
-            if size - i >= WIDTH:
-                sums = add_rows(sums, scores, first, count, strip, size, strip)
-                continue
-            for key in range(first, first + count):
-                row = load(at(strip, (key - first) * size), 0, size - i)
-                sums = (
-                    fma(row, scores[0][key], sums[0]),
-                    fma(row, scores[1][key], sums[1]),
-                    fma(row, scores[2][key], sums[2]),
-                )
-        for key in range(shared_end, end):
-            row = load(at(values, pages[key // PAGE_SIZE * groups] * stride + key % PAGE_SIZE * size), i, size)
-            second = fma(row, scores[1][key], sums[1]) if key <= own[1] else sums[1]
-            sums = (sums[0], second, fma(row, scores[2][key], sums[2]))
-        store(partials[0], i, size, sums[0])
-        store(partials[1], i, size, sums[1])
-        store(partials[2], i, size, sums[2])
+    shared_end = min(position + first // group + 1, end)
+    _add_values(count, partials, scores, range(start, shared_end), cache, tables)
+    for query in range(count if shared_end < end else 0):
+        later = range(shared_end, min(position + (first + query) // group + 1, end))
+        _add_values(1 + 0 * count, at(partials, query * pitch), at(scores, query * SEGMENT), later, cache, tables)
 
 
 @helper
-def _attend_split(
-    partials: Pointer,
-    queries: Pointer,
-    slopes: Pointer,
-    cache: _HeadCache,
-    pages: Pointer,
-    position: int,
-    tokens: int,
-    split: int,
-    heads: int,
-    group: int,
-) -> None:
+def _attend_split(run: _Queries, cache: _HeadCache, pages: Pointer, position: int, tokens: int, split: int) -> None:
     """Attend to one split of the context, for the queries of consecutive tokens that share a KV head."""
+    _, partials, _, group = run
     _, _, groups, _, size, window = cache
     count = tokens * group
-    pitch = SPLITS * (size + PARTIAL_EXTRA)
+    pitch = partial_size(size)
     for query in range(count):
-        partial = at(partials, (query // group * heads + query % group) * pitch)
-        for i in range(size + PARTIAL_EXTRA):
-            partial[i] = 0
-        partial[size] = _LOWEST
+        partial = at(partials, query * pitch)
+        for i in range(0, pitch, WIDTH):
+            store(partial, i, pitch, splat(0.0))
+        partial[pitch - 2] = _LOWEST
     for start in range(split * SEGMENT, position + tokens, SPLITS * SEGMENT):
         if start + SEGMENT <= position - window:
             continue
-        for first in range(max(0, start - position) * group, count, 3):
-            second = min(first + 1, count - 1)
-            third = min(first + 2, count - 1)
-            # tokens
-            t = first // group
-            u = second // group
-            v = third // group
-            a = first + t * (heads - group)
-            b = second + u * (heads - group)
-            c = third + v * (heads - group)
-            own = position - start
-            _attend_segment(
-                (at(queries, a * size), at(queries, b * size), at(queries, c * size)),
-                (at(partials, a * pitch), at(partials, b * pitch), at(partials, c * pitch)),
-                (own + t, own + u, own + v),
-                (slopes[first - t * group], slopes[second - u * group], slopes[third - v * group]),
-                third - first + 1,
-                cache,
-                at(pages, start // PAGE_SIZE * groups),
-            )
+        following = start + SPLITS * SEGMENT
+        if following + SEGMENT > position + tokens:  # the table may end there
+            following = start
+        tables = (at(pages, start // PAGE_SIZE * groups), at(pages, following // PAGE_SIZE * groups))
+        first = max(0, start - position) * group
+        while first < count:
+            num_queries = largest_within(TILE_QUERIES, count - first)
+            _attend_segment(run, first, num_queries, position - start, cache, tables)
+            first += num_queries
 
 
 def attend(
@@ -260,42 +257,45 @@ def attend(
         for split in range(min(SPLITS, (position + tokens + SEGMENT - 1) // SEGMENT)):
             for head in range(kv_heads):
                 if task % parts == part:
-                    query = row * heads + head * group
+                    query = _query_index(row, head * group, rows, group)
+                    own_partials = at(partials, (split * rows * heads + query) * partial_size(size))
+                    run = (at(queries, query * size), own_partials, at(slopes, head * group), group)
                     base = head * size * PAGE_SIZE
-                    _attend_split(
-                        at(partials, (query * SPLITS + split) * (size + PARTIAL_EXTRA)),
-                        at(queries, query * size),
-                        at(slopes, head * group),
-                        (at(keys, base), at(values, base), groups, kv_heads * size * PAGE_SIZE, size, window),
-                        at(pages, table_offsets[row] * groups),
-                        position,
-                        tokens,
-                        split,
-                        heads,
-                        group,
-                    )
+                    cache = (at(keys, base), at(values, base), groups, kv_heads * size * PAGE_SIZE, size, window)
+                    _attend_split(run, cache, at(pages, table_offsets[row] * groups), position, tokens, split)
                 task += 1
         row += tokens
 
 
 def merge(
-    part: int, parts: int, rows: int, out: Pointer, partials: Pointer, positions: Pointer, heads: int, size: int
+    part: int,
+    parts: int,
+    rows: int,
+    out: Pointer,
+    partials: Pointer,
+    positions: Pointer,
+    heads: int,
+    kv_heads: int,
+    size: int,
 ) -> None:
     """Combine each query's partial results, weighted by their softmax denominators."""
-    pitch = size + PARTIAL_EXTRA
+    pitch = partial_size(size)
+    split_stride = rows * heads * pitch
     for query in range(*part_range(rows * heads, part, parts)):
-        first = at(partials, query * SPLITS * pitch)
-        target = at(out, query * size)
-        splits = min(SPLITS, positions[query // heads] // SEGMENT + 1)
+        row = query // heads
+        first = at(partials, _query_index(row, query % heads, rows, heads // kv_heads) * pitch)
+        stats = at(first, pitch - 2)
+        splits = min(SPLITS, positions[row] // SEGMENT + 1)
         top = _LOWEST
-        weights = np.float32(0)
         for split in range(splits):
-            top = max(top, first[split * pitch + size])
+            top = max(top, stats[split * split_stride])
+        total = np.float32(0)
         for split in range(splits):
-            first[split * pitch + size] = math.exp(first[split * pitch + size] - top)
-            weights += first[split * pitch + size] * first[split * pitch + size + 1]
+            own = at(stats, split * split_stride)
+            own[0] = math.exp(own[0] - top)
+            total += own[0] * own[1]
         for i in range(0, size, WIDTH):
             sums = splat(0.0)
             for split in range(splits):
-                sums = fma(load(at(first, split * pitch), i, size), first[split * pitch + size] / weights, sums)
-            store(target, i, size, sums)
+                sums = fma(load(at(first, split * split_stride), i, size), stats[split * split_stride] / total, sums)
+            store(at(out, query * size), i, size, sums)

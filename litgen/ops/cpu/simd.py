@@ -237,59 +237,6 @@ def fma(_: TypingContext, left: types.Type, right: types.Type, addend: types.Typ
 
 
 @intrinsic
-def add_rows(
-    _: TypingContext,
-    sums: types.Type,
-    factors: types.Type,
-    first: types.Type,
-    count: types.Type,
-    matrix: types.Type,
-    stride: types.Type,
-    ahead: types.Type,
-) -> Intrinsic:
-    """Add `count` rows of `WIDTH` floats to each sum, times its own factors from `first` on, and prefetch as many.
-
-    It goes a register at a time, since three whole vectors and a row are more than AVX2's registers hold.
-    """
-
-    def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> ir.Value:
-        totals, weights = (cgutils.unpack_tuple(builder, values) for values in args[:2])
-        floats = ir.VectorType(F32, LANES)
-        starts = range(0, WIDTH, LANES)
-        cells = [
-            [cgutils.alloca_once_value(builder, shuffle(builder, v, v, [*range(i, i + LANES)])) for i in starts]
-            for v in totals
-        ]
-        with cgutils.for_range(builder, args[3]) as loop:
-            row = builder.gep(args[4], [builder.mul(loop.index, args[5])])
-            for line in (0, WIDTH // 2):
-                emit_prefetch(
-                    builder, builder.gep(args[6], [builder.add(builder.mul(loop.index, I64(WIDTH)), I64(line))])
-                )
-            spread = [
-                repeat(builder, builder.load(builder.gep(w, [builder.add(args[2], loop.index)])), LANES)
-                for w in weights
-            ]
-            for start, column in zip(starts, zip(*cells, strict=True), strict=True):
-                values = builder.load(builder.bitcast(builder.gep(row, [I64(start)]), floats.as_pointer()), align=4)
-                for cell, factor in zip(column, spread, strict=True):
-                    builder.store(
-                        call(builder, f"llvm.fmuladd.v{LANES}f32", floats, values, factor, builder.load(cell)), cell
-                    )
-        return cgutils.pack_array(builder, [_joined(builder, list(map(builder.load, own))) for own in cells])
-
-    return sums(sums, factors, types.int64, types.int64, matrix, types.int64, ahead), emit
-
-
-def _joined(builder: ir.IRBuilder, pieces: list[ir.Value]) -> ir.Value:
-    if len(pieces) == 1:
-        return pieces[0]
-    first = _joined(builder, pieces[: len(pieces) // 2])
-    second = _joined(builder, pieces[len(pieces) // 2 :])
-    return shuffle(builder, first, second, list(range(2 * first.type.count)))
-
-
-@intrinsic
 def where_less(
     _: TypingContext, left: types.Type, right: types.Type, then: types.Type, otherwise: types.Type
 ) -> Intrinsic:
@@ -318,6 +265,11 @@ def _fold(builder: ir.IRBuilder, value: ir.Value, combine: Callable[[ir.Value, i
         half = value.type.count // 2
         value = combine(*(shuffle(builder, value, value, list(range(i, i + half))) for i in (0, half)))
     return builder.extract_element(value, I32(0))
+
+
+@intrinsic
+def first_lane(_: TypingContext, value: types.Type) -> Intrinsic:
+    return types.float32(vector), lambda _, builder, __, args: builder.extract_element(args[0], I32(0))
 
 
 @intrinsic
@@ -382,6 +334,15 @@ def prefetch(_: TypingContext, pointer: types.Type) -> Intrinsic:
 def part_range(count: int, part: int, parts: int) -> tuple[int, int]:
     """Return the start and end of one part's even share of `count` items."""
     return count * part // parts, count * (part + 1) // parts
+
+
+@inlined
+def largest_within(sizes: tuple[int, ...], limit: int) -> int:
+    """Return the first of these tile sizes, which come largest first and end with 1, that is within the limit."""
+    for size in sizes:
+        if size <= limit:
+            return size
+    return 1
 
 
 @inlined
