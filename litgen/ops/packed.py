@@ -79,11 +79,18 @@ class Packed(nn.Module):
     raw_channel_scales: Tensor | None  # (inputs,)
 
     def __init__(
-        self, shape: tuple[int, ...], quant_config: QuantConfig, dtype: torch.dtype, device: torch.device
+        self,
+        shape: tuple[int, ...],
+        quant_config: QuantConfig,
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        is_head: bool = False,
     ) -> None:
         super().__init__()
         self.shape = torch.Size(shape)
         self.quant_config = quant_config
+        self.is_head = is_head  # it may make the logits, so kernels keep its inputs more exact
         self.bits = BITS[quant_config.kind]
         self.like = nn.Parameter(torch.empty(0, dtype=dtype, device=device), requires_grad=False)
         self.padded_inputs = _ceil_div(shape[-1], quant_config.group) * quant_config.group

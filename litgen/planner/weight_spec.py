@@ -72,7 +72,8 @@ class WeightSpec:
     def allocate(self) -> Weight:
         assert self.dtype is not None and self.device is not None
         if (quant_config := self.local_quant_config) is not None:
-            return Packed(self.local_shape, quant_config, self.dtype, self.device)
+            is_head = bool(self.role & (Role.HEAD | Role.EMBEDDING))  # which may be tied
+            return Packed(self.local_shape, quant_config, self.dtype, self.device, is_head=is_head)
         return zeros(self.local_shape, self.dtype, self.device, dense=True)
 
     def describes(self, weight: Weight) -> bool:

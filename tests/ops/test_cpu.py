@@ -18,8 +18,9 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 7, 31), (3, 64, 32), (5, 50, 100), (23, 131, 2113), (70, 400, 4200)])
-def test_linear(dtype, shape):
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 7, 31), (3, 64, 33), (5, 50, 100), (23, 131, 2113), (70, 400, 4200)])
+def test_linear_in_float32(dtype, shape):
+    """16-bit weights go this way when their rows are not whole vectors."""
     rows, outputs, inputs = shape
     x, weight, bias = torch.randn(rows, inputs), (torch.randn(outputs, inputs) / inputs**0.5), torch.randn(outputs)
     weight, bias = weight.to(dtype), bias.to(dtype)

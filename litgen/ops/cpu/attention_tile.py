@@ -11,7 +11,7 @@ from numba.core.typing import Context as TypingContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from litgen.ops.cpu.integers import FLOATS, multiply_add, offset, read, read_first, write
+from litgen.ops.cpu.registers import FLOATS, multiply_add, offset, read, read_first, write
 from litgen.ops.cpu.simd import HAS_AVX512, I64, LANES, WIDTH, Intrinsic, emit_prefetch, repeat
 
 TILE_QUERIES = (12, 8, 4, 3, 2, 1) if HAS_AVX512 else (3, 2, 1)

@@ -1,19 +1,14 @@
 """Rows of float32 times a 16-bit matrix, multiplied as 16-bit integers, which is twice as fast as float32.
 
-Both sides are rounded a block of inputs at a time, with a step that follows the block's L2 norm. The product of the two
-norms stays under 2**31, so a block's sum cannot overflow. The weights' step is a power of two, which keeps all but the
-smallest bfloat16 weights exact.
-
-Weights are read in PyTorch's own layout and rounded into the L1 cache on every call, so nothing goes stale when a user
-changes them. There, each 128 bits of a register hold a piece: eight consecutive weights of one output.
+Weights are read in PyTorch's own layout and rounded on every call (see `rounding16`), so nothing goes stale when a user
+changes them. A few rows meet them straight away. For more, a panel of outputs is first rounded into the L1 cache, where
+each 128 bits of a register hold a piece: eight consecutive weights of one output. Both ways give the same bits.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import TypeAlias
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -22,59 +17,40 @@ from numba.core.typing import Context as TypingContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from litgen.ops.cpu.integers import (
+from litgen.ops.cpu.registers import (
     FLOATS,
     INTS,
-    SHORTS,
     dot_pairs,
-    multiply_add,
     offset,
     read,
     read_first,
     write,
     write_masked,
 )
+from litgen.ops.cpu.rounding16 import MAX_BLOCK, add_squares, emit_steps, float_order, round_weights
 from litgen.ops.cpu.simd import (
-    BFLOAT16,
     BYTES,
     F32,
-    FLOAT16,
     HAS_AVX512,
-    HAS_BF16_DOT,
-    I16,
     I32,
     I64,
     LANES,
-    ROUNDER,
-    WIDTH,
     Intrinsic,
     Pointer,
     at,
-    call,
     emit_prefetch,
     expert_rows,
     first_lanes,
-    fma,
     helper,
-    load,
-    magnitude,
-    maximum,
     part_range,
-    reduce_max,
-    reduce_sum,
     repeat,
     shuffle,
-    splat,
     stack_floats,
-    store_shorts,
-    widen,
 )
 
 _Rounded: TypeAlias = tuple[Pointer, Pointer, int, int]  # the integers, their steps, the rows in all and the block
 _Sizes: TypeAlias = tuple[int, int, int, int]  # rows and outputs to compute, then the matrix's outputs and inputs
 
-MAX_BLOCK = 256  # inputs that share a step
-_INPUT_NORM = np.float32(65400)  # with the weights' 32,768, and room for rounding, this bounds a sum
 _PIECE = 8  # weights
 _PIECES = LANES // 4  # in a register
 _PANEL = LANES  # outputs that are rounded together. Piece `j` of register `i` belongs to output `4 * j + i`.
@@ -85,38 +61,6 @@ _FEW_ROWS = 4 if HAS_AVX512 else 2  # up to this many, weights go from memory to
 _FEW_OUTPUTS = 4
 _AHEAD = 1024  # weights that a stream is prefetched by
 _STREAMS = 4  # in which the next panel is prefetched
-
-
-def block_size(inputs: int) -> int:
-    """Cut a row into blocks of nearly equal length."""
-    num_blocks = math.ceil(inputs / MAX_BLOCK)
-    return math.ceil(inputs / num_blocks / WIDTH) * WIDTH
-
-
-def round_inputs(
-    part: int, parts: int, rows: int, out: Pointer, steps: Pointer, x: Pointer, inputs: int, block: int
-) -> None:
-    """Write `x` as (blocks, rows, block) 16-bit integers, and their steps as (blocks, rows)."""
-    for row in range(*part_range(rows, part, parts)):
-        for start in range(0, inputs, block):
-            source = at(x, row * inputs + start)
-            length = min(block, inputs - start)
-            highest = splat(1e-30)
-            for i in range(0, length, WIDTH):
-                highest = maximum(highest, magnitude(load(source, i, i + WIDTH)))
-            largest = reduce_max(highest)
-            squares = splat(0.0)
-            for i in range(0, length, WIDTH):
-                relative = load(source, i, i + WIDTH) * (np.float32(1) / largest)
-                squares = fma(relative, relative, squares)
-            step = largest * (math.sqrt(reduce_sum(squares)) / _INPUT_NORM)
-            if step < largest / np.float32(32767):  # a NaN stays
-                step = largest / np.float32(32767)
-            index = start // block * rows + row
-            steps[index] = step
-            for i in range(0, length, WIDTH):
-                rounded = fma(load(source, i, i + WIDTH), np.float32(1) / step, ROUNDER)
-                store_shorts(at(out, (index * block + i) // 2), rounded)
 
 
 def _sum_pieces(builder: ir.IRBuilder, sums: Sequence[ir.Value], add: Callable[..., ir.Value]) -> ir.Value:
@@ -139,46 +83,6 @@ def _transpose_pieces(builder: ir.IRBuilder, registers: list[ir.Value]) -> list[
         pairs = list(zip(registers[::2], registers[1::2], strict=True))
         registers = [shuffle(builder, *pair, lanes) for lanes in (even, odd) for pair in pairs]
     return registers
-
-
-def _float_order(dtype: types.Type) -> list[int]:
-    """List which of a register's weights each lane of `_to_floats` holds."""
-    if dtype == BFLOAT16:
-        return [*range(0, 2 * LANES, 2), *range(1, 2 * LANES, 2)]
-    return list(range(2 * LANES))
-
-
-def _to_floats(builder: ir.IRBuilder, words: ir.Value, dtype: types.Type) -> ir.Value:
-    if dtype == FLOAT16:
-        return widen(builder, builder.bitcast(words, SHORTS), dtype)
-    even = builder.shl(words, INTS(16))
-    odd = builder.and_(words, INTS(0xFFFF0000))
-    return builder.bitcast(shuffle(builder, even, odd, list(range(2 * LANES))), ir.VectorType(F32, 2 * LANES))
-
-
-class _BFloat(ir.Type):
-    """LLVM's bfloat16, for which llvmlite has no class."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BFloat)
-
-    def __hash__(self) -> int:
-        return hash(_BFloat)
-
-
-def _add_squares(builder: ir.IRBuilder, sums: ir.Value, words: ir.Value, dtype: types.Type) -> ir.Value:
-    """In each lane, add the squares of its two weights."""
-    if dtype == BFLOAT16 and HAS_BF16_DOT:
-        pairs = builder.bitcast(words, ir.VectorType(_BFloat(), 2 * LANES))
-        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, pairs, pairs)
-    values = _to_floats(builder, words, dtype)
-    for side in (0, 1):
-        half = shuffle(builder, values, values, [_float_order(dtype).index(2 * lane + side) for lane in range(LANES)])
-        sums = multiply_add(builder, half, half, sums)
-    return sums
 
 
 class _Prefetcher:
@@ -213,43 +117,22 @@ def _emit_gather(builder: ir.IRBuilder, dtype: types.Type, args: Sequence[ir.Val
             for piece, words in enumerate(_transpose_pieces(builder, loaded)):
                 place = (loop.index, _PIECES * _REGISTERS * LANES), (piece * _REGISTERS + register) * LANES
                 write(builder, offset(builder, panel, *place), words)
-                builder.store(_add_squares(builder, builder.load(squares[piece]), words, dtype), squares[piece])
+                builder.store(add_squares(builder, builder.load(squares[piece]), words, dtype), squares[piece])
         totals.append(reduce(builder.fadd, map(builder.load, squares)))
     return _sum_pieces(builder, totals, builder.fadd)
-
-
-def _emit_steps(builder: ir.IRBuilder, squares: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """Return the power of two that brings each norm just under 32,768, and its inverse."""
-    floats = squares.type
-    ints = ir.VectorType(I32, floats.count)
-    bound = multiply_add(builder, squares, floats(1.001), floats(2.0**-120))
-    exponent = builder.and_(builder.lshr(builder.bitcast(bound, ints), ints(23)), ints(0xFF))
-    half_exponent = builder.lshr(builder.add(exponent, ints(1)), ints(1))  # the norm is under 2 ** (this - 63)
-    step = builder.shl(builder.add(half_exponent, ints(127 - 63 - 15)), ints(23))
-    inverse = builder.sub(ints(254 << 23), step)
-    # The step of weights that are not finite is NaN, and so are their outputs.
-    step = multiply_add(builder, bound, floats(0.0), builder.bitcast(step, floats))
-    return step, builder.bitcast(inverse, floats)
-
-
-def _round_weights(builder: ir.IRBuilder, words: ir.Value, factors: ir.Value, dtype: types.Type) -> ir.Value:
-    """Turn a register of weights into 16-bit integers. `factors` are in `_float_order`."""
-    rounded = multiply_add(builder, _to_floats(builder, words, dtype), factors, factors.type(ROUNDER))
-    shorts = builder.bitcast(rounded, ir.VectorType(I16, 4 * LANES))
-    return shuffle(builder, shorts, shorts, [2 * _float_order(dtype).index(weight) for weight in range(2 * LANES)])
 
 
 @intrinsic
 def _round_panel(_: TypingContext, steps: types.Type, arguments: types.Type, ahead: types.Type) -> Intrinsic:
     """Round one block of a panel's weights, and write each output's step to `steps`."""
     dtype = arguments[1].dtype
-    order = _float_order(dtype)
+    order = float_order(dtype)
 
     def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> None:
         values = cgutils.unpack_tuple(builder, args[1])
         panel, *_sizes, length = values
         prefetcher = _Prefetcher(builder, args[2])
-        step, inverse = _emit_steps(builder, _emit_gather(builder, dtype, values, prefetcher))
+        step, inverse = emit_steps(builder, _emit_gather(builder, dtype, values, prefetcher))
         write(builder, args[0], step)
         factors = [
             shuffle(builder, inverse, inverse, [weight // _PIECE * _REGISTERS + register for weight in order])
@@ -259,7 +142,7 @@ def _round_panel(_: TypingContext, steps: types.Type, arguments: types.Type, ahe
             prefetcher.advance()
             for register, factor in enumerate(factors):
                 address = offset(builder, panel, (loop.index, _REGISTERS * LANES), register * LANES)
-                write(builder, address, _round_weights(builder, read(builder, address, INTS), factor, dtype))
+                write(builder, address, round_weights(builder, read(builder, address, INTS), factor, dtype))
 
     return types.void(steps, arguments, ahead), emit
 
@@ -343,8 +226,8 @@ def _emit_few_rows(builder: ir.IRBuilder, dtype: types.Type, rows: int, argument
         with cgutils.for_range(builder, num_registers) as loop:
             for cell, source in zip(squares, sources, strict=True):
                 words = read(builder, offset(builder, source, (loop.index, 2 * LANES)), INTS)
-                builder.store(_add_squares(builder, builder.load(cell), words, dtype), cell)
-        steps, inverses = _emit_steps(builder, _sum_registers(builder, list(map(builder.load, squares)), builder.fadd))
+                builder.store(add_squares(builder, builder.load(cell), words, dtype), cell)
+        steps, inverses = emit_steps(builder, _sum_registers(builder, list(map(builder.load, squares)), builder.fadd))
         factors = [shuffle(builder, inverses, inverses, [i] * 2 * LANES) for i in range(_FEW_OUTPUTS)]
 
         indices = [builder.add(builder.mul(blocks.index, all_rows), I64(row)) for row in range(rows)]
@@ -355,7 +238,7 @@ def _emit_few_rows(builder: ir.IRBuilder, dtype: types.Type, rows: int, argument
             for i, source in enumerate(sources):
                 address = offset(builder, source, (loop.index, 2 * LANES))
                 emit_prefetch(builder, offset(builder, address, _AHEAD))
-                pairs = _round_weights(builder, read(builder, address, INTS), factors[i], dtype)
+                pairs = round_weights(builder, read(builder, address, INTS), factors[i], dtype)
                 for row in range(rows):
                     cell = sums[row][i]
                     builder.store(builder.add(builder.load(cell), dot_pairs(builder, pairs, values[row])), cell)
@@ -393,7 +276,7 @@ def _multiply_streams(out: Pointer, rounded: _Rounded, weight: Pointer, sizes: _
         if i >= length:  # one that is left over stands for all of its tile
             output += (_FEW_OUTPUTS - 1) * length
             gap = 0
-        _multiply_few_rows(rows, (at(out, output), outputs, gap) + rounded + (at(weight, output * inputs), inputs))  # noqa: RUF005
+        _multiply_few_rows(rows, (at(out, output), outputs, gap, *rounded, at(weight, output * inputs), inputs))
 
 
 @helper

@@ -16,7 +16,8 @@ from numba.core.typing import Context as TypingContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from litgen.ops.cpu.integers import (
+from litgen.ops.cpu.packed_inputs import BYTE_INPUTS, codes_per_word
+from litgen.ops.cpu.registers import (
     FLOATS,
     INTS,
     add_dot_quads,
@@ -27,7 +28,6 @@ from litgen.ops.cpu.integers import (
     write,
     write_masked,
 )
-from litgen.ops.cpu.packed_inputs import BYTE_INPUTS, codes_per_word
 from litgen.ops.cpu.simd import (
     F32,
     FP8,
@@ -181,7 +181,9 @@ def _emit_block(
                 loaded = read(builder, offset(builder, words, (line, _LINE), 4 * lane), INTS)
                 codes[panel, lane] = product.unpack(loaded, word)
             for row, cells in enumerate(sums):
-                inputs = product.broadcast(offset(builder, tile.x, (tile.pitch, row), (line, words_per_line), word), I32)
+                inputs = product.broadcast(
+                    offset(builder, tile.x, (tile.pitch, row), (line, words_per_line), word), I32
+                )
                 for strip, cell in cells.items():
                     builder.store(product.add(builder.load(cell), codes[strip], inputs), cell)
 
@@ -272,7 +274,7 @@ def _multiply(out: Pointer, x: Pointer, rows: int, pitch: int, matrix: _Matrix, 
             lead = panel_bytes + panel_bytes * row // rows
         pace = (_LINE * count + rows - 1) // rows
         operands = (at(out, row * outputs - first_lane), at(x, row * pitch))
-        _tile(count, num_panels, operands + weights + sizes + (lead, pace))  # noqa: RUF005
+        _tile(count, num_panels, operands + weights + sizes + (lead, pace))
         row += count
 
 

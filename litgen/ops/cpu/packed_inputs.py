@@ -55,7 +55,9 @@ def codes_per_word(_: TypingContext, words: types.Type) -> Intrinsic:
 
 @intrinsic
 def _as_floats(_: TypingContext, pointer: types.Type) -> Intrinsic:
-    return types.CPointer(types.float32)(pointer), lambda _, builder, __, args: builder.bitcast(args[0], F32.as_pointer())
+    return types.CPointer(types.float32)(pointer), lambda _, builder, __, args: builder.bitcast(
+        args[0], F32.as_pointer()
+    )
 
 
 @intrinsic

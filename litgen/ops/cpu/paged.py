@@ -148,7 +148,12 @@ def _online_softmax(
 
 @helper
 def _add_values(
-    num_queries: int, partials: Pointer, weights: Pointer, keys: range, cache: _HeadCache, tables: tuple[Pointer, Pointer]
+    num_queries: int,
+    partials: Pointer,
+    weights: Pointer,
+    keys: range,
+    cache: _HeadCache,
+    tables: tuple[Pointer, Pointer],
 ) -> None:
     """Add some values of a segment to the queries' partial results, and prefetch the keys of the second table."""
     all_keys, values, groups, stride, size, _ = cache
@@ -161,7 +166,7 @@ def _add_values(
         for i in range(0, size, WIDTH):
             sums = (at(partials, i), partial_size(size), True)
             ahead = at(all_keys, next_pages[entry] * stride + i * PAGE_SIZE)
-            add_rows(num_queries, sums + (at(weights, first), SEGMENT, at(rows, i), size, count, size - i, ahead))  # noqa: RUF005
+            add_rows(num_queries, (*sums, at(weights, first), SEGMENT, at(rows, i), size, count, size - i, ahead))
         first += count
 
 
@@ -180,12 +185,16 @@ def _attend_segment(
     for key in range(start, end, PAGE_SIZE):
         page = tables[0][key // PAGE_SIZE * groups] * stride
         factors = (at(queries, first * size), size)
-        add_rows(count, (at(scores, key), SEGMENT, False) + factors + (at(keys, page), WIDTH, size, WIDTH, at(values, page)))  # noqa: RUF005
+        add_rows(
+            count, (at(scores, key), SEGMENT, False, *factors, at(keys, page), WIDTH, size, WIDTH, at(values, page))
+        )
 
     own = position + first // group
     head = first % group
     for query in range(count):
-        _online_softmax(at(scores, query * SEGMENT), own, start, end, window, slopes[head], at(partials, query * pitch), size)
+        _online_softmax(
+            at(scores, query * SEGMENT), own, start, end, window, slopes[head], at(partials, query * pitch), size
+        )
         head += 1
         if head == group:
             head = 0

@@ -1,4 +1,4 @@
-"""Integer dot products on one register, as LLVM IR. Their sums are exact, so the order of the terms does not matter."""
+"""Loads, stores and dot products on one register, as LLVM IR for the kernels that lay out their own tiles."""
 
 from llvmlite import ir
 

@@ -1,0 +1,139 @@
+"""Round inputs and 16-bit weights to 16-bit integers, a block of a row at a time.
+
+A block's step follows its L2 norm. The product of the two sides' norms stays under 2**31, so a block's sum cannot
+overflow. The weights' step is a power of two, which keeps all but the smallest bfloat16 weights exact.
+"""
+
+import math
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from litgen.ops.cpu.registers import (
+    FLOATS,
+    INTS,
+    SHORTS,
+    multiply_add,
+)
+from litgen.ops.cpu.simd import (
+    BFLOAT16,
+    F32,
+    FLOAT16,
+    HAS_BF16_DOT,
+    I16,
+    I32,
+    LANES,
+    ROUNDER,
+    WIDTH,
+    Pointer,
+    at,
+    call,
+    fma,
+    load,
+    magnitude,
+    maximum,
+    part_range,
+    reduce_max,
+    reduce_sum,
+    shuffle,
+    splat,
+    store_shorts,
+    widen,
+)
+
+MAX_BLOCK = 256  # inputs that share a step
+_INPUT_NORM = np.float32(65400)  # the weights' is under 32,768, and rounding adds at most 8 to each
+
+
+def block_size(inputs: int) -> int:
+    """Cut a row into blocks of nearly equal length."""
+    num_blocks = math.ceil(inputs / MAX_BLOCK)
+    return math.ceil(inputs / num_blocks / WIDTH) * WIDTH
+
+
+def round_inputs(
+    part: int, parts: int, rows: int, out: Pointer, steps: Pointer, x: Pointer, inputs: int, block: int
+) -> None:
+    """Write `x` as (blocks, rows, block) 16-bit integers, and their steps as (blocks, rows)."""
+    for row in range(*part_range(rows, part, parts)):
+        for start in range(0, inputs, block):
+            source = at(x, row * inputs + start)
+            length = min(block, inputs - start)
+            highest = splat(1e-30)
+            for i in range(0, length, WIDTH):
+                highest = maximum(highest, magnitude(load(source, i, i + WIDTH)))
+            largest = reduce_max(highest)
+            squares = splat(0.0)
+            for i in range(0, length, WIDTH):
+                relative = load(source, i, i + WIDTH) * (np.float32(1) / largest)
+                squares = fma(relative, relative, squares)
+            step = largest * (math.sqrt(reduce_sum(squares)) / _INPUT_NORM)
+            if step < largest / np.float32(32767):  # a NaN stays
+                step = largest / np.float32(32767)
+            index = start // block * rows + row
+            steps[index] = step
+            for i in range(0, length, WIDTH):
+                rounded = fma(load(source, i, i + WIDTH), np.float32(1) / step, ROUNDER)
+                store_shorts(at(out, (index * block + i) // 2), rounded)
+
+
+def float_order(dtype: types.Type) -> list[int]:
+    """List which of a register's weights each lane of `_to_floats` holds."""
+    if dtype == BFLOAT16:
+        return [*range(0, 2 * LANES, 2), *range(1, 2 * LANES, 2)]
+    return list(range(2 * LANES))
+
+
+def _to_floats(builder: ir.IRBuilder, words: ir.Value, dtype: types.Type) -> ir.Value:
+    if dtype == FLOAT16:
+        return widen(builder, builder.bitcast(words, SHORTS), dtype)
+    even = builder.shl(words, INTS(16))
+    odd = builder.and_(words, INTS(0xFFFF0000))
+    return builder.bitcast(shuffle(builder, even, odd, list(range(2 * LANES))), ir.VectorType(F32, 2 * LANES))
+
+
+class _BFloat(ir.Type):
+    """LLVM's bfloat16, for which llvmlite has no class."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat)
+
+    def __hash__(self) -> int:
+        return hash(_BFloat)
+
+
+def add_squares(builder: ir.IRBuilder, sums: ir.Value, words: ir.Value, dtype: types.Type) -> ir.Value:
+    """In each lane, add the squares of its two weights."""
+    if dtype == BFLOAT16 and HAS_BF16_DOT:
+        pairs = builder.bitcast(words, ir.VectorType(_BFloat(), 2 * LANES))
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, pairs, pairs)
+    values = _to_floats(builder, words, dtype)
+    for side in (0, 1):
+        half = shuffle(builder, values, values, [float_order(dtype).index(2 * lane + side) for lane in range(LANES)])
+        sums = multiply_add(builder, half, half, sums)
+    return sums
+
+
+def emit_steps(builder: ir.IRBuilder, squares: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Return the power of two that brings each norm just under 32,768, and its inverse."""
+    floats = squares.type
+    ints = ir.VectorType(I32, floats.count)
+    bound = multiply_add(builder, squares, floats(1.001), floats(2.0**-120))
+    exponent = builder.and_(builder.lshr(builder.bitcast(bound, ints), ints(23)), ints(0xFF))
+    half_exponent = builder.lshr(builder.add(exponent, ints(1)), ints(1))  # the norm is under 2 ** (this - 63)
+    step = builder.shl(builder.add(half_exponent, ints(127 - 63 - 15)), ints(23))
+    inverse = builder.sub(ints(254 << 23), step)
+    # The step of weights that are not finite is NaN, and so are their outputs.
+    step = multiply_add(builder, bound, floats(0.0), builder.bitcast(step, floats))
+    return step, builder.bitcast(inverse, floats)
+
+
+def round_weights(builder: ir.IRBuilder, words: ir.Value, factors: ir.Value, dtype: types.Type) -> ir.Value:
+    """Turn a register of weights into 16-bit integers. `factors` are in `float_order`."""
+    rounded = multiply_add(builder, _to_floats(builder, words, dtype), factors, factors.type(ROUNDER))
+    shorts = builder.bitcast(rounded, ir.VectorType(I16, 4 * LANES))
+    return shuffle(builder, shorts, shorts, [2 * float_order(dtype).index(weight) for weight in range(2 * LANES)])
