@@ -81,7 +81,7 @@ class Attention(Mixer):
         self.proj = Linear(width, config.n_embd, bias=config.proj_bias)
 
     def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        heads = self.heads
+        heads = self.heads._replace(may_round=next(self.parameters()).dtype.itemsize == 2)
         qkv = self.qkv(x)  # all queries, then all keys, then all values
         if self.norm_q is not None and self.norm_k is not None:
             weights = (self.norm_q.weight, self.norm_k.weight)

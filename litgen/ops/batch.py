@@ -52,6 +52,7 @@ class AttentionSpec(NamedTuple):
     window: int = 0  # a token sees this many keys, its own included; 0 sees all
     slopes: tuple[float, ...] = ()  # for each query head, what a key's score loses per token of distance
     cache_group: int = 0  # the block's column of the page tables
+    may_round: bool = False  # the model has 16-bit weights, so float32 activations may be multiplied in 16 bits
 
 
 class GatedDeltaSpec(NamedTuple):

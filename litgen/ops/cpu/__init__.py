@@ -21,11 +21,12 @@ from litgen.ops.batch import (
     page_pool,
     state_pool,
 )
-from litgen.ops.cpu import adapters, gemm, mixture, packed, paged, recurrent, rowwise, runtime
+from litgen.ops.cpu import adapters, gemm, mixture, packed, paged, recurrent, rowwise, runtime, segments, segments16
 from litgen.ops.cpu.replay import CPUReplayRunner
 from litgen.ops.cpu.runtime import empty, launch
 from litgen.ops.cpu.sampling import sample as sample
 from litgen.ops.cpu.shapes import check_shape, count_rows
+from litgen.ops.cpu.simd import HAS_AVX2, WIDTH
 from litgen.ops.lora import StackedLoRA
 from litgen.ops.packed import Packed, Weight
 from litgen.ops.transfer import constant
@@ -150,9 +151,13 @@ def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: At
     rope = (batch.cos, batch.sin, batch.cos.shape[1])
     launch(paged.write, num_rows, queries, qkv, *rope, float(spec.scale), *cache, *sizes)
 
-    partials = empty(paged.SPLITS, num_rows, spec.num_heads, paged.partial_size.py_func(head_size))
+    steps = None
+    if spec.may_round and HAS_AVX2 and head_size % WIDTH == 0 and head_size <= segments16.MAX_HEAD_SIZE:
+        queries, steps = gemm.round_to_16_bits(queries.view(-1, head_size), head_size)
+
+    partials = empty(paged.SPLITS, num_rows, spec.num_heads, segments.partial_size.py_func(head_size))
     window = spec.window or _NO_WINDOW
-    launch(paged.attend, num_rows, partials, queries, *cache, *sizes, window, slopes, parts_per_thread=6)
+    launch(paged.attend, num_rows, partials, queries, steps, *cache, *sizes, window, slopes, parts_per_thread=6)
 
     out = empty(*qkv.shape[:-1], spec.num_heads * head_size)
     launch(paged.merge, num_rows, out, partials, metadata.positions, *sizes)

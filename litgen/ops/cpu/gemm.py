@@ -80,7 +80,7 @@ def _prepare_packed_inputs(x: Tensor, weight: Packed, expert_starts: Tensor | No
     return rounded
 
 
-def _round_to_16_bits(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
+def round_to_16_bits(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
     """Return the rows as `matmul16` reads them, and each block's step."""
     num_rows = count_rows(x)
     num_blocks = math.ceil(x.shape[-1] / block)
@@ -105,7 +105,7 @@ def multiply(x: Tensor, weight: Weight, expert_starts: Tensor | None = None, num
         matrix = (x.shape[-1], out_features, *packed_arguments(weight))
     elif HAS_AVX2 and weight.dtype != torch.float32 and in_features and in_features % WIDTH == 0:
         block = rounding16.block_size(in_features)
-        x, steps = _round_to_16_bits(x, block)
+        x, steps = round_to_16_bits(x, block)
         kernel = matmul16.matmul
         matrix = (steps, weight, out_features, in_features, block)
     else:

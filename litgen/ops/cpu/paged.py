@@ -5,54 +5,28 @@ several threads. The cuts depend on the keys' positions alone, never on the batc
 """
 
 import math
-from typing import TypeAlias
 
 import numpy as np
 
 from litgen.ops.batch import PAGE_SIZE
-from litgen.ops.cpu.attention_tile import TILE_QUERIES, add_rows
+from litgen.ops.cpu import segments, segments16
+from litgen.ops.cpu.segments import SEGMENT, HeadCache, Queries, partial_size
 from litgen.ops.cpu.simd import (
     WIDTH,
     Pointer,
     at,
-    exp,
-    first_lane,
     fma,
     helper,
     inlined,
-    lanes,
-    largest_within,
     load,
-    maximum,
     part_range,
-    reduce_max,
-    reduce_sum,
     splat,
-    stack_floats,
     store,
-    where_less,
 )
 
-# One KV head's keys and values, the page table's stride, a page's stride, the head size and the window.
-_HeadCache: TypeAlias = tuple[Pointer, Pointer, int, int, int, int]
-# A run of queries that share a KV head: them, their partial results, their heads' slopes, and the heads to a token.
-_Queries: TypeAlias = tuple[Pointer, Pointer, Pointer, int]
-
 SPLITS = 4
-SEGMENT = 4 * PAGE_SIZE
-_SCORES = TILE_QUERIES[0] * SEGMENT
 _QUERIES_PER_TASK = 96  # these share each segment while it is in cache
 _LOWEST = np.float32(-3e38)
-assert PAGE_SIZE == WIDTH, "one vector holds a query's scores for one page"
-
-
-@inlined
-def partial_size(size: int) -> int:
-    """Count a partial result's floats: weighted sums of values in whole vectors, then a cache line for the last two.
-
-    Those are the highest score and the sum of the weights.
-    """
-    return (size + WIDTH - 1) // WIDTH * WIDTH + 16
 
 
 @inlined
@@ -119,98 +93,10 @@ def write(
                 store(scratch, i, size, load(value, i, size))
 
 
-@inlined
-def _online_softmax(
-    scores: Pointer, own: int, start: int, end: int, window: int, slope: float, partial: Pointer, size: int
-) -> None:
-    """Turn the scores of the query at `own` into weights, and rescale its partial result to the highest yet."""
-    stats = at(partial, partial_size(size) - 2)
-    highest = splat(stats[0])
-    for i in range(start, end, WIDTH):
-        seen = load(at(scores, i), 0, WIDTH)
-        if slope or i + WIDTH > own + 1 or i <= own - window:
-            ahead = lanes() + (i - own)
-            seen = where_less(-window, ahead, where_less(ahead, 1.0, fma(ahead, slope, seen), -np.inf), -np.inf)
-            store(at(scores, i), 0, WIDTH, seen)
-        highest = maximum(highest, seen)
-    top = reduce_max(highest)
-    weights = splat(0.0)
-    for i in range(start, end, WIDTH):
-        weight = exp(load(at(scores, i), 0, WIDTH) - top)
-        store(at(scores, i), 0, WIDTH, weight)
-        weights = weights + weight
-    shrink = exp(splat(stats[0] - top))  # exactly 1 if the highest is unchanged; a branch would be hard to predict
-    for i in range(0, size, WIDTH):
-        store(at(partial, i), 0, WIDTH, load(at(partial, i), 0, WIDTH) * shrink)
-    stats[0] = top
-    stats[1] = stats[1] * first_lane(shrink) + reduce_sum(weights)
-
-
 @helper
-def _add_values(
-    num_queries: int,
-    partials: Pointer,
-    weights: Pointer,
-    keys: range,
-    cache: _HeadCache,
-    tables: tuple[Pointer, Pointer],
+def _attend_split(
+    run: Queries, steps: Pointer, cache: HeadCache, pages: Pointer, position: int, tokens: int, split: int
 ) -> None:
-    """Add some values of a segment to the queries' partial results, and prefetch the keys of the second table."""
-    all_keys, values, groups, stride, size, _ = cache
-    pages, next_pages = tables
-    first = keys.start
-    while first < keys.stop:
-        entry = first // PAGE_SIZE * groups
-        count = min(PAGE_SIZE - first % PAGE_SIZE, keys.stop - first)
-        rows = at(values, pages[entry] * stride + first % PAGE_SIZE * size)
-        for i in range(0, size, WIDTH):
-            sums = (at(partials, i), partial_size(size), True)
-            ahead = at(all_keys, next_pages[entry] * stride + i * PAGE_SIZE)
-            add_rows(num_queries, (*sums, at(weights, first), SEGMENT, at(rows, i), size, count, size - i, ahead))
-        first += count
-
-
-@helper
-def _attend_segment(
-    run: _Queries, first: int, count: int, position: int, cache: _HeadCache, tables: tuple[Pointer, Pointer]
-) -> None:
-    """Fold a segment into the results of `count` of a run's queries. `position` is the run's, within the segment."""
-    queries, partials, slopes, group = run
-    keys, values, groups, stride, size, window = cache
-    pitch = partial_size(size)
-    partials = at(partials, first * pitch)
-    scores = stack_floats(_SCORES)
-    start = max(0, position + first // group - window + 1) // PAGE_SIZE * PAGE_SIZE
-    end = min(position + (first + count - 1) // group + 1, SEGMENT)
-    for key in range(start, end, PAGE_SIZE):
-        page = tables[0][key // PAGE_SIZE * groups] * stride
-        factors = (at(queries, first * size), size)
-        add_rows(
-            count, (at(scores, key), SEGMENT, False, *factors, at(keys, page), WIDTH, size, WIDTH, at(values, page))
-        )
-
-    own = position + first // group
-    head = first % group
-    for query in range(count):
-        _online_softmax(
-            at(scores, query * SEGMENT), own, start, end, window, slopes[head], at(partials, query * pitch), size
-        )
-        head += 1
-        if head == group:
-            head = 0
-            own += 1
-
-    # A weight of zero does not hide a NaN, so a query must not touch a later token's value: other requests may share
-    # the query's page and not that token.
-    shared_end = min(position + first // group + 1, end)
-    _add_values(count, partials, scores, range(start, shared_end), cache, tables)
-    for query in range(count if shared_end < end else 0):
-        later = range(shared_end, min(position + (first + query) // group + 1, end))
-        _add_values(1 + 0 * count, at(partials, query * pitch), at(scores, query * SEGMENT), later, cache, tables)
-
-
-@helper
-def _attend_split(run: _Queries, cache: _HeadCache, pages: Pointer, position: int, tokens: int, split: int) -> None:
     """Attend to one split of the context, for the queries of consecutive tokens that share a KV head."""
     _, partials, _, group = run
     _, _, groups, _, size, window = cache
@@ -228,11 +114,10 @@ def _attend_split(run: _Queries, cache: _HeadCache, pages: Pointer, position: in
         if following + SEGMENT > position + tokens:  # the table may end there
             following = start
         tables = (at(pages, start // PAGE_SIZE * groups), at(pages, following // PAGE_SIZE * groups))
-        first = max(0, start - position) * group
-        while first < count:
-            num_queries = largest_within(TILE_QUERIES, count - first)
-            _attend_segment(run, first, num_queries, position - start, cache, tables)
-            first += num_queries
+        if steps is None:
+            segments.attend(run, count, position - start, cache, tables)
+        else:
+            segments16.attend(run, steps, count, position - start, cache, tables)
 
 
 def attend(
@@ -241,6 +126,7 @@ def attend(
     rows: int,
     partials: Pointer,
     queries: Pointer,
+    query_steps: Pointer,
     keys: Pointer,
     values: Pointer,
     positions: Pointer,
@@ -253,7 +139,10 @@ def attend(
     window: int,
     slopes: Pointer,
 ) -> None:
-    """Compute the partial results. A task is one split and one KV head, for a run of one sequence's tokens."""
+    """Compute the partial results. A task is one split and one KV head, for a run of one sequence's tokens.
+
+    With `query_steps`, the queries are rounded to 16-bit integers, and so is everything that they meet.
+    """
     group = heads // kv_heads
     row = task = 0
     while row < rows:
@@ -268,10 +157,12 @@ def attend(
                 if task % parts == part:
                     query = _query_index(row, head * group, rows, group)
                     own_partials = at(partials, (split * rows * heads + query) * partial_size(size))
-                    run = (at(queries, query * size), own_partials, at(slopes, head * group), group)
+                    query_size = size if query_steps is None else size // 2
+                    run = (at(queries, query * query_size), own_partials, at(slopes, head * group), group)
                     base = head * size * PAGE_SIZE
                     cache = (at(keys, base), at(values, base), groups, kv_heads * size * PAGE_SIZE, size, window)
-                    _attend_split(run, cache, at(pages, table_offsets[row] * groups), position, tokens, split)
+                    table = at(pages, table_offsets[row] * groups)
+                    _attend_split(run, at(query_steps, query), cache, table, position, tokens, split)
                 task += 1
         row += tokens
 

@@ -20,6 +20,10 @@ def dot_pairs(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Valu
     return builder.add(low, high)
 
 
+def add_dot_pairs(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, sums: ir.Value) -> ir.Value:
+    return builder.add(sums, dot_pairs(builder, left, right))
+
+
 def add_dot_quads(builder: ir.IRBuilder, sums: ir.Value, unsigned: ir.Value, signed: ir.Value) -> ir.Value:
     """In each lane, multiply four unsigned bytes by four signed ones and add the products to `sums`. It needs VNNI."""
     return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", INTS, sums, unsigned, signed)

@@ -148,7 +148,9 @@ _define_operator(operator.truediv, "fdiv")
 
 @intrinsic
 def at(_: TypingContext, pointer: types.Type, offset: types.Type) -> Intrinsic:
-    """Advance a pointer by `offset` elements."""
+    """Advance a pointer by `offset` elements. `None` stays `None`."""
+    if pointer == types.none:
+        return pointer(pointer, types.int64), lambda _, __, ___, args: args[0]
     return pointer(pointer, types.int64), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
 
 
@@ -202,6 +204,16 @@ def store(_: TypingContext, pointer: types.Type, start: types.Type, end: types.T
                 call(builder, f"llvm.masked.store.v{WIDTH}f32.p0", ir.VoidType(), args[3], address, I32(4), mask)
 
     return types.void(types.CPointer(types.float32), types.int64, types.int64, vector), emit
+
+
+@inlined
+def load_whole(pointer: Pointer, start: int) -> Vector:
+    return load(at(pointer, start), 0, WIDTH)
+
+
+@inlined
+def store_whole(pointer: Pointer, start: int, value: Vector) -> None:
+    store(at(pointer, start), 0, WIDTH, value)
 
 
 @intrinsic
@@ -260,6 +272,28 @@ def magnitude(_: TypingContext, value: types.Type) -> Intrinsic:
     return vector(vector), lambda _, builder, __, args: call(builder, f"llvm.fabs.v{WIDTH}f32", _FLOATS, args[0])
 
 
+@intrinsic
+def sqrt(_: TypingContext, value: types.Type) -> Intrinsic:
+    return vector(vector), lambda _, builder, __, args: call(builder, f"llvm.sqrt.v{WIDTH}f32", _FLOATS, args[0])
+
+
+@intrinsic
+def largest_magnitude(_: TypingContext, pointer: types.Type, count: types.Type) -> Intrinsic:
+    """Return the largest magnitude among whole vectors of floats, or a NaN if there is one."""
+
+    def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> ir.Value:
+        def larger(first: ir.Value, second: ir.Value) -> ir.Value:  # as integers, NaN is the largest of all
+            return builder.select(builder.icmp_signed("<", first, second), second, first)
+
+        highest = cgutils.alloca_once_value(builder, _INTS(None))
+        with cgutils.for_range(builder, builder.udiv(args[1], I64(WIDTH))) as loop:
+            bits = builder.load(builder.gep(builder.bitcast(args[0], _INTS.as_pointer()), [loop.index]), align=4)
+            builder.store(larger(builder.load(highest), builder.and_(bits, _INTS(0x7FFFFFFF))), highest)
+        return builder.bitcast(_fold(builder, builder.load(highest), larger), F32)
+
+    return types.float32(pointer, types.int64), emit
+
+
 def _fold(builder: ir.IRBuilder, value: ir.Value, combine: Callable[[ir.Value, ir.Value], ir.Value]) -> ir.Value:
     while value.type.count > 1:
         half = value.type.count // 2
@@ -297,6 +331,28 @@ def store_shorts(_: TypingContext, pointer: types.Type, rounded: types.Type) -> 
         builder.store(shorts, builder.bitcast(args[0], shorts.type.as_pointer()), align=2)
 
     return types.void(pointer, vector), emit
+
+
+@intrinsic
+def store_pairs(_: TypingContext, pointer: types.Type, low: types.Type, high: types.Type) -> Intrinsic:
+    """Write two vectors to which `ROUNDER` was added as one of words, each holding two 16-bit integers."""
+
+    def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> None:
+        low_bits = builder.and_(builder.bitcast(args[1], _INTS), _INTS(0xFFFF))
+        words = builder.or_(low_bits, builder.shl(builder.bitcast(args[2], _INTS), _INTS(16)))
+        builder.store(words, builder.bitcast(args[0], _INTS.as_pointer()), align=4)
+
+    return types.void(pointer, vector, vector), emit
+
+
+@intrinsic
+def load_integers(_: TypingContext, pointer: types.Type) -> Intrinsic:
+    """Read a vector of 32-bit integers as float32."""
+
+    def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> ir.Value:
+        return builder.sitofp(builder.load(builder.bitcast(args[0], _INTS.as_pointer()), align=4), _FLOATS)
+
+    return vector(pointer), emit
 
 
 @intrinsic

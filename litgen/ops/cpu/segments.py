@@ -1,0 +1,156 @@
+"""Fold one segment of the context into the partial results of a run of queries, in float32."""
+
+from typing import TypeAlias
+
+import numpy as np
+
+from litgen.ops.batch import PAGE_SIZE
+from litgen.ops.cpu.attention_tile import TILE_QUERIES, add_rows
+from litgen.ops.cpu.simd import (
+    WIDTH,
+    Pointer,
+    Vector,
+    at,
+    exp,
+    first_lane,
+    fma,
+    helper,
+    inlined,
+    lanes,
+    largest_within,
+    load_whole,
+    maximum,
+    reduce_max,
+    reduce_sum,
+    splat,
+    stack_floats,
+    store_whole,
+    where_less,
+)
+
+# One KV head's keys and values, the page table's stride, a page's stride, the head size and the window.
+HeadCache: TypeAlias = tuple[Pointer, Pointer, int, int, int, int]
+# A run of queries that share a KV head: them, their partial results, their heads' slopes, and the heads to a token.
+Queries: TypeAlias = tuple[Pointer, Pointer, Pointer, int]
+Tables: TypeAlias = tuple[Pointer, Pointer]  # the page table from this segment on, and from the one to prefetch
+
+SEGMENT = 4 * PAGE_SIZE
+_MOST_QUERIES = TILE_QUERIES[0]
+TILE_SCORES = _MOST_QUERIES * SEGMENT
+assert PAGE_SIZE == WIDTH, "one vector holds a query's scores for one page"
+
+
+@inlined
+def partial_size(size: int) -> int:
+    """Count a partial result's floats: weighted sums of values in whole vectors, then a cache line for the last two.
+
+    Those are the highest score and the sum of the weights.
+    """
+    return (size + WIDTH - 1) // WIDTH * WIDTH + 16
+
+
+@inlined
+def visible_keys(first_position: int, last_position: int, window: int) -> range:
+    """Return the keys of a segment that queries at these positions in it can see, from the start of a page."""
+    start = max(0, first_position - window + 1) // PAGE_SIZE * PAGE_SIZE
+    return range(start, min(last_position + 1, SEGMENT), PAGE_SIZE)
+
+
+@inlined
+def masked(value: Vector, first_key: int, position: int, window: int, filler: float) -> Vector:
+    """Put `filler` in the lanes of a page's keys that the query at `position` cannot see."""
+    if first_key + WIDTH <= position + 1 and first_key > position - window:
+        return value
+    ahead = lanes() + (first_key - position)
+    return where_less(-window, ahead, where_less(ahead, 1.0, value, filler), filler)
+
+
+@helper
+def online_softmax(scores: Pointer, run: Queries, tile: range, position: int, keys: range, cache: HeadCache) -> None:
+    """Turn a tile's scores into weights, and rescale its queries' partial results to the highest score yet."""
+    _, partials, slopes, group = run
+    _, _, _, _, size, window = cache
+    pitch = partial_size(size)
+    tops = stack_floats(_MOST_QUERIES)
+    # In two loops, because the CPU overlaps short chains of dependent instructions better than long ones.
+    for query in tile:
+        own = at(scores, (query - tile.start) * SEGMENT)
+        own_position = position + query // group
+        slope = slopes[query % group]
+        highest = splat(partials[query * pitch + pitch - 2])
+        for key in keys:
+            seen = load_whole(own, key)
+            if slope:
+                seen = fma(lanes() + (key - own_position), slope, seen)
+            seen = masked(seen, key, own_position, window, -np.inf)
+            store_whole(own, key, seen)
+            highest = maximum(highest, seen)
+        tops[query - tile.start] = reduce_max(highest)
+    for query in tile:
+        own = at(scores, (query - tile.start) * SEGMENT)
+        top = tops[query - tile.start]
+        weights = splat(0.0)
+        for key in keys:
+            weight = exp(load_whole(own, key) - top)
+            store_whole(own, key, weight)
+            weights = weights + weight
+        partial = at(partials, query * pitch)
+        shrink = first_lane(exp(splat(partial[pitch - 2] - top)))  # exactly 1 if the highest is unchanged
+        for i in range(0, size, WIDTH):
+            store_whole(partial, i, load_whole(partial, i) * shrink)
+        partial[pitch - 2] = top
+        partial[pitch - 1] = partial[pitch - 1] * shrink + reduce_sum(weights)
+
+
+@helper
+def _add_values(
+    num_queries: int, partials: Pointer, weights: Pointer, keys: range, cache: HeadCache, tables: Tables
+) -> None:
+    """Add some values of a segment to the queries' partial results, and prefetch the keys of the second table."""
+    all_keys, values, groups, stride, size, _ = cache
+    pages, next_pages = tables
+    first = keys.start
+    while first < keys.stop:
+        entry = first // PAGE_SIZE * groups
+        count = min(PAGE_SIZE - first % PAGE_SIZE, keys.stop - first)
+        rows = at(values, pages[entry] * stride + first % PAGE_SIZE * size)
+        for i in range(0, size, WIDTH):
+            sums = (at(partials, i), partial_size(size), True)
+            ahead = at(all_keys, next_pages[entry] * stride + i * PAGE_SIZE)
+            add_rows(num_queries, (*sums, at(weights, first), SEGMENT, at(rows, i), size, count, size - i, ahead))
+        first += count
+
+
+@helper
+def _attend_tile(run: Queries, tile: range, position: int, cache: HeadCache, tables: Tables) -> None:
+    queries, partials, _, group = run
+    all_keys, values, groups, stride, size, window = cache
+    pitch = partial_size(size)
+    scores = stack_floats(TILE_SCORES)
+    keys = visible_keys(position + tile.start // group, position + (tile.stop - 1) // group, window)
+    for key in keys:
+        page = tables[0][key // PAGE_SIZE * groups] * stride
+        sums = (at(scores, key), SEGMENT, False)
+        rows = (at(all_keys, page), WIDTH, size, WIDTH)
+        add_rows(len(tile), (*sums, at(queries, tile.start * size), size, *rows, at(values, page)))
+    online_softmax(scores, run, tile, position, keys, cache)
+
+    # A weight of zero does not hide a NaN, so a query must not touch a later token's value: other requests may share
+    # the query's page and not that token.
+    shared_end = min(position + tile.start // group + 1, keys.stop)
+    _add_values(len(tile), at(partials, tile.start * pitch), scores, range(keys.start, shared_end), cache, tables)
+    if shared_end < keys.stop:
+        for query in tile:
+            later = range(shared_end, min(position + query // group + 1, keys.stop))
+            weights = at(scores, (query - tile.start) * SEGMENT)
+            _add_values(np.int64(1), at(partials, query * pitch), weights, later, cache, tables)
+
+
+@helper
+def attend(run: Queries, count: int, position: int, cache: HeadCache, tables: Tables) -> None:
+    """Attend to a segment with `count` queries. `position` is the first's, counted from the segment's start."""
+    first = max(0, -position) * run[3]
+    while first < count:
+        tile = range(first, first + largest_within(TILE_QUERIES, count - first))
+        _attend_tile(run, tile, position, cache, tables)
+        first = tile.stop
