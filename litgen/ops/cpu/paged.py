@@ -25,7 +25,7 @@ from litgen.ops.cpu.simd import (
 )
 
 SPLITS = 4
-_QUERIES_PER_TASK = 96  # these share each segment while it is in cache
+_QUERIES_PER_TASK = 192  # these share each segment while it is in cache
 _LOWEST = np.float32(-3e38)
 
 

@@ -12,12 +12,12 @@ from litgen.ops.cpu.simd import (
     Vector,
     at,
     exp,
-    first_lane,
     fma,
     helper,
     inlined,
     lanes,
     largest_within,
+    load,
     load_whole,
     maximum,
     reduce_max,
@@ -35,8 +35,7 @@ Queries: TypeAlias = tuple[Pointer, Pointer, Pointer, int]
 Tables: TypeAlias = tuple[Pointer, Pointer]  # the page table from this segment on, and from the one to prefetch
 
 SEGMENT = 4 * PAGE_SIZE
-_MOST_QUERIES = TILE_QUERIES[0]
-TILE_SCORES = _MOST_QUERIES * SEGMENT
+TILE_SCORES = TILE_QUERIES[0] * SEGMENT
 assert PAGE_SIZE == WIDTH, "one vector holds a query's scores for one page"
 
 
@@ -53,7 +52,7 @@ def partial_size(size: int) -> int:
 def visible_keys(first_position: int, last_position: int, window: int) -> range:
     """Return the keys of a segment that queries at these positions in it can see, from the start of a page."""
     start = max(0, first_position - window + 1) // PAGE_SIZE * PAGE_SIZE
-    return range(start, min(last_position + 1, SEGMENT), PAGE_SIZE)
+    return range(start, min(last_position + 1, SEGMENT))
 
 
 @inlined
@@ -71,14 +70,16 @@ def online_softmax(scores: Pointer, run: Queries, tile: range, position: int, ke
     _, partials, slopes, group = run
     _, _, _, _, size, window = cache
     pitch = partial_size(size)
-    tops = stack_floats(_MOST_QUERIES)
+    old_tops = stack_floats(WIDTH)
+    tops = stack_floats(WIDTH)
     # In two loops, because the CPU overlaps short chains of dependent instructions better than long ones.
-    for query in tile:
+    for query in range(tile.start, tile.stop):
         own = at(scores, (query - tile.start) * SEGMENT)
         own_position = position + query // group
         slope = slopes[query % group]
-        highest = splat(partials[query * pitch + pitch - 2])
-        for key in keys:
+        old_tops[query - tile.start] = partials[query * pitch + pitch - 2]
+        highest = splat(old_tops[query - tile.start])
+        for key in range(keys.start, keys.stop, PAGE_SIZE):
             seen = load_whole(own, key)
             if slope:
                 seen = fma(lanes() + (key - own_position), slope, seen)
@@ -86,20 +87,21 @@ def online_softmax(scores: Pointer, run: Queries, tile: range, position: int, ke
             store_whole(own, key, seen)
             highest = maximum(highest, seen)
         tops[query - tile.start] = reduce_max(highest)
-    for query in tile:
-        own = at(scores, (query - tile.start) * SEGMENT)
-        top = tops[query - tile.start]
+    shrinks = stack_floats(WIDTH)  # exactly 1 where the highest is unchanged
+    count = tile.stop - tile.start
+    store_whole(shrinks, 0, exp(load(old_tops, 0, count) - load(tops, 0, count)))
+    for index in range(count):
+        own = at(scores, index * SEGMENT)
         weights = splat(0.0)
-        for key in keys:
-            weight = exp(load_whole(own, key) - top)
+        for key in range(keys.start, keys.stop, PAGE_SIZE):
+            weight = exp(load_whole(own, key) - tops[index])
             store_whole(own, key, weight)
             weights = weights + weight
-        partial = at(partials, query * pitch)
-        shrink = first_lane(exp(splat(partial[pitch - 2] - top)))  # exactly 1 if the highest is unchanged
+        partial = at(partials, (tile.start + index) * pitch)
         for i in range(0, size, WIDTH):
-            store_whole(partial, i, load_whole(partial, i) * shrink)
-        partial[pitch - 2] = top
-        partial[pitch - 1] = partial[pitch - 1] * shrink + reduce_sum(weights)
+            store_whole(partial, i, load_whole(partial, i) * shrinks[index])
+        partial[pitch - 2] = tops[index]
+        partial[pitch - 1] = partial[pitch - 1] * shrinks[index] + reduce_sum(weights)
 
 
 @helper
@@ -128,19 +130,21 @@ def _attend_tile(run: Queries, tile: range, position: int, cache: HeadCache, tab
     pitch = partial_size(size)
     scores = stack_floats(TILE_SCORES)
     keys = visible_keys(position + tile.start // group, position + (tile.stop - 1) // group, window)
-    for key in keys:
+    for key in range(keys.start, keys.stop, PAGE_SIZE):
         page = tables[0][key // PAGE_SIZE * groups] * stride
         sums = (at(scores, key), SEGMENT, False)
         rows = (at(all_keys, page), WIDTH, size, WIDTH)
-        add_rows(len(tile), (*sums, at(queries, tile.start * size), size, *rows, at(values, page)))
+        add_rows(tile.stop - tile.start, (*sums, at(queries, tile.start * size), size, *rows, at(values, page)))
     online_softmax(scores, run, tile, position, keys, cache)
 
     # A weight of zero does not hide a NaN, so a query must not touch a later token's value: other requests may share
     # the query's page and not that token.
     shared_end = min(position + tile.start // group + 1, keys.stop)
-    _add_values(len(tile), at(partials, tile.start * pitch), scores, range(keys.start, shared_end), cache, tables)
+    _add_values(
+        tile.stop - tile.start, at(partials, tile.start * pitch), scores, range(keys.start, shared_end), cache, tables
+    )
     if shared_end < keys.stop:
-        for query in tile:
+        for query in range(tile.start, tile.stop):
             later = range(shared_end, min(position + query // group + 1, keys.stop))
             weights = at(scores, (query - tile.start) * SEGMENT)
             _add_values(np.int64(1), at(partials, query * pitch), weights, later, cache, tables)

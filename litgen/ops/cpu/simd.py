@@ -302,11 +302,6 @@ def _fold(builder: ir.IRBuilder, value: ir.Value, combine: Callable[[ir.Value, i
 
 
 @intrinsic
-def first_lane(_: TypingContext, value: types.Type) -> Intrinsic:
-    return types.float32(vector), lambda _, builder, __, args: builder.extract_element(args[0], I32(0))
-
-
-@intrinsic
 def reduce_sum(_: TypingContext, value: types.Type) -> Intrinsic:
     return types.float32(vector), lambda _, builder, __, args: _fold(builder, args[0], builder.fadd)
 
