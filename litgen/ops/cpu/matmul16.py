@@ -199,9 +199,11 @@ def _tile(_: TypingContext, rows: types.Type, arguments: types.Type, ahead: type
 
 def _sum_registers(builder: ir.IRBuilder, sums: Sequence[ir.Value], add: Callable[..., ir.Value]) -> ir.Value:
     """Reduce a register for each of `_FEW_OUTPUTS` outputs to a lane each, in the order in which a panel is summed."""
-    halves = [shuffle(builder, sums[i], sums[i + 1], list(range(2 * LANES))) for i in (0, 2)]
+    first, second = (shuffle(builder, sums[i], sums[i + 1], list(range(2 * LANES))) for i in (0, 2))
     pieces = [
-        shuffle(builder, *halves, [output * LANES + 4 * piece + i for output in range(_FEW_OUTPUTS) for i in range(4)])
+        shuffle(
+            builder, first, second, [output * LANES + 4 * piece + i for output in range(_FEW_OUTPUTS) for i in range(4)]
+        )
         for piece in range(_PIECES)
     ]
     total = reduce(add, pieces)
