@@ -27,14 +27,14 @@ def _pool(num_pages: int, num_kept: int, config: SchedulerConfig) -> PagePool:
 def _other_managers(groups: Mapping[KVCacheSpec, int], config: SchedulerConfig) -> list[CacheManager]:
     """Build the manager for each group besides full attention, in the order of their page tables."""
     managers: list[CacheManager] = []
-    for spec, num_pages in groups.items():
+    for spec, num_pages in sorted(groups.items(), key=lambda item: item[0].page_table_column):
         match spec:
             case SlidingWindowSpec():
                 pool = _pool(num_pages, _PAGES_KEPT, config)
                 managers.append(SlidingWindowManager(spec, pool, config.prefix_cache, config.max_batch_tokens))
             case RecurrentStateSpec():
                 managers.append(RecurrentStateManager(_pool(num_pages, _STATES_KEPT, config), config.prefix_cache))
-            case FullAttentionSpec():
+            case FullAttentionSpec() if spec.group == FullAttentionSpec.group:
                 pass
             case _:
                 raise TypeError(f"There is no cache manager for {type(spec).__name__}.")

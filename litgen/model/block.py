@@ -1,7 +1,6 @@
 """A transformer block. It and its layers do their maths only through `ops`, so that a step can be recorded."""
 
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 
 from litgen import ops
 from litgen.model.config import Config
@@ -10,6 +9,7 @@ from litgen.model.mixers import build_mixer
 from litgen.model.mlp import build_mlp
 from litgen.model.modules import Norm, add_norm, add_residual
 from litgen.model.tensor_parallel import ShardSpecs, TPGroup, with_prefix
+from litgen.ops.backend import ProcessGroup
 from litgen.ops.batch import ForwardBatch
 
 

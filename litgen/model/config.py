@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from litgen.errors import LitgenError
-from litgen.model.families import family_of
+from litgen.model.families import family_of, litgpt
 from litgen.model.families.family import ORIGINAL_MAX_POSITIONS
 from litgen.model.families.limits import MAX_CONTEXT, check_limit, check_sizes
-from litgen.model.families.litgpt import without_unknown_keys
 from litgen.model.families.rope import check_scaling
 from litgen.model.presets import PRESETS
 from litgen.ops.batch import MAX_CONV_KERNEL_SIZE, MAX_KEY_SIZE, GatedDeltaSpec
@@ -372,7 +371,9 @@ class Config:
         family, settings = family_of(source)
         check_sizes(settings)
         try:
-            values = without_unknown_keys(family.read_config(settings), {entry.name for entry in fields(cls)})
+            values = family.read_config(settings)
+            if family is litgpt.FAMILY:  # whose keys are the file's own
+                values = litgpt.without_unknown_keys(values, {entry.name for entry in fields(cls)})
             return cls._with_overrides({"name": source.name, **values}, overrides)
         except LitgenError:
             raise

@@ -1,7 +1,7 @@
 """The half of a block that mixes in earlier tokens: attention, or a recurrence."""
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -46,11 +46,6 @@ class Mixer(nn.Module):
 
     def shard(self, tp: TPGroup) -> ShardSpecs:
         """Keep one tensor-parallel rank's heads, and return the part of each weight that they take."""
-        raise NotImplementedError
-
-    @property
-    def sizes(self) -> dict[str, Any]:
-        """The fields of `Config` that `cut` changes."""
         raise NotImplementedError
 
     def _cache_buffers(self, batch: ForwardBatch) -> tuple[Tensor, Tensor] | None:
@@ -109,10 +104,6 @@ class Attention(Mixer):
         value_rows = key_rows + whole.num_kv_heads * self.head_size
         qkv_rows = np.concatenate([query_rows, key_rows, value_rows])
         return tp.colwise("qkv", qkv_rows) | tp.colwise("gate", query_rows) | tp.rowwise("proj", query_rows)
-
-    @property
-    def sizes(self) -> dict[str, Any]:
-        return {"n_head": self.heads.num_heads, "n_query_groups": self.heads.num_kv_heads}
 
 
 def _attention_spec(config: Config, block_index: int) -> AttentionSpec:
@@ -174,10 +165,6 @@ class DeltaNet(Mixer):
             specs[f"{name}.weight"] = ShardSpec(rows=expand_indices(value_heads, 1))
         specs["conv.weight"] = ShardSpec(columns=channels)
         return specs | tp.rowwise("out_proj", values)
-
-    @property
-    def sizes(self) -> dict[str, Any]:
-        return {"recurrent_key_heads": self.shape.num_key_heads, "recurrent_value_heads": self.shape.num_value_heads}
 
 
 def build_mixer(config: Config, block_index: int) -> Mixer:

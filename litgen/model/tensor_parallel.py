@@ -1,12 +1,12 @@
-"""How tensor parallelism splits a layer. Each layer's `cut` method says which of these splits its weights take."""
+"""How tensor parallelism splits a layer. Each layer's `shard` method says which of these splits its weights take."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
-from torch.distributed import ProcessGroup
 
 from litgen.errors import LitgenError
+from litgen.ops.backend import ProcessGroup
 
 _QUANT_GROUP_SIZES = (128, 64, 32, 16)
 

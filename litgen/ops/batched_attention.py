@@ -85,7 +85,7 @@ def _attend(queries: Tensor, group: _Group, batch: ForwardBatch, pool: CachePool
     bias = torch.where(is_hidden[:, None, None], -torch.inf, 0.0)
     if spec.slopes:
         bias = bias - constant(spec.slopes, q.device).view(spec.num_kv_heads, -1, 1) * distance
-    with sdpa_kernel(reference._ATTENTION_BACKENDS):
+    with sdpa_kernel(reference.ATTENTION_BACKENDS):
         out = F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), scale=spec.scale)
     return out.flatten(1, 2)
 
@@ -102,7 +102,7 @@ def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: At
         return reference.attention(qkv, batch, pool, spec)
 
     heads = qkv.reshape(len(batch.cos), spec.num_heads + 2 * spec.num_kv_heads, -1)  # (N, all heads, head size)
-    rotated = reference._apply_rope(heads[:, : -spec.num_kv_heads], batch)
+    rotated = reference.apply_rope(heads[:, : -spec.num_kv_heads], batch)
     queries, keys = rotated.split([spec.num_heads, spec.num_kv_heads], 1)
     values = heads[:, -spec.num_kv_heads :]
     is_finite = heads.isfinite().flatten(1).all(1)[:, None, None]

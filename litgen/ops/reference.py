@@ -37,7 +37,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 # Not cuDNN's, which plans anew for every shape.
-_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def supports(activations: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
@@ -133,7 +133,7 @@ def activate(x: Tensor, kind: str, times: Tensor | None) -> Tensor:
     return activated if times is None else activated * times
 
 
-def _apply_rope(x: Tensor, batch: ForwardBatch) -> Tensor:
+def apply_rope(x: Tensor, batch: ForwardBatch) -> Tensor:
     cos = batch.cos[:, None]  # (N, 1, rotary pairs)
     sin = batch.sin[:, None]
     num_pairs = cos.shape[-1]
@@ -185,7 +185,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
     is_causal = mask is None and num_queries == num_keys
     k = k.repeat_interleave(spec.num_heads // spec.num_kv_heads, 0)
     v = v.repeat_interleave(spec.num_heads // spec.num_kv_heads, 0)
-    with sdpa_kernel(_ATTENTION_BACKENDS):
+    with sdpa_kernel(ATTENTION_BACKENDS):
         return F.scaled_dot_product_attention(q[None], k[None], v[None], mask, is_causal=is_causal, scale=spec.scale)[0]
 
 
@@ -196,7 +196,7 @@ def _is_finite(x: Tensor) -> Tensor:
 
 def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: AttentionSpec) -> Tensor:
     heads = qkv.reshape(len(batch.cos), spec.num_heads + 2 * spec.num_kv_heads, -1)  # (N, all heads, head size)
-    queries, keys = _apply_rope(heads[:, : -spec.num_kv_heads], batch).split([spec.num_heads, spec.num_kv_heads], 1)
+    queries, keys = apply_rope(heads[:, : -spec.num_kv_heads], batch).split([spec.num_heads, spec.num_kv_heads], 1)
     values = heads[:, -spec.num_kv_heads :]
     out = torch.zeros_like(queries)
     for span in batch.spans:

@@ -96,7 +96,13 @@ def test_16_bit_weights_stay_so_and_do_not_drift(checkpoint, dtype):
     folder, ids = checkpoint("llama-llama3", dtype=dtype, max_position_embeddings=2048), random_ids(1, 2000)
     model = load(folder)
     assert {weight.dtype for weight in model.parameters()} == {dtype}
-    assert_close(model(ids), their_logits(folder, ids), 1e-3)
+    exact = their_logits(folder, ids)
+    found = model(ids)
+    in_float16 = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16)(ids).logits
+    assert (found - exact).abs().max() < (in_float16 - exact).abs().max() / 2
+    divergence = (exact.softmax(-1) * (exact.double().log_softmax(-1) - found.double().log_softmax(-1))).sum(-1)
+    assert divergence[:, -200:].mean() < 5e-6
+    assert_close(load(folder, precision="32-true")(ids), exact, 1e-3)
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def test_the_commands(checkpoint, capsys):
 
 @pytest.mark.parametrize("option", [{"quantize": "int8"}, {"speculate": True}, {"prefix_cache": True}])
 def test_options_that_it_cannot_honour(checkpoint, option):
-    with pytest.raises(LitgenError, match=f"{next(iter(option))}.* general path"):
+    with pytest.raises(LitgenError, match=f"general path.* {next(iter(option))}"):
         LLM(checkpoint("mamba"), **option)
 
 

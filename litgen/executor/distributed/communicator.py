@@ -7,7 +7,7 @@ starts all its transfers and collectives from one thread, in the order of the st
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -101,7 +101,7 @@ class Communicator:
                 self._tp_group = group
                 # NCCL's all-reduces are only queued, or captured in a graph, so `wait_for_blocks` times them.
                 reducer = group.backend if spec.on_gpus else self
-                self.tp = TPGroup(spec.members.index(self.rank), len(spec.members), cast(dist.ProcessGroup, reducer))
+                self.tp = TPGroup(spec.members.index(self.rank), len(spec.members), reducer)
             elif self.rank == spec.members[0]:
                 self._to_next = group
             else:
