@@ -12,7 +12,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from litgen.ops import cuda, reference
 from litgen.ops.backend import Gate, Projection, RouterConfig
-from litgen.ops.cuda import adapters, launch, matmul, mixture, packed, paged, recurrent, rowwise, tiles
+from litgen.ops.cuda import adapters, launch, matmul, mixture, packed, paged, recurrent, rowwise, sampling, tiles
 from litgen.ops.lora import LoRAWeights, StackedLoRA
 from litgen.ops.packed import Packed
 from tests.support.packing import PACKINGS
@@ -49,6 +49,7 @@ def launch_all(dtype):
         adapted = Projection(blank(4096, 4096), None, updates, torch.zeros(2, dtype=torch.int32))
         matmul.gemm(x, adapted, Gate(adapted, "silu"), few)
         recurrence_case(recurrent.gated_delta_rule, dtype)
+        sampling.sample_into(torch.zeros(2, dtype=torch.int32), blank(2, 32000), torch.zeros(2, 5), 32000)
     packed.embedding(Packed((64, 4096), PACKINGS[2], dtype, x.device), torch.zeros(2, dtype=torch.int32))
     shapes = {torch.bfloat16: [(32, 8, 128, 64, 0)], torch.float16: [(7, 1, 80, 10, 8), (8, 4, 256, 128, 0)]}
     for *heads, window in shapes.get(dtype, [(12, 12, 64, 0, 0)]):
