@@ -23,6 +23,7 @@ _NEEDS_COMPILER = "cannot be built, nor can any other, without a C compiler (ins
 _CAPTURABLE_FALLBACKS = frozenset(
     {"activate", "add_and_norm", "add_lora", "dequant_gemm", "embedding", "fused_linear", "gemm", "qk_norm"}
     | {"chunked recurrence", "grouped_moe", "library attention"}  # which only prompts use
+    | {"sampling"}  # which then runs after the graph
 )
 
 
