@@ -122,10 +122,15 @@ def _needs_upcast(x: Tensor, weight: Weight) -> bool:
     return is_narrower and weight.shape.numel() >= upcast_linear.FEWEST_WEIGHTS
 
 
+def float32_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Compute `x @ weight.T` for a 16-bit matrix without rounding either side, as its gradient assumes."""
+    return get_backend((x,), (weight,)).float32_linear(x, weight)
+
+
 def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     """Compute `x @ weight.T + bias`, where the weight may be quantised."""
     if torch.is_grad_enabled() and _needs_upcast(x, weight):
-        out = upcast_linear.UpcastLinear.apply(x, weight, linear)
+        out = upcast_linear.UpcastLinear.apply(x, weight, float32_linear)
         return out if bias is None else out + bias
     return get_backend((x,), (like(weight), bias)).linear(x, weight, bias)
 

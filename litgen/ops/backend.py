@@ -80,6 +80,8 @@ class Backend(Protocol):
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor: ...
 
+    def float32_linear(self, x: Tensor, weight: Tensor) -> Tensor: ...
+
     def fused_linear(self, x: Tensor, projection: Projection, gate: Gate | None) -> Tensor | None:
         """Return `None` where one kernel would be no quicker than the separate ops, which then run."""
 

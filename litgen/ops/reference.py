@@ -84,6 +84,10 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     return out if bias is None else out + bias
 
 
+def float32_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return F.linear(x, weight.float())
+
+
 def fused_linear(x: Tensor, projection: Projection, gate: Gate | None) -> Tensor | None:
     return None  # `ops.fused_linear` composes it from the other ops
 

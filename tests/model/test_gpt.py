@@ -41,9 +41,7 @@ def test_gradients_cross_the_cuts(checkpoint):
 def test_16_bit_weights_differentiate_as_float32_ones(checkpoint, monkeypatch):
     monkeypatch.setattr(upcast_linear, "_UPCAST_CHUNK", 1000)
     monkeypatch.setattr(upcast_linear, "FEWEST_WEIGHTS", 0)
-    # The gradients of a tied weight or of a repeated token would be summed in bfloat16.
-    narrow = load(checkpoint(tie_word_embeddings=False), precision="bf16-true")
-    ids = torch.arange(18).view(2, 9)
+    narrow, ids = load(checkpoint(), precision="bf16-true"), random_ids(2, 9)
     wide = copy.deepcopy(narrow).float()
     with torch.enable_grad():
         for model in (narrow, wide):

@@ -74,6 +74,10 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     return out
 
 
+def float32_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return gemm.multiply(x, weight, may_round=False)
+
+
 def add(x: Tensor, y: Tensor) -> Tensor:
     if x.shape != y.shape:
         x, y = torch.broadcast_tensors(x, y)

@@ -90,7 +90,9 @@ def round_to_16_bits(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
     return rounded, steps
 
 
-def multiply(x: Tensor, weight: Weight, expert_starts: Tensor | None = None, num_experts: int = 1) -> Tensor:
+def multiply(
+    x: Tensor, weight: Weight, expert_starts: Tensor | None = None, num_experts: int = 1, *, may_round: bool = True
+) -> Tensor:
     """Compute `x @ weight.T`. With `expert_starts`, the rows are sorted by expert and the weight stacks the experts."""
     in_features = x.shape[-1]
     out_features = len(weight) // num_experts
@@ -103,7 +105,7 @@ def multiply(x: Tensor, weight: Weight, expert_starts: Tensor | None = None, num
         x = _prepare_packed_inputs(x, weight, expert_starts, num_experts)
         kernel = packed.matmul
         matrix = (x.shape[-1], out_features, *packed_arguments(weight))
-    elif HAS_AVX2 and weight.dtype != torch.float32 and in_features and in_features % WIDTH == 0:
+    elif may_round and HAS_AVX2 and weight.dtype != torch.float32 and in_features and in_features % WIDTH == 0:
         block = rounding16.block_size(in_features)
         x, steps = round_to_16_bits(x, block)
         kernel = matmul16.matmul

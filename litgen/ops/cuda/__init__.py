@@ -13,6 +13,7 @@ from litgen.ops.cuda.replay import CUDAGraphRunner
 from litgen.ops.packed import Packed, Weight
 
 # PyTorch's own kernels serve for these.
+float32_linear = reference.float32_linear
 add = reference.add
 scale = reference.scale
 where_lora = reference.where_lora
