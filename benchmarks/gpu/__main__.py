@@ -17,9 +17,7 @@ _ROW_SECONDS = 240  # a row that takes longer has hung
 def _describe_machine() -> list[str]:
     import triton
 
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())[
-        "project"
-    ]
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     driver = "unknown"
     with suppress(OSError, subprocess.SubprocessError, IndexError):
         query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]

@@ -1,5 +1,6 @@
 """The rows of the report, most important first. To add one, add an entry to `make_rows`."""
 
+import traceback
 from dataclasses import replace
 from functools import partial
 
@@ -22,8 +23,9 @@ def _check_kernels(dtype: torch.dtype) -> str:
         try:
             with torch.no_grad():
                 check(CARD, dtype)
-        except Exception as error:  # the other kernels still tell something
-            failures.append(f"{check.__name__} ({str(error)[:80]})")
+        except Exception:  # the other kernels still tell something
+            traceback.print_exc()
+            failures.append(check.__name__)
     assert not failures, ", ".join(failures)
     return f"{len(checks)} checks"
 

@@ -232,6 +232,6 @@ def generate(devices, new_tokens=7, changes=None, **options):
 
 
 def same_answers(found, expected):
-    assert [result.token_ids for result in found] == [result.token_ids for result in expected]
+    assert [result.token_ids for result in found] == [result.token_ids for result in expected], "the tokens differ"
     scores = ([entry for result in results for entry in result.logprobs] for results in (found, expected))
     torch.testing.assert_close(*scores, atol=1e-4, rtol=0)
