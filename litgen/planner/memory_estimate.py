@@ -75,6 +75,8 @@ class MemoryEstimate:
         self._dtype = compute_dtype(device, head.dtype)
 
         num_values = max_batch_tokens(self._on_cpu, max_batch_size) * _activations_per_token(config, tp_size)
+        if self._on_cpu:  # the kernels keep rounded copies of their inputs
+            num_values += num_values // 5
         if not self._on_cpu and any(spec.quant_config for spec in weights.values()):
             num_values += min(DEQUANT_CHUNK, max(math.prod(spec.local_shape) for spec in weights.values()))
         self._step_bytes = num_values * self._dtype.itemsize

@@ -10,13 +10,19 @@ import torch
 
 from litgen.ops import cpu, reference
 from litgen.ops.batch import AttentionSpec, ForwardBatch, build_metadata, page_pool
-from litgen.ops.cpu import simd
+from litgen.ops.cpu import gemm, simd
 from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, experts_case, packed_case
 from tests.support.paging import attention_case
 
 HALVES = [torch.bfloat16, torch.float16]
 INTEGER_PACKINGS = PACKINGS[:4]
-needs_vnni = pytest.mark.skipif(not simd.HAS_VNNI, reason="this CPU has no VNNI")
+
+
+@pytest.fixture(autouse=True)
+def _on_any_cpu(monkeypatch):
+    """Without the instructions, LLVM's generic code has the same results."""
+    monkeypatch.setattr(gemm, "HAS_VNNI", True)
+    monkeypatch.setattr(gemm, "HAS_AVX2", True)
 
 
 def relative_error(found, expected):
@@ -85,7 +91,6 @@ def test_16_bit_experts(rows):
     assert relative_error(cpu.fused_moe(x, logits, *matrices, router), expected) < 2e-4
 
 
-@needs_vnni
 @pytest.mark.parametrize("quant_config", [config._replace(smoothed=False) for config in INTEGER_PACKINGS], ids=str)
 @pytest.mark.parametrize("shape", [(1, 5, 16), (1, 200, 304), (11, 50, 512), (29, 117, 768)])
 def test_inputs_that_fit_8_bits_are_multiplied_exactly(quant_config, shape):
@@ -98,7 +103,6 @@ def test_inputs_that_fit_8_bits_are_multiplied_exactly(quant_config, shape):
     assert relative_error(cpu.linear(x, packed, None), expected) < 1e-6
 
 
-@needs_vnni
 @pytest.mark.parametrize("quant_config", INTEGER_PACKINGS, ids=str)
 def test_only_16_bit_models_round_inputs_to_8_bits_and_not_in_the_head(quant_config):
     packed, values = packed_case(quant_config, 117, 768, torch.bfloat16)
@@ -113,7 +117,6 @@ def test_only_16_bit_models_round_inputs_to_8_bits_and_not_in_the_head(quant_con
     assert relative_error(cpu.linear(x, packed.float(), None), expected) < 5e-5
 
 
-@needs_vnni
 @pytest.mark.parametrize("quant_config", [PACKINGS[0], PACKINGS[2], ORDER_PER_EXPERT], ids=str)
 @pytest.mark.parametrize("rows", [1, 23])
 def test_experts_with_8_bit_inputs(quant_config, rows):
@@ -133,7 +136,7 @@ def test_8_bit_inputs_hide_no_overflow(bad):
 
 @pytest.mark.skipif(not simd.HAS_AVX512, reason="the other tests run the narrower kernels already")
 def test_the_avx2_kernels():
-    selection = "more_exactly and shape3 or overflow or not_finite"
+    selection = "shape3 or overflow or not_finite or any_step"
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", __file__, "-k", selection]
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     subprocess.run(command, env=os.environ | avx2, check=True)

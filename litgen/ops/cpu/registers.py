@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from litgen.ops.cpu.simd import F32, HAS_AVX2, HAS_AVX512, I16, I32, I64, LANES, call, first_lanes
+from litgen.ops.cpu.simd import F32, HAS_AVX2, HAS_AVX512, HAS_VNNI, I16, I32, I64, LANES, call, first_lanes
 
 INTS = ir.VectorType(I32, LANES)
 SHORTS = ir.VectorType(I16, 2 * LANES)
@@ -25,8 +25,14 @@ def add_dot_pairs(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, sums: 
 
 
 def add_dot_quads(builder: ir.IRBuilder, sums: ir.Value, unsigned: ir.Value, signed: ir.Value) -> ir.Value:
-    """In each lane, multiply four unsigned bytes by four signed ones and add the products to `sums`. It needs VNNI."""
-    return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", INTS, sums, unsigned, signed)
+    """In each lane, multiply four unsigned bytes by four signed ones and add the products to `sums`."""
+    if HAS_VNNI:
+        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", INTS, sums, unsigned, signed)
+    for shift in (0, 8):  # no faster than 16-bit inputs, but it lets any CPU test the kernels that call this
+        left = builder.and_(builder.lshr(unsigned, INTS(shift)), INTS(0x00FF00FF))
+        right = builder.ashr(builder.shl(builder.bitcast(signed, SHORTS), SHORTS(8 - shift)), SHORTS(8))
+        sums = add_dot_pairs(builder, left, builder.bitcast(right, INTS), sums)
+    return sums
 
 
 def multiply_add(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, addend: ir.Value) -> ir.Value:
