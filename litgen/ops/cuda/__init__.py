@@ -8,7 +8,7 @@ from torch import Tensor
 from litgen.ops import reference
 from litgen.ops.backend import Runner
 from litgen.ops.batch import Forward, ForwardBatch, MaxBatchShape
-from litgen.ops.cuda import mixers, packed, products, rowwise, self_check
+from litgen.ops.cuda import mixers, packed, products, rowwise, sampling, self_check
 from litgen.ops.cuda.replay import CUDAGraphRunner
 from litgen.ops.packed import Packed, Weight
 
@@ -18,7 +18,6 @@ add = reference.add
 scale = reference.scale
 where_lora = reference.where_lora
 all_reduce = reference.all_reduce
-sample = reference.sample
 
 linear = products.linear
 fused_linear = products.fused_linear
@@ -26,6 +25,7 @@ fused_moe = products.fused_moe
 add_lora = products.add_lora
 attention = mixers.attention
 gated_delta_rule = mixers.gated_delta_rule
+sample = sampling.sample
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
