@@ -10,11 +10,12 @@ from tests.support.tiny import assert_close, load
 
 SAVES = Path(__file__).parents[1] / "fixtures" / "format-1-more"
 EXPECTED = load_file(SAVES / "expected.safetensors")
+# The release computed these in float32.
 IDS = EXPECTED.pop("ids")
 
 
 @pytest.mark.parametrize("name", sorted(EXPECTED))
 def test_it_opens_and_can_be_saved_again(name, tmp_path):
-    assert_close(load(SAVES / name)(IDS), EXPECTED[name])
+    assert_close(load(SAVES / name, precision="32-true")(IDS), EXPECTED[name])
     assert main(["save", str(SAVES / name), "--output", str(tmp_path / "again")]) == 0
-    assert_close(load(tmp_path / "again")(IDS), EXPECTED[name])
+    assert_close(load(tmp_path / "again", precision="32-true")(IDS), EXPECTED[name])

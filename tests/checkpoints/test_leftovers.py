@@ -163,7 +163,7 @@ def assert_gives_expected_logits(folder, num_packed=5):
     model = load(folder)
     expected = load_file(folder / "expected.safetensors")
     assert sum(isinstance(module, Packed) for module in model.modules()) == num_packed
-    assert_close(model(expected["ids"]), expected["logits"], 1e-3)
+    assert_close(model.float()(expected["ids"]), expected["logits"], 1e-3)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,9 @@ def test_it_stays_packed_and_equals_the_dequantised_model(folder):
     assert sum(isinstance(module, Packed) for module in model.modules()) == 5
     with torch.enable_grad():
         assert_close(model(expected["ids"]), expected["logits"], 1e-4)
-    assert_close(model(expected["ids"]), expected["logits"], 1e-3)  # the CPU kernels round their inputs to 16 bits
+    # The CPU's kernels round their inputs: to 8 bits in a 16-bit model, and to 16 bits in a float32 one.
+    assert (model(expected["ids"]) - expected["logits"]).norm() < 0.02 * expected["logits"].norm()
+    assert_close(model.float()(expected["ids"]), expected["logits"], 1e-3)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def test_tensor_parallelism_in_every_family(checkpoint, ranks_as_threads, name, 
 
 
 def test_heads_that_do_not_divide_in_real_processes():
-    with LLM(SMALL, devices="cpu", tensor_parallel=2, max_seq_length=64) as llm:
+    with LLM(SMALL, devices="cpu", tensor_parallel=2, max_seq_length=64, precision="32-true") as llm:
         assert llm.model.transformer.h[0].attn.qkv.weight.shape == ((6 + 2 * 2) * 64, 576)
         (result,) = llm.generate("The history of the llama", GREEDY)
     scores = theirs.__wrapped__(SMALL)(torch.tensor([result.prompt_token_ids + result.token_ids])).logits.log_softmax(
@@ -93,7 +93,8 @@ def test_published_quantisations_are_cut_exactly(ranks_as_threads, tmp_path, fol
         with pytest.raises(LitgenError, match="desc_act"):
             scores_of(folder, ids, tokenizer=tmp_path, tensor_parallel=2)
     else:
-        assert_close(scores_of(folder, ids, tokenizer=tmp_path, tensor_parallel=2), scores[range(11), ids[1:]], 1e-3)
+        found = scores_of(folder, ids, tokenizer=tmp_path, tensor_parallel=2, precision="32-true")
+        assert_close(found, scores[range(11), ids[1:]], 1e-3)
 
 
 def test_quantising_while_loading(checkpoint, ranks_as_threads):

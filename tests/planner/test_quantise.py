@@ -16,10 +16,16 @@ PROSE = (
 
 def test_the_divergence_on_a_real_model():
     ids = torch.tensor([Tokenizer(SMALL).encode(PROSE)])
-    exact = load(SMALL)(ids).log_softmax(-1)
-    for quantize, most in (("int8", 0.003), ("int4", 0.227)):  # the second is Q4_0's
-        scores = load(SMALL, quantize=quantize)(ids).log_softmax(-1)
-        assert 0 < (exact.exp() * (exact - scores)).sum(-1).mean() < most
+    exact = load(SMALL, precision="32-true")(ids).log_softmax(-1)
+
+    def divergence(model):
+        return (exact.exp() * (exact - model(ids).log_softmax(-1))).sum(-1).mean()
+
+    assert divergence(load(SMALL)) < 5e-6
+    int8 = load(SMALL, quantize="int8")
+    assert 0 < divergence(int8) < 0.0045  # that of llama.cpp's Q8_0, which also rounds its inputs to 8 bits
+    assert 0 < divergence(int8.float()) < 0.003
+    assert 0 < divergence(load(SMALL, quantize="int4")) < 0.227  # Q4_0's
 
 
 @pytest.mark.parametrize(("quantize", "share"), [("int8", 0.29), ("int4", 0.2)])
