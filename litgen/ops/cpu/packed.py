@@ -5,6 +5,7 @@ as fast as float32, and its error is a hundredth of what 8-bit weights already h
 is twice as fast again. A vector's lanes are outputs, so no sum crosses lanes.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -52,7 +53,7 @@ from litgen.ops.cpu.simd import (
     store,
     widen,
 )
-from litgen.ops.packed import PANEL
+from litgen.ops.packed import GROUP_ALIGNMENT, PANEL
 
 _Matrix: TypeAlias = tuple[Pointer, Pointer, Pointer, int, int, int, int, int]  # as `_multiply` unpacks it
 _Strip: TypeAlias = tuple[int, int]  # a register of outputs: its panel in the tile, and its first lane in the panel
@@ -170,22 +171,32 @@ def _emit_block(
     words_per_line = codes_per_line // product.inputs_per_word  # of inputs
     words_gap = builder.mul(builder.mul(tile.gap, tile.padded), I64(PANEL * product.bits // 8))
     num_lines = builder.udiv(tile.block, I64(codes_per_line))
+
+    def multiply(line: ir.Value, word: int) -> None:
+        codes = {}
+        for panel, lane in sums[0]:
+            words = offset(builder, tile.words, (words_gap, panel))
+            if word == 0 and lane == 0:
+                emit_prefetch(builder, builder.gep(words, [builder.add(tile.lead, builder.mul(line, tile.pace))]))
+            codes[panel, lane] = product.unpack(
+                read(builder, offset(builder, words, (line, _LINE), 4 * lane), INTS), word
+            )
+        for row, cells in enumerate(sums):
+            inputs = product.broadcast(offset(builder, tile.x, (tile.pitch, row), (line, words_per_line), word), I32)
+            for strip, cell in cells.items():
+                builder.store(product.add(builder.load(cell), codes[strip], inputs), cell)
+
+    first_line = builder.mul(index, num_lines)
+    if len(sums) == 1 and product.inputs_per_word > 1:  # one row waits on loops, and integers add up in any order
+        with cgutils.for_range(builder, builder.udiv(tile.block, I64(GROUP_ALIGNMENT))) as chunks:
+            lines_per_chunk = GROUP_ALIGNMENT // codes_per_line
+            chunk_start = builder.add(first_line, builder.mul(chunks.index, I64(lines_per_chunk)))
+            for line, word in itertools.product(range(lines_per_chunk), range(words_per_line)):
+                multiply(builder.add(chunk_start, I64(line)), word)
+        return
     for word in range(words_per_line):  # a loop each: in a longer body, LLVM spills sums to overlap its steps
         with cgutils.for_range(builder, num_lines) as lines:
-            line = builder.add(builder.mul(index, num_lines), lines.index)
-            codes = {}
-            for panel, lane in sums[0]:
-                words = offset(builder, tile.words, (words_gap, panel))
-                if word == 0 and lane == 0:
-                    emit_prefetch(builder, builder.gep(words, [builder.add(tile.lead, builder.mul(line, tile.pace))]))
-                loaded = read(builder, offset(builder, words, (line, _LINE), 4 * lane), INTS)
-                codes[panel, lane] = product.unpack(loaded, word)
-            for row, cells in enumerate(sums):
-                inputs = product.broadcast(
-                    offset(builder, tile.x, (tile.pitch, row), (line, words_per_line), word), I32
-                )
-                for strip, cell in cells.items():
-                    builder.store(product.add(builder.load(cell), codes[strip], inputs), cell)
+            multiply(builder.add(first_line, lines.index), word)
 
 
 def _emit_store(builder: ir.IRBuilder, tile: _TileArguments, strip: _Strip, values: Sequence[ir.Value]) -> None:

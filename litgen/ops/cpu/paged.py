@@ -21,6 +21,7 @@ from litgen.ops.cpu.simd import (
     load,
     part_range,
     splat,
+    stack_floats,
     store,
 )
 
@@ -167,6 +168,25 @@ def attend(
         row += tokens
 
 
+@inlined
+def _merge_query(out: Pointer, first: Pointer, splits: int, split_stride: int, size: int) -> None:
+    stats = at(first, partial_size(size) - 2)
+    top = _LOWEST
+    for split in range(splits):
+        top = max(top, stats[split * split_stride])
+    weights = stack_floats(SPLITS)
+    total = np.float32(0)
+    for split in range(splits):
+        highest = stats[split * split_stride]
+        weights[split] = np.float32(1) if highest == top else math.exp(highest - top)
+        total += weights[split] * stats[split * split_stride + 1]
+    for i in range(0, size, WIDTH):
+        sums = splat(0.0)
+        for split in range(splits):
+            sums = fma(load(at(first, split * split_stride), i, size), weights[split] / total, sums)
+        store(out, i, size, sums)
+
+
 def merge(
     part: int,
     parts: int,
@@ -181,21 +201,10 @@ def merge(
     """Combine each query's partial results, weighted by their softmax denominators."""
     pitch = partial_size(size)
     split_stride = rows * heads * pitch
-    for query in range(*part_range(rows * heads, part, parts)):
-        row = query // heads
-        first = at(partials, _query_index(row, query % heads, rows, heads // kv_heads) * pitch)
-        stats = at(first, pitch - 2)
+    group = heads // kv_heads
+    for run in range(*part_range(rows * kv_heads, part, parts)):
+        kv_head, row = divmod(run, rows)
         splits = min(SPLITS, positions[row] // SEGMENT + 1)
-        top = _LOWEST
-        for split in range(splits):
-            top = max(top, stats[split * split_stride])
-        total = np.float32(0)
-        for split in range(splits):
-            own = at(stats, split * split_stride)
-            own[0] = math.exp(own[0] - top)
-            total += own[0] * own[1]
-        for i in range(0, size, WIDTH):
-            sums = splat(0.0)
-            for split in range(splits):
-                sums = fma(load(at(first, split * split_stride), i, size), stats[split * split_stride] / total, sums)
-            store(at(out, query * size), i, size, sums)
+        for head in range(group):
+            target = at(out, (row * heads + kv_head * group + head) * size)
+            _merge_query(target, at(partials, (run * group + head) * pitch), splits, split_stride, size)

@@ -30,7 +30,7 @@ from litgen.ops.cpu.simd import (
     at,
     call,
     fma,
-    load,
+    load_whole,
     magnitude,
     maximum,
     part_range,
@@ -56,25 +56,33 @@ def round_inputs(
     part: int, parts: int, rows: int, out: Pointer, steps: Pointer, x: Pointer, inputs: int, block: int
 ) -> None:
     """Write `x` as (blocks, rows, block) 16-bit integers, and their steps as (blocks, rows)."""
+    num_blocks = (inputs + block - 1) // block
     for row in range(*part_range(rows, part, parts)):
-        for start in range(0, inputs, block):
+        for block_index in range(num_blocks):
+            start = block_index * block
             source = at(x, row * inputs + start)
             length = min(block, inputs - start)
             highest = splat(1e-30)
-            for i in range(0, length, WIDTH):
-                highest = maximum(highest, magnitude(load(source, i, i + WIDTH)))
-            largest = reduce_max(highest)
             squares = splat(0.0)
             for i in range(0, length, WIDTH):
-                relative = load(source, i, i + WIDTH) * (np.float32(1) / largest)
-                squares = fma(relative, relative, squares)
-            step = largest * (math.sqrt(reduce_sum(squares)) / _INPUT_NORM)
+                value = load_whole(source, i)
+                highest = maximum(highest, magnitude(value))
+                squares = fma(value, value, squares)
+            largest = reduce_max(highest)
+            unit = np.float32(1)
+            if not 1e-15 < largest < 1e15:  # the squares are out of float32's range
+                unit = largest
+                squares = splat(0.0)
+                for i in range(0, length, WIDTH):
+                    value = load_whole(source, i) / unit
+                    squares = fma(value, value, squares)
+            step = math.sqrt(reduce_sum(squares)) * (unit / _INPUT_NORM)
             if step < largest / np.float32(32767):  # a NaN stays
                 step = largest / np.float32(32767)
-            index = start // block * rows + row
+            index = block_index * rows + row
             steps[index] = step
             for i in range(0, length, WIDTH):
-                rounded = fma(load(source, i, i + WIDTH), np.float32(1) / step, ROUNDER)
+                rounded = fma(load_whole(source, i), np.float32(1) / step, ROUNDER)
                 store_shorts(at(out, (index * block + i) // 2), rounded)
 
 
