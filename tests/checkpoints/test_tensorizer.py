@@ -1,5 +1,7 @@
 """The private attributes of tensorizer that litgen relies on."""
 
+import gc
+import time
 import weakref
 
 import pytest
@@ -26,6 +28,10 @@ def test_tensors_are_listed_read_in_any_order_and_not_kept(tmp_path):
         assert read() is not None
         attributes = set(vars(reader))
         tensorized._forget(reader, tensorized._index_entries(reader)[0])
+        deadline = time.monotonic() + 10
+        while read() is not None and time.monotonic() < deadline:  # the library's reading thread may still hold it
+            gc.collect()
+            time.sleep(0.01)
         assert read() is None
         assert set(vars(reader)) == attributes
 

@@ -106,7 +106,7 @@ def unfetched(tmp_path, monkeypatch):
 
 def test_too_little_memory_is_refused_before_fetching(unfetched):
     with pytest.raises(LitgenError, match=r"MiB short\. It would fit with --quantize int8"):
-        LLM(unfetched, devices="cpu", max_memory="20MiB", max_batch_size=1)
+        LLM(unfetched, devices="cpu", max_memory="22MiB", max_batch_size=1)
 
 
 def test_too_little_disk_is_refused_before_fetching(unfetched, monkeypatch):
