@@ -7,9 +7,10 @@ from contextlib import contextmanager
 import torch
 
 from litgen.errors import LitgenError
-from litgen.executor.base import Capabilities, StageStats, StaleCacheError
+from litgen.executor.base import Capabilities, StaleCacheError
 from litgen.executor.io import ModelInput, ModelOutput
 from litgen.executor.pipeline import Pipeline
+from litgen.executor.pipelined import PipelinedExecutor
 from litgen.executor.sampler import Sampler
 from litgen.executor.stages import BlockStage, EagerStage, HeadStage, Stage
 from litgen.loader.hooks import is_transfer_hook
@@ -32,40 +33,31 @@ def count_micro_batches(devices: list[torch.device]) -> int:
     return 1
 
 
-def why_fork_fails(plan: Plan) -> str | None:
-    for device in (plan.root, *plan.block_devices):
-        if device.type != "cpu":
-            return f"{device} does not survive a fork"
-    return None
-
-
-class LocalExecutor:
+class LocalExecutor(PipelinedExecutor):
     """Replays recorded stages, or calls the model eagerly while it has hooks or code that a recording would skip."""
 
     def __init__(self, model: GPT, plan: Plan, sampler: Sampler) -> None:
         model.check_cache_is_free()
+        super().__init__(plan)
         self.model = model
-        self.plan = plan
         self._sampler = sampler
         self._own_max_seq_length = model.max_seq_length
         if plan.max_seq_length > model.max_seq_length:
             model.max_seq_length = plan.max_seq_length
         with memory_errors(OOM_HINT):
             model.acquire_kv_cache(self, plan.num_pages)
-        self._pipeline = Pipeline([])
         self.capabilities = self._recorded_capabilities()
         self._lora_ids: set[int] = set()
-        self._built_from: Fingerprint | None = None
         self._unrecordable: Fingerprint | None = None  # the model as it was when recording it failed
         self._hooks_seen = -1
 
     def submit(self, model_input: ModelInput) -> None:
         with self._falling_back_to_eager():
-            self._pipeline.submit(model_input)
+            super().submit(model_input)
 
     def collect(self) -> ModelOutput:
         with self._falling_back_to_eager():
-            return self._pipeline.collect()
+            return super().collect()
 
     def rebuild_if_changed(self, *, thorough: bool) -> bool:
         if not thorough and self._hooks_seen == hooks_registered():
@@ -81,7 +73,7 @@ class LocalExecutor:
         return True
 
     def invalidate(self) -> None:
-        self._built_from = None
+        super().invalidate()
         self._hooks_seen = -1
 
     def update_lora(self, num_lora_ids: int, added: Mapping[int, Adapter], removed: Set[int]) -> None:
@@ -92,20 +84,8 @@ class LocalExecutor:
             self._unrecordable = current
         self._rebuild(current)
 
-    def check_health(self) -> None:
-        """Do nothing, since there are no workers."""
-
-    def reset_after_fork(self) -> str | None:
-        self._pipeline = Pipeline([])
-        self.invalidate()
-        return why_fork_fails(self.plan)
-
-    def stats(self) -> list[StageStats]:
-        return self._pipeline.stats()
-
     def close(self) -> None:
-        self._pipeline.close()
-        self._pipeline = Pipeline([])
+        super().close()
         self._release()
         self.model.release_kv_cache()
         if self.model.max_seq_length != self._own_max_seq_length:

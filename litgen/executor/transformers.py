@@ -5,14 +5,14 @@ from collections.abc import Mapping, Set
 import numpy as np
 import torch
 
-from litgen.executor.base import Capabilities, StageStats
-from litgen.executor.io import ModelInput, ModelOutput
-from litgen.executor.local import why_fork_fails
+from litgen.executor.base import Capabilities
+from litgen.executor.io import ModelInput
 from litgen.executor.pipeline import Pipeline
+from litgen.executor.pipelined import PipelinedExecutor
 from litgen.executor.sampler import Sampler, SamplerOutput
 from litgen.loader.hooks import is_transfer_hook
 from litgen.lora.reader import Adapter
-from litgen.model.change_tracking import Fingerprint, fingerprint
+from litgen.model.change_tracking import fingerprint
 from litgen.model.transformers_model import TransformersModel
 from litgen.ops.transfer import upload
 from litgen.planner.plan import Plan
@@ -41,22 +41,14 @@ class _TransformersStage:
         return self._sampler(logits.float(), model_input.sampling)
 
 
-class TransformersExecutor:
+class TransformersExecutor(PipelinedExecutor):
     def __init__(self, model: TransformersModel, plan: Plan, sampler: Sampler) -> None:
         model.verify_decode()
         model.acquire_kv_cache(self, plan.num_pages)
+        super().__init__(plan)
         self.model = model
-        self.plan = plan
         self._sampler = sampler
-        self._pipeline = Pipeline([])
-        self._built_from: Fingerprint | None = None
         self.capabilities = Capabilities(max_batch_tokens=plan.max_seq_length, is_eager=True)
-
-    def submit(self, model_input: ModelInput) -> None:
-        self._pipeline.submit(model_input)
-
-    def collect(self) -> ModelOutput:
-        return self._pipeline.collect()
 
     def rebuild_if_changed(self, *, thorough: bool) -> bool:
         if not thorough and self._built_from is not None:
@@ -69,25 +61,10 @@ class TransformersExecutor:
         self._built_from = current
         return True
 
-    def invalidate(self) -> None:
-        self._built_from = None
-
     def update_lora(self, num_lora_ids: int, added: Mapping[int, Adapter], removed: Set[int]) -> None:
         self.model.require_native("adapters")
 
-    def check_health(self) -> None:
-        """Do nothing, since there are no workers."""
-
-    def reset_after_fork(self) -> str | None:
-        self._pipeline = Pipeline([])
-        self.invalidate()
-        return why_fork_fails(self.plan)
-
-    def stats(self) -> list[StageStats]:
-        return self._pipeline.stats()
-
     def close(self) -> None:
-        self._pipeline.close()
-        self._pipeline = Pipeline([])
+        super().close()
         self.model.release_kv_cache()
         del self.model
