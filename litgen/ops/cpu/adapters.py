@@ -1,19 +1,7 @@
 """Kernels that apply each row's own adapter. With no `lora_ids`, every row has the first."""
 
-from litgen.ops.cpu.simd import (
-    WIDTH,
-    Pointer,
-    Vector,
-    at,
-    fma,
-    inlined,
-    load,
-    part_range,
-    prefetch,
-    reduce_sum,
-    splat,
-    store,
-)
+from litgen.ops.cpu.partition import part_range
+from litgen.ops.cpu.simd import WIDTH, Pointer, Vector, at, fma, inlined, load, prefetch, reduce_sum, splat, store
 
 _AHEAD = 256  # elements
 _RANKS_AT_ONCE = 8

@@ -13,9 +13,10 @@ from numba.core.typing import Context as TypingContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
+from litgen.ops.cpu.partition import expert_rows, part_range
+from litgen.ops.cpu.registers import FLOATS, multiply_add, read
 from litgen.ops.cpu.simd import (
     BFLOAT16,
-    F32,
     HAS_AVX2,
     HAS_AVX512,
     I32,
@@ -28,10 +29,8 @@ from litgen.ops.cpu.simd import (
     at,
     call,
     emit_prefetch,
-    expert_rows,
     helper,
     load,
-    part_range,
     reduce_sum,
     shuffle,
     widen,
@@ -67,10 +66,9 @@ def _lane_totals(builder: ir.IRBuilder, sums: list[ir.Value]) -> list[ir.Value]:
 
 def _widen_all(builder: ir.IRBuilder, stored: list[ir.Value], dtype: types.Type, turn: ir.Value) -> list[ir.Value]:
     """Upcast to float32. For bfloat16 one shuffle does what extending and shifting do in two instructions."""
-    floats = ir.VectorType(F32, LANES)
     if dtype == BFLOAT16 and HAS_AVX512:
         order = [lane for i in range(LANES) for lane in (0, LANES + i)]
-        return [builder.bitcast(shuffle(builder, v.type(None), v, order), floats) for v in stored]
+        return [builder.bitcast(shuffle(builder, v.type(None), v, order), FLOATS) for v in stored]
     if dtype == BFLOAT16 and HAS_AVX2:
         octets = ir.VectorType(ir.IntType(8), 32)
         # LLVM would keep a constant order in a register and spill a sum, so copies of it in memory take turns.
@@ -79,24 +77,20 @@ def _widen_all(builder: ir.IRBuilder, stored: list[ir.Value], dtype: types.Type,
         home = builder.module.globals.get("orders") or cgutils.global_constant(builder, "orders", copies)
         mask = builder.load(builder.gep(home, [I64(0), turn]))
         doubled = (builder.bitcast(shuffle(builder, v, v, [*range(LANES)] * 2), octets) for v in stored)
-        return [builder.bitcast(call(builder, "llvm.x86.avx2.pshuf.b", octets, v, mask), floats) for v in doubled]
+        return [builder.bitcast(call(builder, "llvm.x86.avx2.pshuf.b", octets, v, mask), FLOATS) for v in doubled]
     return [widen(builder, v, dtype) for v in stored]
 
 
 def _emit_tile(builder: ir.IRBuilder, dtype: types.Type, rows: int, arguments: list[ir.Value]) -> None:
     out, x, weight, outputs, inputs, gap, length, accumulate, ahead, pace = arguments
-    floats = ir.VectorType(F32, LANES)
     stored = ir.VectorType(weight.type.pointee, LANES)
     weight_gap = builder.mul(gap, inputs)
 
     def address(base: ir.Value, stride: ir.Value, row: int, column: ir.Value) -> ir.Value:
         return builder.gep(base, [builder.add(builder.mul(stride, I64(row)), column)])
 
-    def read(pointer: ir.Value, kind: ir.Type) -> ir.Value:
-        return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=2)
-
     columns = range(TILE_OUTPUTS)
-    sums = {(i, j): cgutils.alloca_once_value(builder, floats(None)) for i in range(rows) for j in columns}
+    sums = {(i, j): cgutils.alloca_once_value(builder, FLOATS(None)) for i in range(rows) for j in columns}
     with cgutils.for_range(builder, builder.udiv(length, I64(WIDTH))) as loop:
         for j in columns:
             emit_prefetch(builder, address(ahead, weight_gap, j, builder.mul(loop.index, pace)))
@@ -104,13 +98,13 @@ def _emit_tile(builder: ir.IRBuilder, dtype: types.Type, rows: int, arguments: l
             k = builder.add(builder.mul(loop.index, I64(WIDTH)), I64(lane))
             turn = builder.add(builder.and_(loop.index, I64(1)), I64(lane // LANES))
             weights = _widen_all(
-                builder, [read(address(weight, weight_gap, j, k), stored) for j in columns], dtype, turn
+                builder, [read(builder, address(weight, weight_gap, j, k), stored) for j in columns], dtype, turn
             )
             for i in range(rows):
-                values = read(address(x, inputs, i, k), floats)
+                values = read(builder, address(x, inputs, i, k), FLOATS)
                 for j in columns:
                     so_far = builder.load(sums[i, j])
-                    updated = call(builder, f"llvm.fmuladd.v{LANES}f32", floats, weights[j], values, so_far)
+                    updated = multiply_add(builder, weights[j], values, so_far)
                     builder.store(updated, sums[i, j])
 
     totals = _lane_totals(builder, [builder.load(cell) for cell in sums.values()])

@@ -17,10 +17,11 @@ from numba.core.typing import Context as TypingContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
+from litgen.ops.cpu.partition import expert_rows, part_range
 from litgen.ops.cpu.registers import (
     FLOATS,
     INTS,
-    dot_pairs,
+    add_dot_pairs,
     offset,
     read,
     read_first,
@@ -39,10 +40,8 @@ from litgen.ops.cpu.simd import (
     Pointer,
     at,
     emit_prefetch,
-    expert_rows,
     first_lanes,
     helper,
-    part_range,
     repeat,
     shuffle,
     stack_floats,
@@ -168,7 +167,7 @@ def _emit_tile(builder: ir.IRBuilder, rows: int, arguments: Sequence[ir.Value], 
             piece = read(builder, offset(builder, x, (row_floats, row), (loop.index, 4)), ir.VectorType(I32, 4))
             values = shuffle(builder, piece, piece, [*range(4)] * _PIECES)
             for cell, pairs in zip(sums[row], weights, strict=True):
-                builder.store(builder.add(builder.load(cell), dot_pairs(builder, pairs, values)), cell)
+                builder.store(add_dot_pairs(builder, pairs, values, builder.load(cell)), cell)
 
     products = []
     for row in range(rows):
@@ -243,7 +242,7 @@ def _emit_few_rows(builder: ir.IRBuilder, dtype: types.Type, rows: int, argument
                 pairs = round_weights(builder, read(builder, address, INTS), factors[i], dtype)
                 for row in range(rows):
                     cell = sums[row][i]
-                    builder.store(builder.add(builder.load(cell), dot_pairs(builder, pairs, values[row])), cell)
+                    builder.store(add_dot_pairs(builder, pairs, values[row], builder.load(cell)), cell)
         for row, index in enumerate(indices):
             total = _sum_registers(builder, list(map(builder.load, sums[row])), builder.add)
             product = _scale_sums(builder, total, steps, builder.gep(x_steps, [index]))

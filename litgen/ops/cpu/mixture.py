@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from litgen.ops.cpu.simd import WIDTH, Pointer, at, fma, load, part_range, splat, store
+from litgen.ops.cpu.partition import part_range
+from litgen.ops.cpu.simd import WIDTH, Pointer, at, fma, load, splat, store
 
 
 def choose(

@@ -18,9 +18,11 @@ from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from litgen.ops.cpu.packed_inputs import BYTE_INPUTS, codes_per_word
+from litgen.ops.cpu.partition import expert_rows, largest_within, part_range
 from litgen.ops.cpu.registers import (
     FLOATS,
     INTS,
+    add_dot_pairs,
     add_dot_quads,
     dot_pairs,
     multiply_add,
@@ -42,12 +44,9 @@ from litgen.ops.cpu.simd import (
     Pointer,
     at,
     emit_prefetch,
-    expert_rows,
     first_lanes,
     helper,
-    largest_within,
     load,
-    part_range,
     reduce_sum,
     repeat,
     store,
@@ -114,7 +113,7 @@ class _ShortProduct(_FloatProduct):
         return self.builder.and_(self.builder.lshr(words, INTS(self.bits * index)), INTS((2**self.bits - 1) * 0x10001))
 
     def add(self, sums: ir.Value, codes: ir.Value, inputs: ir.Value) -> ir.Value:
-        return self.builder.add(sums, dot_pairs(self.builder, codes, inputs))
+        return add_dot_pairs(self.builder, codes, inputs, sums)
 
     def finish(self, sums: ir.Value, scales: ir.Value, zeros: ir.Value, stats: ir.Value) -> tuple[ir.Value, ir.Value]:
         builder = self.builder

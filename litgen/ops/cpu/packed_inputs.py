@@ -13,6 +13,7 @@ from numba.core.typing import Context as TypingContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
+from litgen.ops.cpu.partition import part_range
 from litgen.ops.cpu.simd import (
     F32,
     I32,
@@ -28,7 +29,6 @@ from litgen.ops.cpu.simd import (
     load,
     magnitude,
     maximum,
-    part_range,
     reduce_max,
     reduce_sum,
     shuffle,
@@ -130,20 +130,23 @@ def round_inputs(
                 stats[2 * index + 1] = total * zero_step
 
 
+@inlined
+def _copy_row(target: Pointer, source: Pointer, order: Pointer, inputs: int, padded: int) -> None:
+    for i in range(inputs):
+        if order is None:
+            target[i] = source[i]
+        else:
+            target[i] = source[order[i]]
+    for i in range(inputs, padded):
+        target[i] = 0
+
+
 def copy_inputs(
     part: int, parts: int, rows: int, out: Pointer, x: Pointer, order: Pointer, inputs: int, padded: int
 ) -> None:
     """Put a row in the stored order, and fill it up with zeros."""
     for row in range(*part_range(rows, part, parts)):
-        source = at(x, row * inputs)
-        target = at(out, row * padded)
-        for i in range(inputs):
-            if order is None:
-                target[i] = source[i]
-            else:
-                target[i] = source[order[i]]
-        for i in range(inputs, padded):
-            target[i] = 0
+        _copy_row(at(out, row * padded), at(x, row * inputs), order, inputs, padded)
 
 
 def copy_expert_inputs(
@@ -163,10 +166,4 @@ def copy_expert_inputs(
     for row in range(*part_range(rows, part, parts)):
         while expert + 1 < experts and starts[expert + 1] <= row:
             expert += 1
-        source = at(x, row * inputs)
-        target = at(out, row * padded)
-        order = at(orders, expert * inputs)
-        for i in range(inputs):
-            target[i] = source[order[i]]
-        for i in range(inputs, padded):
-            target[i] = 0
+        _copy_row(at(out, row * padded), at(x, row * inputs), at(orders, expert * inputs), inputs, padded)

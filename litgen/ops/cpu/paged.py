@@ -10,20 +10,9 @@ import numpy as np
 
 from litgen.ops.batch import PAGE_SIZE
 from litgen.ops.cpu import segments, segments16
+from litgen.ops.cpu.partition import part_range
 from litgen.ops.cpu.segments import SEGMENT, HeadCache, Queries, partial_size
-from litgen.ops.cpu.simd import (
-    WIDTH,
-    Pointer,
-    at,
-    fma,
-    helper,
-    inlined,
-    load,
-    part_range,
-    splat,
-    stack_floats,
-    store,
-)
+from litgen.ops.cpu.simd import WIDTH, Pointer, at, fma, helper, inlined, load, splat, stack_floats, store
 
 SPLITS = 4
 _QUERIES_PER_TASK = 192  # these share each segment while it is in cache

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from litgen.ops.batch import MAX_CONV_KERNEL_SIZE, MAX_KEY_SIZE, READ, SPAN, WRITE
+from litgen.ops.cpu.partition import part_range
 from litgen.ops.cpu.simd import (
     WIDTH,
     Pointer,
@@ -14,7 +15,6 @@ from litgen.ops.cpu.simd import (
     fma,
     inlined,
     load,
-    part_range,
     reduce_sum,
     splat,
     stack_floats,

@@ -10,6 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
+from litgen.ops.cpu.partition import part_range
 from litgen.ops.cpu.registers import (
     FLOATS,
     INTS,
@@ -33,7 +34,6 @@ from litgen.ops.cpu.simd import (
     load_whole,
     magnitude,
     maximum,
-    part_range,
     reduce_max,
     reduce_sum,
     shuffle,

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from litgen.ops.cpu.partition import part_range
 from litgen.ops.cpu.simd import (
     WIDTH,
     Pointer,
@@ -14,7 +15,6 @@ from litgen.ops.cpu.simd import (
     inlined,
     keep_first,
     load,
-    part_range,
     reduce_sum,
     splat,
     store,

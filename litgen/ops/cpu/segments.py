@@ -6,6 +6,7 @@ import numpy as np
 
 from litgen.ops.batch import PAGE_SIZE
 from litgen.ops.cpu.attention_tile import TILE_QUERIES, add_rows
+from litgen.ops.cpu.partition import largest_within
 from litgen.ops.cpu.simd import (
     WIDTH,
     Pointer,
@@ -16,7 +17,6 @@ from litgen.ops.cpu.simd import (
     helper,
     inlined,
     lanes,
-    largest_within,
     load,
     load_whole,
     maximum,

@@ -11,6 +11,7 @@ import numpy as np
 
 from litgen.ops.batch import PAGE_SIZE
 from litgen.ops.cpu.attention_tile import TILE_QUERIES, add_row_pairs
+from litgen.ops.cpu.partition import largest_within
 from litgen.ops.cpu.rounding16 import MAX_BLOCK
 from litgen.ops.cpu.segments import (
     SEGMENT,
@@ -32,7 +33,6 @@ from litgen.ops.cpu.simd import (
     helper,
     inlined,
     largest_magnitude,
-    largest_within,
     load_integers,
     load_whole,
     prefetch,

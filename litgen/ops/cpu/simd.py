@@ -1,4 +1,4 @@
-"""Pointers, vectors and atomics for Numba kernels, as LLVM intrinsics.
+"""Pointers and vectors for Numba kernels, as LLVM intrinsics.
 
 Kernels spell out their vector arithmetic, so the order of every sum is ours and not the optimiser's. That is what keeps
 a row's bits independent of its neighbours and of the thread count.
@@ -379,26 +379,3 @@ def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
 def prefetch(_: TypingContext, pointer: types.Type) -> Intrinsic:
     """Start to fetch a cache line. The address need not be valid."""
     return types.void(pointer), lambda _, builder, __, args: emit_prefetch(builder, args[0])
-
-
-@inlined
-def part_range(count: int, part: int, parts: int) -> tuple[int, int]:
-    """Return the start and end of one part's even share of `count` items."""
-    return count * part // parts, count * (part + 1) // parts
-
-
-@inlined
-def largest_within(sizes: tuple[int, ...], limit: int) -> int:
-    """Return the first of these tile sizes, which come largest first and end with 1, that is within the limit."""
-    for size in sizes:
-        if size <= limit:
-            return size
-    return 1
-
-
-@inlined
-def expert_rows(starts: Pointer, expert: int, rows: int) -> tuple[int, int]:
-    """Return the start and end of one expert's rows. With no `starts`, all rows are the only matrix's."""
-    if starts is None:
-        return 0 * rows, rows  # a literal 0 would have another type
-    return int(starts[expert]), int(starts[expert + 1])
