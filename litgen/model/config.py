@@ -325,11 +325,6 @@ class Config:
         return [heads * self.head_size for heads in (self.n_head, self.n_query_groups, self.n_query_groups)]
 
     @property
-    def page_groups(self) -> int:
-        """The number of columns in the page tables. Sliding blocks have the second."""
-        return 2 if "sliding" in self.block_kinds else 1
-
-    @property
     def longrope_threshold(self) -> int:
         """The length past which LongRoPE rotates a whole sequence by its long factors, or 0 without LongRoPE."""
         scaling = self.rope_scaling or {}
