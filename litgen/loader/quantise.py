@@ -11,6 +11,8 @@ from litgen.ops.packed import BITS, Packed, QuantConfig, QuantizedRows
 
 _CPU_CHUNK = 1 << 18  # weights worked on at a time, so that they stay in cache
 _MIN_SCALE = 2.0**-24  # of float16
+_OCTAVE = 128  # see `_integer_logs`
+_LOWEST_LOG = -12 * _OCTAVE  # against a row's largest weight, so that a few vanishing ones cannot decide a column
 
 Chunks = Iterable[tuple[int, Tensor]]  # rows of a matrix, each chunk with the index of its first
 
@@ -22,14 +24,30 @@ def _float_chunks(chunks: Chunks, device: torch.device) -> Iterator[tuple[int, T
             yield start + offset, rows[offset : offset + step].to(device).to(torch.float32, copy=True)
 
 
+def _integer_logs(rows: Tensor) -> Tensor:
+    """Read float32 magnitudes as integers, which rise by `_OCTAVE` with each doubling. It overwrites the rows."""
+    return rows.abs_().view(torch.int32).bitwise_right_shift_(16)
+
+
 def compute_channel_scales(chunks: Chunks, num_inputs: int, device: torch.device) -> Tensor:
-    """Measure each column's size. Dividing by it stops a few large columns from setting the step for their groups."""
+    """Measure each column's typical size: the geometric mean of its weights, relative to the median column's.
+
+    A column's rounding error is in proportion to its scale. Where an input is huge, training leaves most of its column
+    tiny, so those weights need the finest steps. A root mean square would miss that, because such a column is often
+    large in some rows: those that make a massive activation, or the queries and keys that are stacked above the values.
+    """
+    # Integers, so that it does not matter how the rows were chunked.
     total = torch.zeros(num_inputs, dtype=torch.int64, device=device)
+    count = torch.zeros_like(total)
     for _, rows in _float_chunks(chunks, device):
-        squares = rows.square_()
-        relative = squares.div_(squares.mean(1, keepdim=True).clamp_(min=1e-30) / 4096)
-        total += relative.int().sum(0)  # as integers, so that it does not matter how the rows were chunked
-    return (total / total.float().mean().clamp(min=1)).sqrt().clamp(1 / 16, 16)
+        logs = _integer_logs(rows)
+        is_counted = logs.sign()  # a pruned weight says nothing of the size of the others
+        relative = logs.sub_(logs.amax(1, keepdim=True)).clamp_(min=_LOWEST_LOG)
+        total += relative.mul_(is_counted).sum(0, dtype=torch.int32)
+        count += is_counted.sum(0, dtype=torch.int32)
+    octaves = total.double() / (count * _OCTAVE)  # NaN for a column of zeros
+    scales = (octaves - octaves.nanmedian()).exp2()
+    return scales.nan_to_num(0).clamp(1 / 16, 16).float()
 
 
 def _round(rows: Tensor, config: QuantConfig) -> QuantizedRows:

@@ -263,3 +263,20 @@ def test_a_format_1_job_resumes_though_its_adapter_has_a_template_of_its_own(job
     with pytest.warns(UserWarning, match="earlier litgen.*chat_template.jinja"):
         job.run("--merge_adapter", adapter)
     assert read(job.output) == whole
+
+
+@pytest.mark.parametrize(
+    ("quantize", "is_saved", "has_notice"), [("int4", False, True), ("int4", True, False), ("int8", False, False)]
+)
+def test_a_format_1_job_is_told_if_its_weights_round_differently(job, litgen, tmp_path, quantize, is_saved, has_notice):
+    if is_saved:
+        litgen("save", job.model, "--output", tmp_path / "saved", "--quantize", quantize)
+        job.model = tmp_path / "saved"
+    job.run("--quantize", quantize)
+    keep_lines(job.output, 1)
+    record = json.loads(job.record.read_text())
+    record.pop("saved_config", None)
+    job.record.write_text(json.dumps(record | {"format": 1}))
+    with warnings.catch_warnings(record=True, action="always") as notices:
+        job.run("--quantize", quantize)
+    assert any("rounding to int4" in str(notice.message) for notice in notices) == has_notice

@@ -4,9 +4,13 @@ import pytest
 import torch
 
 from litgen import LLM, LitgenError, SamplingParams, Tokenizer, sequential
-from litgen.model.weights import base_weights
+from litgen.loader.quantise import compute_channel_scales
+from litgen.loader.weight_writer import write_floats
+from litgen.model.weights import Role, base_weights
+from litgen.planner.weight_spec import WeightSpec, quant_config_for
 from tests.support.tiny import SMALL, assert_close, load, random_ids
 
+CPU = torch.device("cpu")
 PROSE = (
     "The river rose for three days, and on the fourth the miller moved his sacks to the loft. His daughter, who kept "
     "the accounts, said that they would lose more to the mice than to the water, and by spring it was clear that she "
@@ -42,6 +46,53 @@ def test_every_way_in_gives_the_same_packed_model(checkpoint, simulated, quantiz
     assert result.token_ids == [expected[0, -1, :259].argmax()]
     assert_close(sequential(streamed, "sim:0", 16, 3, quantize=quantize)(ids).cpu(), expected, 2e-3)
     assert torch.equal(sequential(streamed, "cpu", 16, 1, checkpoint=folder)(ids), load(folder)(ids))
+
+
+def random_matrix():
+    return torch.randn(384, 256, generator=torch.Generator().manual_seed(0))
+
+
+def int4_error(weight):
+    quant_config = quant_config_for(weight.shape, Role.OTHER, "int4")
+    spec = WeightSpec(shape=weight.shape, dtype=weight.dtype, quant_config=quant_config, device=CPU)
+    packed = spec.allocate()
+    write_floats("weight", lambda rows: [(0, weight)], spec, packed)
+    return packed.dequantise() - weight
+
+
+def rms(values):
+    return values.square().mean().sqrt()
+
+
+@pytest.mark.parametrize(
+    ("num_large_rows", "large", "small"),
+    [pytest.param(4, 60, 0.03, id="super weights"), pytest.param(256, 2, 0.05, id="values below queries and keys")],
+)
+def test_int4_keeps_the_small_weights_of_a_column_that_is_large_in_other_rows(num_large_rows, large, small):
+    weight = random_matrix()
+    weight[:num_large_rows, 7] *= large
+    weight[num_large_rows:, 7] *= small  # as training leaves the weights of a huge input
+    error = int4_error(weight)[num_large_rows:]
+    assert rms(error[:, 7]) < small
+    assert rms(error) < 0.08
+
+
+def test_int4_does_not_take_a_pruned_column_for_a_small_one():
+    weight = random_matrix()
+    weight[64:, ::8] = 0
+    assert rms(int4_error(weight)) < 0.08
+
+
+def test_channel_scales_depend_on_neither_chunks_nor_strides():
+    weight = random_matrix()
+    whole = compute_channel_scales([(0, weight)], 256, CPU)
+    by_row = [(index, row[None]) for index, row in enumerate(weight)]
+    assert torch.equal(compute_channel_scales(by_row, 256, CPU), whole)
+    assert torch.equal(compute_channel_scales([(0, weight.t().contiguous().t())], 256, CPU), whole)
+
+
+def test_int4_keeps_a_matrix_of_zeros():
+    assert not int4_error(torch.zeros(16, 64)).any()
 
 
 def test_awkward_weights(checkpoint):

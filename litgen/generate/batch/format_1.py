@@ -79,6 +79,13 @@ def reasons_to_differ(identity: JsonObject, old: JsonObject, source: Source) -> 
     return list(dict.fromkeys(reasons))
 
 
+def rounds_to_int4(spec: JobSpec) -> bool:
+    """Tell whether the weights are rounded to int4 as they load, which gave other codes when the job began."""
+    manifest = spec.source.manifest
+    has_saved_codes = manifest is not None and any("packing" in entry for entry in manifest["weights"].values())
+    return spec.llm_options.load.quantize == "int4" and not has_saved_codes
+
+
 def uses_yarn(source: Source) -> bool:
     """Tell whether the model has YaRN, which did not lengthen the default context."""
     config = source.settings("config.json")

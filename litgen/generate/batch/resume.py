@@ -42,6 +42,8 @@ def resume(
         reasons = format_1.reasons_to_differ(identity, comparable, spec.source)
         if max_seq_length is None and format_1.uses_yarn(spec.source):
             reasons.append("YaRN's longer context")
+        if format_1.rounds_to_int4(spec):
+            reasons.append("a more accurate rounding to int4")
         if spec.is_chat or rows.has_messages():
             reasons.append("transformers' rules for conversations")
         elif format_1.is_tokenized_differently(output.done_rows(rows), spec.tokenizer):
