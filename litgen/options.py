@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from litgen.errors import LitgenError
 from litgen.validation import JsonObject, check_names, check_number, check_schema, check_switches, parse_size
@@ -17,15 +17,13 @@ PRECISIONS = {"32-true": "float32", "bf16-true": "bfloat16", "16-true": "float16
 QUANTISATIONS = ("int8", "int4")
 _MAX_SAMPLES = 10_000
 
-_Group = TypeVar("_Group", bound="DataclassInstance")
-
 
 def names_of(*groups: "type[DataclassInstance]") -> list[str]:
     """List the options of these groups."""
     return [option.name for group in groups for option in fields(group)]
 
 
-def _build_group(group: type[_Group], values: Mapping[str, object]) -> _Group:
+def _build_group[Group: "DataclassInstance"](group: type[Group], values: Mapping[str, object]) -> Group:
     """Build one group of options from a mapping that holds several."""
     return group(**{name: values[name] for name in names_of(group) if name in values})
 

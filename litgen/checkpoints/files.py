@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import EllipsisType
-from typing import BinaryIO, Generic, TypeVar
+from typing import BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -41,7 +41,6 @@ _MODEL_KEYS = ("model", "state_dict", "module", "model_state_dict", "model_state
 WeightsPath = Path | RemoteFile
 Rows = slice | EllipsisType  # `...` is the whole tensor, which may be a scalar
 Listing = Iterator[tuple[str, tuple[int, ...], torch.dtype | str]]  # each tensor's name, shape and dtype
-Contents = TypeVar("Contents")
 
 
 def open_binary(path: WeightsPath) -> BinaryIO:
@@ -90,7 +89,7 @@ class WeightsFile(TensorFile):
         """List the tensors without reading their values, where the format allows."""
 
 
-class MappedFile(WeightsFile, Generic[Contents]):
+class MappedFile[Contents](WeightsFile):
     """A memory-mapped file. Pages stay resident while it is open, so it is reopened every `bytes_per_opening`."""
 
     def __init__(self, path: WeightsPath, bytes_per_opening: float) -> None:

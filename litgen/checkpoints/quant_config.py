@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from typing import TypeVar
 
 from litgen.checkpoints.names import is_unused_part
 from litgen.checkpoints.tensors import open_tensors
@@ -20,8 +19,6 @@ _QUANTISED_TENSOR = re.compile(
     r"\.(?:qweight|q_weight|W_q|trellis|codes|SCB|absmax|_data|weight_packed|\w+_blocks|\w*scales?(?:_inv)?)$"
 )
 
-Value = TypeVar("Value")
-
 
 @dataclass(frozen=True)
 class Scheme:
@@ -36,7 +33,7 @@ class Scheme:
     asymmetric: bool = False  # every matrix has zero points
 
 
-def _require(method: str, settings: Settings, name: str, *supported: Value) -> Value:
+def _require[Value](method: str, settings: Settings, name: str, *supported: Value) -> Value:
     """Return a setting's value, refusing any that is not in `supported`. The first of those is the default."""
     value = settings.get(name)
     if value in (None, {}, []):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
-from typing import NamedTuple, TypedDict, TypeVar, Unpack
+from typing import NamedTuple, TypedDict, Unpack
 
 import tokenizers
 import torch
@@ -31,8 +31,6 @@ PLAIN = {"prefix_cache": False, "speculate": False}
 DECODE_PROMPT_TOKENS = 16
 # A stop string that never occurs takes the place of any that the checkpoint has.
 _TIMED = SamplingParams(temperature=0, stop="\0\1\0", ignore_eos=True)
-
-_Figure = TypeVar("_Figure", float, "Decoding")
 
 
 class TimedSampling(TypedDict, total=False):
@@ -160,7 +158,7 @@ class Speed:
     stages: list[StageLoad]
 
 
-def _median(run: Callable[[], _Figure], repeats: int) -> _Figure:
+def _median[Figure: (float, "Decoding")](run: Callable[[], Figure], repeats: int) -> Figure:
     run()  # warms up
     return sorted(run() for _ in range(repeats))[repeats // 2]
 

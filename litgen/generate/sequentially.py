@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from itertools import chain
-from typing import Never, TypeVar
+from typing import Never
 
 import torch
 from torch import nn
@@ -28,7 +28,6 @@ from litgen.validation import check_names
 __all__ = ["chunk_sizes", "layer_to_device", "move_block_input", "move_block_output", "replace_device", "sequential"]
 
 Name = str | os.PathLike[str]  # of a checkpoint: a Hub id, a path or a URL
-Module = TypeVar("Module", bound=nn.Module)
 
 
 def unwrap(model: nn.Module) -> Decoder:
@@ -46,7 +45,7 @@ def unwrap(model: nn.Module) -> Decoder:
     return unwrap(model.module)  # type: ignore[arg-type]
 
 
-def sequential(
+def sequential[Module: nn.Module](
     model: Module,
     root: torch.device | str,
     max_seq_length: int | None,
@@ -128,7 +127,7 @@ def layer_to_device(module: nn.Module, chunk_on: type[nn.Module], chunk_sizes: S
     return dict(zip(names, indices, strict=True))
 
 
-def replace_device(module: Module, replace: torch.device, by: torch.device) -> Module:
+def replace_device[Module: nn.Module](module: Module, replace: torch.device, by: torch.device) -> Module:
     """Move the submodules whose own tensors are on `replace` to `by`."""
     moving = []
     for path, child in module.named_modules():

@@ -1,7 +1,7 @@
 """The hooks that carry a plain `model(x)` across the boundaries between devices."""
 
 from functools import partial
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,8 @@ from litgen.model.decoder import Decoder
 from litgen.ops.transfer import move, transfer
 from litgen.planner.plan import Plan
 
-T = TypeVar("T")
 
-
-def _to_device(value: T, device: torch.device, weight_dtype: torch.dtype | None = None) -> T:
+def _to_device[T](value: T, device: torch.device, weight_dtype: torch.dtype | None = None) -> T:
     """Move the tensors in `value`. Given `weight_dtype`, also cast activations to suit such weights."""
     moved: object = value
     if isinstance(value, tuple | list) and type(value) in (tuple, list):  # a subclass may take other arguments

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,6 @@ MAX_KEY_SIZE = 256  # the largest key head that the recurrent kernels take
 MAX_CONV_KERNEL_SIZE = 8  # and the longest convolution
 SPAN, READ, WRITE = range(3)  # the columns of `AttentionMetadata.states`
 
-Array = TypeVar("Array", np.ndarray, Tensor)
 Shape = tuple[int, ...]
 Integers = Sequence[int] | np.ndarray
 
@@ -81,7 +80,7 @@ def state_pool(num_slots: int, spec: GatedDeltaSpec, device: torch.device) -> tu
     return zeros((num_slots, *window), torch.float32, device), zeros((num_slots, *state), torch.float32, device)
 
 
-class AttentionMetadata(NamedTuple, Generic[Array]):
+class AttentionMetadata[Array: (np.ndarray, Tensor)](NamedTuple):
     """Describes N flat tokens, as int32 arrays. A sequence's tokens lie together and have consecutive positions."""
 
     positions: Array  # (N,) -1 marks padding

@@ -2,9 +2,6 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
-
-Result = TypeVar("Result")
 
 TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504, *range(520, 525)})  # 52x: a CDN cannot reach its origin
 _BACKOFF_SECONDS = (0.5, 1.0, 2.0, 4.0)
@@ -19,7 +16,7 @@ def _retry_after(error: Exception) -> int:
     return min(int(seconds), _MAX_RETRY_AFTER_SECONDS) if seconds.isdecimal() else 0
 
 
-def with_retries(request: Callable[[], Result], is_transient: Callable[[Exception], bool]) -> Result:
+def with_retries[Result](request: Callable[[], Result], is_transient: Callable[[Exception], bool]) -> Result:
     """Call `request` until it succeeds, with exponential backoff. A lasting fault, or the last one, is raised."""
     for backoff in _BACKOFF_SECONDS:
         try:

@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TypeVar, cast
+from typing import cast
 
 import tokenizers
 
@@ -15,10 +15,8 @@ from litgen.text.messages import Message, clean_messages, plain_data
 from litgen.text.template import ChatTemplate
 from litgen.text.tokenizer_loading import load_tokenizer
 
-Data = TypeVar("Data")
 
-
-def _map_strings(value: Data, change: Callable[[str], str]) -> Data:
+def _map_strings[Data](value: Data, change: Callable[[str], str]) -> Data:
     """Copy JSON data with every string changed, keys included."""
     if isinstance(value, Mapping):
         return cast(Data, {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()})

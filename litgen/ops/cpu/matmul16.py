@@ -7,7 +7,6 @@ each 128 bits of a register hold a piece: eight consecutive weights of one outpu
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -47,8 +46,8 @@ from litgen.ops.cpu.simd import (
     stack_floats,
 )
 
-_Rounded: TypeAlias = tuple[Pointer, Pointer, int, int]  # the integers, their steps, the rows in all and the block
-_Sizes: TypeAlias = tuple[int, int, int, int]  # rows and outputs to compute, then the matrix's outputs and inputs
+type _Rounded = tuple[Pointer, Pointer, int, int]  # the integers, their steps, the rows in all and the block
+type _Sizes = tuple[int, int, int, int]  # rows and outputs to compute, then the matrix's outputs and inputs
 
 _PIECE = 8  # weights
 _PIECES = LANES // 4  # in a register

@@ -7,7 +7,7 @@ is twice as fast again. A vector's lanes are outputs, so no sum crosses lanes.
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -54,8 +54,8 @@ from litgen.ops.cpu.simd import (
 )
 from litgen.ops.packed import GROUP_ALIGNMENT, PANEL
 
-_Matrix: TypeAlias = tuple[Pointer, Pointer, Pointer, int, int, int, int, int]  # as `_multiply` unpacks it
-_Strip: TypeAlias = tuple[int, int]  # a register of outputs: its panel in the tile, and its first lane in the panel
+type _Matrix = tuple[Pointer, Pointer, Pointer, int, int, int, int, int]  # as `_multiply` unpacks it
+type _Strip = tuple[int, int]  # a register of outputs: its panel in the tile, and its first lane in the panel
 
 # A tile's sums and totals fill the registers. Its panels lie far apart, so that memory is read as several streams.
 _TILE_ROWS = (6, 4, 2, 1) if HAS_AVX512 else (4, 2, 1)

@@ -1,7 +1,5 @@
 """Fold one segment of the context into the partial results of a run of queries, in float32."""
 
-from typing import TypeAlias
-
 import numpy as np
 
 from litgen.ops.batch import PAGE_SIZE
@@ -29,10 +27,10 @@ from litgen.ops.cpu.simd import (
 )
 
 # One KV head's keys and values, the page table's stride, a page's stride, the head size and the window.
-HeadCache: TypeAlias = tuple[Pointer, Pointer, int, int, int, int]
+type HeadCache = tuple[Pointer, Pointer, int, int, int, int]
 # A run of queries that share a KV head: them, their partial results, their heads' slopes, and the heads to a token.
-Queries: TypeAlias = tuple[Pointer, Pointer, Pointer, int]
-Tables: TypeAlias = tuple[Pointer, Pointer]  # the page table from this segment on, and from the one to prefetch
+type Queries = tuple[Pointer, Pointer, Pointer, int]
+type Tables = tuple[Pointer, Pointer]  # the page table from this segment on, and from the one to prefetch
 
 SEGMENT = 4 * PAGE_SIZE
 TILE_SCORES = TILE_QUERIES[0] * SEGMENT

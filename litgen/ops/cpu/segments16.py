@@ -5,7 +5,6 @@ that nothing depends on the tokens around it. As in `rounding16`, the norms of t
 """
 
 import math
-from typing import TypeAlias
 
 import numpy as np
 
@@ -45,7 +44,7 @@ from litgen.ops.cpu.simd import (
     store_whole,
 )
 
-_Rounded: TypeAlias = tuple[Pointer, Pointer]  # words of two integers, and a step for each token
+type _Rounded = tuple[Pointer, Pointer]  # words of two integers, and a step for each token
 
 MAX_HEAD_SIZE = MAX_BLOCK
 _SEGMENT_WORDS = SEGMENT * MAX_HEAD_SIZE // 2

@@ -7,7 +7,6 @@ a row's bits independent of its neighbours and of the thread count.
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 from llvmlite import binding, ir
 from numba import config, njit, types
@@ -20,8 +19,8 @@ from numba.core.typing import Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 # For annotations only: Numba takes its types from the arguments of each call.
-Pointer: TypeAlias = types.CPointer
-Intrinsic: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]  # a signature, and what emits its code
+type Pointer = types.CPointer
+type Intrinsic = tuple[Signature, Callable[..., ir.Value | None]]  # a signature, and what emits its code
 
 # Numba has no 16-bit floats, so two integer types stand for them in pointers.
 BFLOAT16 = types.uint16
