@@ -38,6 +38,8 @@ def _ranges(indices: np.ndarray) -> list[list[int]]:
 
 def _quantised_tensors(weight: Packed) -> dict[str, Tensor]:
     """Return a quantised weight's tensors by their stored names, row by row and not in the kernels' panels."""
+    if weight.zeros is None:
+        raise LitgenError("Weights in GGML's types cannot be saved.")
     panelled = {"words": weight.qweight, "scales": weight.scales, "zeros": weight.zeros}
     tensors = {kind: panels.transpose(1, 2).flatten(0, 1)[: len(weight)] for kind, panels in panelled.items()}
     if weight.order is not None:

@@ -16,7 +16,7 @@ from litgen.errors import LitgenError
 from litgen.model import GPT
 from litgen.model.families.family import Family
 from litgen.model.weights import EMBEDDING, HEAD, Role, named_weights, roles_of
-from litgen.ops.packed import PANEL, QuantizedRows
+from litgen.ops.packed import PANEL, QuantizedRows, stacked_config
 
 WEIGHTS_PER_CHUNK = 1 << 22
 _ROW_PER_TOKEN = (EMBEDDING, HEAD, "lm_head.bias")
@@ -35,8 +35,12 @@ class MappedWeight:
 
     @property
     def quantised(self) -> StoredQuantized | None:
-        """Its first part, which has the settings of all, if it is stored quantised."""
-        return self.parts[0] if isinstance(self.parts[0], StoredQuantized) else None
+        """Its first part with the settings of the whole, if it is stored quantised."""
+        parts = [part for part in self.parts if isinstance(part, StoredQuantized)]
+        if not parts:
+            return None
+        layouts = [(source.num_rows, part.quant_config) for part, source in zip(parts, self.slices, strict=True)]
+        return replace(parts[0], quant_config=stacked_config(layouts))
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -64,7 +68,7 @@ class MappedWeight:
         for start, part, span, chosen in self._reads(rows):
             assert isinstance(part, StoredQuantized)
             codes = part.rows(span)
-            yield start, codes if chosen is None else QuantizedRows(*(values[chosen] for values in codes))
+            yield start, codes if chosen is None else codes.take(chosen)
 
     def _reads(self, rows: np.ndarray | None) -> Iterator[tuple[int, Stored, slice, Tensor | None]]:
         """Yield where each chunk goes, the stored span that holds it, and which rows of that, if not all."""
@@ -117,8 +121,9 @@ def _with_common_storage(mapped: MappedWeight, role: Role) -> MappedWeight:
     if len(quantised) > 1 and role & Role.EXPERT:
         quantised = with_expert_orders(quantised)
     first, *others = quantised
+    may_differ = not role & Role.EXPERT and not any(part.quant_config.desc_act for part in quantised)
     for part in others:
-        if not _are_quantised_alike(first, part):
+        if not may_differ and not _are_quantised_alike(first, part):
             raise LitgenError(
                 f"{part.name} in {part.file.path} is not quantised like {first.name}, with which it is stacked."
             )

@@ -79,8 +79,12 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     if weight.order is not None:
         x = x.index_select(-1, weight.order)
     rows_per_chunk = max(DEQUANT_CHUNK // 16 // weight.shape[-1], 1)
-    chunks = torch.arange(len(weight), device=x.device).split(rows_per_chunk)
-    out = torch.cat([F.linear(x, weight.rows(rows).to(dtype)) for rows in chunks], -1)
+    pieces = [
+        F.linear(x, part.rows(rows).to(dtype))
+        for part in weight.parts or [weight]
+        for rows in torch.arange(len(part), device=x.device).split(rows_per_chunk)
+    ]
+    out = torch.cat(pieces, -1)
     return out if bias is None else out + bias
 
 

@@ -12,7 +12,7 @@ from litgen.model import GPT
 from litgen.model.tensor_parallel import REPLICATED, ShardSpec
 from litgen.model.weights import Role, base_weights, named_weights, roles_of
 from litgen.ops.memory import zeros
-from litgen.ops.packed import GROUP_ALIGNMENT, Packed, QuantConfig, Weight, packed_shapes
+from litgen.ops.packed import GROUP_ALIGNMENT, RUN, Packed, QuantConfig, Weight, packed_shapes
 from litgen.options import LoadOptions
 from litgen.planner.devices import weight_dtype
 
@@ -44,13 +44,18 @@ class WeightSpec:
     def sliced_quant_config(self) -> QuantConfig | None:
         """How this rank holds its part of the whole weight's codes, or `None` if the cut does not allow that."""
         whole = self.quant_config
-        if whole is None or self.shard.columns is None:
-            return whole
+        if whole is None:
+            return None
+        if self.shard.columns is None:
+            return whole if self.shard.rows is None else whole.of_rows(self.shard.rows)
+        if whole.zero != "stored":  # GGML's layouts keep whole runs of codes, and have no padding
+            group = math.gcd(whole.group, int(self.shard.columns[0]), len(self.shard.columns))
+            return None if group % RUN else whole._replace(group=group)
         if whole.group >= self.shape[1]:  # one scale for each row
             group = math.ceil(len(self.shard.columns) / GROUP_ALIGNMENT) * GROUP_ALIGNMENT
         else:  # a cut through a group makes smaller groups, which repeat its scale
             group = math.gcd(whole.group, int(self.shard.columns[0]))
-        if whole.desc_act or group % GROUP_ALIGNMENT:
+        if whole.desc_act or whole.parts or group % GROUP_ALIGNMENT:
             return None
         return whole._replace(group=group)
 

@@ -50,6 +50,8 @@ def _empty_indices(size: int) -> Tensor:
 
 
 def embedding(table: Weight, ids: Tensor) -> Tensor:
+    if not gemm.has_kernels(table):
+        return reference.embedding(table, ids)
     width = table.shape[1]
     out = empty(*ids.shape, width)
     if isinstance(table, Packed):

@@ -16,6 +16,7 @@ import math
 import torch
 from torch import Tensor
 
+from litgen.ops import reference
 from litgen.ops.cpu import matmul, matmul16, packed, packed_inputs, rounding16, runtime
 from litgen.ops.cpu.runtime import empty, launch
 from litgen.ops.cpu.shapes import check_shape, count_rows
@@ -26,6 +27,10 @@ _CODE_DTYPES = {"int4": torch.uint8, "int8": torch.int8, "fp8": torch.float8_e4m
 # The most 8-bit inputs that share a step. Larger blocks are faster, but would double the error of 8-bit weights.
 _BYTE_INPUT_BLOCKS = {"int8": 32, "int4": 128}
 _BYTES_PER_PART = 2 << 20  # large enough to stream at full speed, small enough to even out unequal threads
+
+
+def has_kernels(weight: Weight) -> bool:
+    return not isinstance(weight, Packed) or weight.zeros is not None
 
 
 def _codes(weight: Packed) -> Tensor:
@@ -47,6 +52,7 @@ def _block(weight: Packed) -> int:
 
 
 def packed_arguments(weight: Packed) -> tuple[Tensor | int, ...]:
+    assert weight.zeros is not None
     return _codes(weight), weight.scales, weight.zeros, weight.padded_inputs, weight.quant_config.group, _block(weight)
 
 
@@ -98,6 +104,12 @@ def multiply(
     out_features = len(weight) // num_experts
     check_shape((num_experts * out_features, in_features), weight)
     num_rows = count_rows(x)
+    if isinstance(weight, Packed) and not has_kernels(weight):
+        if expert_starts is None:
+            return reference.linear(x, weight, None)
+        experts = torch.arange(len(weight)).chunk(num_experts)
+        rows = x.split(expert_starts.diff().tolist())
+        return torch.cat([own @ weight.rows(expert).T for own, expert in zip(rows, experts, strict=True)])
     out = empty(*x.shape[:-1], out_features)
     kernel: runtime.Kernel
     matrix: tuple[runtime.Argument, ...]

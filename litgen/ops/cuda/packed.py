@@ -62,6 +62,11 @@ def as_matrix(weight: Weight) -> Matrix:
     )
 
 
+def has_kernels(weight: Weight) -> bool:
+    """Say whether `as_matrix` can describe a weight. For any other, the reference runs."""
+    return not isinstance(weight, Packed) or (weight.quant_config.kind in _KINDS and weight.zeros is not None)
+
+
 def has_order(weight: Weight) -> bool:
     """Say whether a matrix's columns are stored in another order than its inputs."""
     return isinstance(weight, Packed) and weight.order is not None
