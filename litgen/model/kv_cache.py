@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from litgen.ops.batch import GatedDeltaSpec, Shape, page_shapes, pages_for, state_shapes
 from litgen.ops.memory import zeros
+from litgen.ops.quantized_kv import cache_dtype
 
 _TOKENS_PER_STATE = 1024  # each time that the pool has room for so many more tokens, one more sequence gets a state
 
@@ -58,7 +59,11 @@ class KVCacheSpec(ABC):
     can_rewind: ClassVar[bool] = True  # whether a sequence can continue from an earlier position
 
     @abstractmethod
-    def buffer_shapes(self) -> tuple[Shape, Shape]:
+    def dtype(self, device: torch.device, weights: torch.dtype) -> torch.dtype:
+        """Return the dtype of the buffers, for a layer whose weights have this device and dtype."""
+
+    @abstractmethod
+    def buffer_shapes(self, dtype: torch.dtype) -> tuple[Shape, Shape]:
         """Return the shape of one page in each of the layer's two buffers."""
 
     @abstractmethod
@@ -69,15 +74,13 @@ class KVCacheSpec(ABC):
         """Count the pages for `model(token_ids, input_pos)`, in which a call may go back to any position."""
         return batch_size * pages_for(max_seq_length)
 
-    def dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
-        return compute_dtype
+    def page_bytes(self, device: torch.device, weights: torch.dtype) -> int:
+        dtype = self.dtype(device, weights)
+        return sum(map(math.prod, self.buffer_shapes(dtype))) * dtype.itemsize
 
-    def page_bytes(self, compute_dtype: torch.dtype) -> int:
-        return sum(map(math.prod, self.buffer_shapes())) * self.dtype(compute_dtype).itemsize
-
-    def allocate(self, num_pages: int, compute_dtype: torch.dtype, device: torch.device) -> KVCache:
-        dtype = self.dtype(compute_dtype)
-        return KVCache(*(zeros((num_pages, *shape), dtype, device) for shape in self.buffer_shapes()))
+    def allocate(self, num_pages: int, device: torch.device, weights: torch.dtype) -> KVCache:
+        dtype = self.dtype(device, weights)
+        return KVCache(*(zeros((num_pages, *shape), dtype, device) for shape in self.buffer_shapes(dtype)))
 
 
 @dataclass(frozen=True)
@@ -89,8 +92,11 @@ class FullAttentionSpec(KVCacheSpec):
     num_kv_heads: int
     head_size: int
 
-    def buffer_shapes(self) -> tuple[Shape, Shape]:
-        return page_shapes(self.num_kv_heads, self.head_size)
+    def dtype(self, device: torch.device, weights: torch.dtype) -> torch.dtype:
+        return cache_dtype(device, weights, self.head_size)
+
+    def buffer_shapes(self, dtype: torch.dtype) -> tuple[Shape, Shape]:
+        return page_shapes(self.num_kv_heads, self.head_size, dtype)
 
     def num_pages(self, capacity: CacheCapacity) -> int:
         return capacity.num_pages
@@ -123,10 +129,10 @@ class RecurrentStateSpec(KVCacheSpec):
 
     shape: GatedDeltaSpec
 
-    def buffer_shapes(self) -> tuple[Shape, Shape]:
+    def buffer_shapes(self, dtype: torch.dtype) -> tuple[Shape, Shape]:
         return state_shapes(self.shape)
 
-    def dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
+    def dtype(self, device: torch.device, weights: torch.dtype) -> torch.dtype:
         return torch.float32
 
     def num_pages(self, capacity: CacheCapacity) -> int:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from litgen.errors import LitgenError
@@ -26,6 +27,7 @@ class KVPools:
 
     def __init__(self) -> None:
         self.buffers: list[Tensor] = []
+        self._weight_dtypes: list[torch.dtype] = []
 
     def allocate(self, mixers: Sequence[Mixer], num_pages: Mapping[str, int]) -> None:
         """Give each mixer an empty cache, with the number of pages of its cache group."""
@@ -34,6 +36,7 @@ class KVPools:
         for mixer in mixers:
             mixer.kv_cache = mixer.build_kv_cache(num_pages[mixer.kv_cache_spec.group])
         self.buffers = _buffers(mixers)
+        self._weight_dtypes = _weight_dtypes(mixers)
 
     def are_intact(self, mixers: Sequence[Mixer]) -> bool:
         """Tell whether the mixers still hold the buffers that they were given.
@@ -43,7 +46,13 @@ class KVPools:
         held = _buffers(mixers)
         if not held or len(held) != len(self.buffers):
             return False
+        if _weight_dtypes(mixers) != self._weight_dtypes:  # a cast passes over buffers of integers
+            return False
         return all(map(operator.is_, held, self.buffers))
+
+
+def _weight_dtypes(mixers: Sequence[Mixer]) -> list[torch.dtype]:
+    return [next(mixer.parameters()).dtype for mixer in mixers]
 
 
 def _buffers(mixers: Sequence[Mixer]) -> list[Tensor]:

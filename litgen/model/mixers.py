@@ -13,7 +13,6 @@ from litgen.model.modules import Linear, ParameterHolder
 from litgen.model.tensor_parallel import ShardSpec, ShardSpecs, TPGroup, expand_indices
 from litgen.model.weights import Role
 from litgen.ops.batch import AttentionSpec, ForwardBatch
-from litgen.ops.memory import compute_dtype
 
 
 def alibi_slopes(num_heads: int) -> tuple[float, ...]:
@@ -42,7 +41,7 @@ class Mixer(nn.Module):
     def build_kv_cache(self, num_pages: int) -> KVCache:
         """Allocate an empty cache beside the layer's weights."""
         weight = next(self.parameters())
-        return self.kv_cache_spec.allocate(num_pages, compute_dtype(weight.device, weight.dtype), weight.device)
+        return self.kv_cache_spec.allocate(num_pages, weight.device, weight.dtype)
 
     def shard(self, tp: TPGroup) -> ShardSpecs:
         """Keep one tensor-parallel rank's heads, and return the part of each weight that they take."""
@@ -76,7 +75,8 @@ class Attention(Mixer):
         self.proj = Linear(width, config.n_embd, bias=config.proj_bias)
 
     def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        heads = self.heads._replace(may_round=next(self.parameters()).dtype.itemsize == 2)
+        weight = next(self.parameters())
+        heads = self.heads._replace(cache_dtype=self.kv_cache_spec.dtype(weight.device, weight.dtype))
         qkv = self.qkv(x)  # all queries, then all keys, then all values
         if self.norm_q is not None and self.norm_k is not None:
             weights = (self.norm_q.weight, self.norm_k.weight)

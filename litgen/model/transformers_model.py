@@ -13,7 +13,7 @@ from litgen.model.config import Config
 from litgen.model.decoder import Decoder
 from litgen.model.families.rope import context_length, rope_parameters
 from litgen.model.kv_cache import FullAttentionSpec, KVCacheSpec
-from litgen.ops.memory import is_out_of_memory
+from litgen.ops.memory import compute_dtype, is_out_of_memory
 from litgen.source import Source
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -75,6 +75,13 @@ def _config_for_planning(module: Any, num_blocks: int) -> Config:
     )
 
 
+class _TransformersCacheSpec(FullAttentionSpec):
+    """Stands for the cache that transformers keeps, which is never quantised."""
+
+    def dtype(self, device: torch.device, weights: torch.dtype) -> torch.dtype:
+        return compute_dtype(device, weights)
+
+
 class TransformersModel(Decoder):
     """Wraps a transformers model. Its blocks are taken to be the `ModuleList` that has the most weights."""
 
@@ -104,7 +111,7 @@ class TransformersModel(Decoder):
 
     def kv_cache_specs(self) -> list[KVCacheSpec]:
         """Estimate the cache that transformers keeps, for planning."""
-        return [FullAttentionSpec(self.config.n_query_groups, self.config.head_size)] * len(self._blocks)
+        return [_TransformersCacheSpec(self.config.n_query_groups, self.config.head_size)] * len(self._blocks)
 
     def require_native(self, feature: str) -> NoReturn:
         kind = self._module.config.model_type

@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from litgen.ops import guard, reference, upcast_linear
+from litgen.ops import guard, quantized_kv, reference, upcast_linear
 from litgen.ops.backend import (
     Backend,
     CachePool,
@@ -196,7 +196,8 @@ def activate(x: Tensor, kind: str, times: Tensor | None = None) -> Tensor:
 
 def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: AttentionSpec) -> Tensor:
     """Rotate queries and keys, write keys and values to the pool, and attend causally. Padding gives zeros."""
-    return get_backend((qkv, *(pool or ()))).attention(qkv, batch, pool, spec)
+    plain_buffers = () if pool is None or quantized_kv.is_quantized(pool) else pool  # their dtype must suit the kernels
+    return get_backend((qkv, *plain_buffers)).attention(qkv, batch, pool, spec)
 
 
 def gated_delta_rule(

@@ -16,6 +16,7 @@ from litgen.ops.memory import zeros
 from litgen.ops.transfer import transfer, upload
 
 PAGE_SIZE = 32  # tokens
+WORD_BYTES = 4  # of a step in a quantised cache, and of the integers that are multiplied together
 MAX_KEY_SIZE = 256  # the largest key head that the recurrent kernels take
 MAX_CONV_KERNEL_SIZE = 8  # and the longest convolution
 SPAN, READ, WRITE = range(3)  # the columns of `AttentionMetadata.states`
@@ -29,8 +30,14 @@ def pages_for(num_tokens: int) -> int:
     return (num_tokens + PAGE_SIZE - 1) // PAGE_SIZE
 
 
-def page_shapes(num_kv_heads: int, head_size: int) -> tuple[Shape, Shape]:
-    """Return the shapes of a page of keys and one of values. Keys are transposed, which is how attention reads them."""
+def page_shapes(num_kv_heads: int, head_size: int, dtype: torch.dtype) -> tuple[Shape, Shape]:
+    """Return the shapes of a page of keys and one of values. Keys are transposed, which is how attention reads them.
+
+    Pages of integers also hold a step for each token and head, as `quantized_kv` lays them out.
+    """
+    if not dtype.is_floating_point:
+        shape = (num_kv_heads, PAGE_SIZE * (head_size + WORD_BYTES // dtype.itemsize))
+        return shape, shape
     return (num_kv_heads, head_size, PAGE_SIZE), (num_kv_heads, PAGE_SIZE, head_size)
 
 
@@ -38,7 +45,7 @@ def page_pool(
     num_pages: int, num_kv_heads: int, head_size: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """Allocate keys and values for a call that has no cache."""
-    keys, values = page_shapes(num_kv_heads, head_size)
+    keys, values = page_shapes(num_kv_heads, head_size, dtype)
     return zeros((num_pages, *keys), dtype, device), zeros((num_pages, *values), dtype, device)
 
 
@@ -51,7 +58,7 @@ class AttentionSpec(NamedTuple):
     window: int = 0  # a token sees this many keys, its own included; 0 sees all
     slopes: tuple[float, ...] = ()  # for each query head, what a key's score loses per token of distance
     cache_group: int = 0  # the block's column of the page tables
-    may_round: bool = False  # the model has 16-bit weights, so float32 activations may be multiplied in 16 bits
+    cache_dtype: torch.dtype = torch.float32  # of the block's cache, so that a call without it can round alike
 
 
 class GatedDeltaSpec(NamedTuple):

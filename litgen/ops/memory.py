@@ -24,7 +24,7 @@ _NUM_SERVICE_THREADS = 4
 
 
 def compute_dtype(device: torch.device, weights: torch.dtype) -> torch.dtype:
-    """Return the dtype of activations and caches for such weights. CPUs upcast 16-bit weights as they read them."""
+    """Return the dtype of activations for such weights. CPUs upcast 16-bit weights as they read them."""
     return torch.promote_types(weights, torch.float32) if device.type == "cpu" else weights
 
 

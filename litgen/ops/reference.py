@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from litgen.ops import quantized_kv
 from litgen.ops.backend import CachePool, Gate, ProcessGroup, Projection, RouterConfig, Runner, SamplingMetadata
 from litgen.ops.batch import (
     PAGE_SIZE,
@@ -156,8 +157,12 @@ def _read_kv(pool: CachePool, page_table: np.ndarray, positions: range) -> tuple
     key_pool, value_pool = pool
     pages = page_table[positions.start // PAGE_SIZE : pages_for(positions.stop)]
     page_ids = upload(pages.astype(np.int64), key_pool.device)
-    keys = key_pool[page_ids].permute(1, 0, 3, 2).flatten(1, 2)
-    values = value_pool[page_ids].transpose(0, 1).flatten(1, 2)
+    keys = key_pool[page_ids]
+    values = value_pool[page_ids]
+    if quantized_kv.is_quantized(pool):
+        keys, values = quantized_kv.dequantize(keys, values)
+    keys = keys.permute(1, 0, 3, 2).flatten(1, 2)
+    values = values.transpose(0, 1).flatten(1, 2)
     start = positions.start % PAGE_SIZE
     end = start + len(positions)
     return keys[:, start:end], values[:, start:end]
@@ -167,6 +172,9 @@ def _write_kv(pool: CachePool, page_table: np.ndarray, span: Span, keys: Tensor,
     key_pool, value_pool = pool
     entries, offsets = np.divmod(np.arange(len(span.rows)) + span.start, PAGE_SIZE)
     page, offset = upload(np.stack([page_table[entries], offsets]), keys.device)
+    if quantized_kv.is_quantized(pool):
+        quantized_kv.write(pool, page, offset, keys.detach().float(), values.detach().float())
+        return
     key_pool[page, :, :, offset] = keys.detach().to(key_pool.dtype)
     value_pool[page, :, offset] = values.detach().to(value_pool.dtype)
 

@@ -55,6 +55,7 @@ class MemoryEstimate:
     ) -> None:
         self._config = config
         self._caches = caches
+        self._device = device
         self._on_cpu = device.type == "cpu"
         self._max_batch_size = max_batch_size
         self.root_bytes = 0  # of the weights outside the blocks
@@ -72,6 +73,9 @@ class MemoryEstimate:
         head = by_role.get(Role.HEAD) or by_role[Role.EMBEDDING]
         assert head.dtype is not None
         self.head_read_bytes = head.nbytes
+        # A cache's format follows its layer's weights, which on the CPU need not all have one dtype.
+        attention = {spec.layer: spec.dtype for spec in weights.values() if spec.role & Role.ATTENTION_OUTPUT}
+        self._mixer_dtypes = [attention.get(block) or head.dtype for block in range(config.n_layer)]
         self._dtype = compute_dtype(device, head.dtype)
 
         num_values = max_batch_tokens(self._on_cpu, max_batch_size) * _activations_per_token(config, tp_size)
@@ -83,7 +87,7 @@ class MemoryEstimate:
 
     def cache_bytes(self, block: int, num_pages: Mapping[str, int]) -> int:
         spec = self._caches[block]
-        return num_pages[spec.group] * spec.page_bytes(self._dtype)
+        return num_pages[spec.group] * spec.page_bytes(self._device, self._mixer_dtypes[block])
 
     def working_bytes(self, max_seq_length: int) -> int:
         """Count a step's activations and the rotary tables, for a stage that has blocks."""

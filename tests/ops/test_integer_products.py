@@ -3,16 +3,13 @@
 import os
 import subprocess
 import sys
-from itertools import pairwise
 
 import pytest
 import torch
 
 from litgen.ops import cpu, reference
-from litgen.ops.batch import AttentionSpec, ForwardBatch, build_metadata, page_pool
 from litgen.ops.cpu import gemm, simd
 from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, experts_case, packed_case
-from tests.support.paging import attention_case
 
 HALVES = [torch.bfloat16, torch.float16]
 INTEGER_PACKINGS = PACKINGS[:4]
@@ -137,50 +134,7 @@ def test_8_bit_inputs_hide_no_overflow(bad):
 @pytest.mark.skipif(not simd.HAS_AVX512, reason="the other tests run the narrower kernels already")
 def test_the_avx2_kernels():
     selection = "shape3 or overflow or not_finite or any_step"
-    command = [sys.executable, "-m", "pytest", "-q", "--noconftest", __file__, "-k", selection]
+    cache_tests = __file__.replace("integer_products", "quantized_kv")
+    command = [sys.executable, "-m", "pytest", "-q", "--noconftest", __file__, cache_tests, "-k", selection]
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     subprocess.run(command, env=os.environ | avx2, check=True)
-
-
-def rounded_attention_case(*arguments):
-    case = attention_case(*arguments)
-    case.heads = case.heads._replace(may_round=True)
-    return case
-
-
-@pytest.mark.parametrize("heads", [(9, 3, 64, 32), (2, 2, 32, 0), (7, 1, 256, 10)])
-@pytest.mark.parametrize("spans", [[(0, 1)], [(0, 170)], [(700, 1), (31, 2), (120, 45), (0, 3)]])
-@pytest.mark.parametrize("reach", [(0, False), (8, False), (200, True)])
-def test_attention_in_16_bits_is_more_exact_than_in_float16(heads, spans, reach):
-    case = rounded_attention_case(*heads, spans, *reach)
-    expected = case.run(reference.attention)[0]
-    assert relative_error(case.run(cpu.attention)[0], expected) < 4e-4  # about half a unit in float16's last place
-
-
-@pytest.mark.parametrize("may_round", [False, True])
-@pytest.mark.parametrize("window", [0, 40, 130])
-def test_attention_gives_a_token_the_same_bits_in_any_step(may_round, window):
-    spec = AttentionSpec(6, 2, 0.2, window, may_round=may_round)
-    qkv = torch.randn(700, 10 * 32)
-
-    def attend_in_steps(ends):
-        pool = tuple(tensor.fill_(torch.nan) for tensor in page_pool(22, 2, 32, qkv.dtype, qkv.device))
-        outputs = []
-        for start, end in pairwise([0, *ends]):
-            batch = ForwardBatch.on(
-                qkv.device, build_metadata(range(start, end), [0] * (end - start), [[page] for page in range(22)])
-            )
-            batch.set_rotary([qkv.new_zeros(end - start, 0)] * 2)
-            outputs.append(cpu.attention(qkv[start:end], batch, pool, spec))
-        return torch.cat(outputs)
-
-    assert torch.equal(attend_in_steps([700]), attend_in_steps([1, 2, 7, *range(120, 175), 511, *range(650, 701)]))
-
-
-def test_attention_in_16_bits_does_not_overflow():
-    """Equal keys and values give equal weights, and so the largest sums."""
-    qkv = torch.ones(256, 3 * 64)
-    batch = ForwardBatch.on(qkv.device, build_metadata(range(256), [0] * 256, [[page] for page in range(8)]))
-    batch.set_rotary([qkv.new_zeros(256, 0)] * 2)
-    found = cpu.attention(qkv, batch, None, AttentionSpec(1, 1, 1.0, may_round=True))
-    torch.testing.assert_close(found, torch.ones(256, 64), atol=3e-4, rtol=0)

@@ -87,12 +87,12 @@ def attention_case(heads, kv_heads, size, pairs, spans, window=0, sloped=False):
     return AttentionCase(qkv, layout, torch.rand(len(qkv), pairs) * 6, (keys, values), spec)
 
 
-def assert_nan_is_causal(attend):
+def assert_nan_is_causal(attend, size=8):
     """A key or value that is NaN reaches its own token and the later ones, and changes no bit of the earlier ones."""
-    case = attention_case(1, 1, 8, 0, [(0, 36)])
+    case = attention_case(1, 1, size, 0, [(0, 36)])
     clean_qkv = case.qkv
     clean = attend(case)
-    for row, column in [(0, 8), (1, 16), (32, 8), (32, 16)]:
+    for row, column in [(0, size), (1, 2 * size), (32, size), (32, 2 * size)]:
         case.qkv = clean_qkv.clone()
         case.qkv[row, column] = torch.nan
         out = attend(case)

@@ -9,24 +9,23 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from litgen.ops import guard, reference
+from litgen.ops import guard, quantized_kv, reference
 from litgen.ops.backend import CachePool, ProcessGroup, RouterConfig, Runner
 from litgen.ops.batch import (
-    PAGE_SIZE,
     AttentionSpec,
     Forward,
     ForwardBatch,
     GatedDeltaSpec,
     MaxBatchShape,
     page_pool,
+    page_shapes,
     state_pool,
 )
-from litgen.ops.cpu import adapters, gemm, mixture, packed, paged, recurrent, rowwise, runtime, segments, segments16
+from litgen.ops.cpu import adapters, gemm, mixture, packed, paged, recurrent, rowwise, runtime, segments
 from litgen.ops.cpu.replay import CPUReplayRunner
 from litgen.ops.cpu.runtime import empty, launch
 from litgen.ops.cpu.sampling import sample as sample
 from litgen.ops.cpu.shapes import check_shape, count_rows
-from litgen.ops.cpu.simd import HAS_AVX2, WIDTH
 from litgen.ops.lora import StackedLoRA
 from litgen.ops.packed import Packed, Weight
 from litgen.ops.transfer import constant
@@ -145,20 +144,25 @@ def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: At
     num_heads = spec.num_heads + 2 * spec.num_kv_heads
     head_size = qkv.shape[-1] // num_heads
     with guard.unchecked():
-        keys, values = pool or page_pool(num_entries, spec.num_kv_heads, head_size, torch.float32, qkv.device)
+        pool = pool or page_pool(num_entries, spec.num_kv_heads, head_size, spec.cache_dtype, qkv.device)
+        is_quantized = quantized_kv.is_quantized(pool)
+        keys, values = pool
+        if is_quantized:  # the kernels address it in 32-bit words
+            keys, values = (buffer.view(torch.float32) for buffer in pool)
         slopes = constant(spec.slopes or (0.0,) * spec.num_heads, qkv.device)
     check_shape((num_rows, num_heads * head_size), qkv.flatten(0, -2))
-    check_shape((len(keys), spec.num_kv_heads, head_size, PAGE_SIZE), keys)
+    key_shape, _ = page_shapes(spec.num_kv_heads, head_size, pool[0].dtype)
+    check_shape((len(keys), *key_shape), pool[0])
     page_tables = metadata.page_tables.view(-1)[spec.cache_group :]  # this group's entries, `num_groups` apart
-    cache = (keys, values, metadata.positions, metadata.page_table_offsets, page_tables, num_groups)
+    cache = (keys, values, metadata.positions, metadata.page_table_offsets, page_tables, num_groups, keys.stride(1))
     sizes = (spec.num_heads, spec.num_kv_heads, head_size)
 
     queries = empty(num_rows, spec.num_heads * head_size)
     rope = (batch.cos, batch.sin, batch.cos.shape[1])
-    launch(paged.write, num_rows, queries, qkv, *rope, float(spec.scale), *cache, *sizes)
+    launch(paged.write, num_rows, queries, qkv, *rope, float(spec.scale), *cache, *sizes, is_quantized)
 
     steps = None
-    if spec.may_round and HAS_AVX2 and head_size % WIDTH == 0 and head_size <= segments16.MAX_HEAD_SIZE:
+    if is_quantized:
         queries, steps = gemm.round_to_16_bits(queries.view(-1, head_size), head_size)
 
     partials = empty(paged.SPLITS, num_rows, spec.num_heads, segments.partial_size.py_func(head_size))

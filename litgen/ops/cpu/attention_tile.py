@@ -16,6 +16,7 @@ from litgen.ops.cpu.simd import HAS_AVX512, I64, LANES, WIDTH, Intrinsic, emit_p
 
 TILE_QUERIES = (12, 8, 4, 3, 2, 1) if HAS_AVX512 else (3, 2, 1)
 _LINE = 16  # floats
+_REGISTERS = range(0, WIDTH, LANES)  # the first lane of each that a row takes
 
 
 class _Arguments(NamedTuple):
@@ -28,30 +29,43 @@ class _Arguments(NamedTuple):
     rows_stride: ir.Value
     count: ir.Value
     width: ir.Value  # lanes past it are not read
-    ahead: ir.Value  # `count * WIDTH` floats from here are prefetched, except by the integer tile
+    ahead: ir.Value  # `count * WIDTH` floats from here are prefetched
 
 
-def _emit_tile(
-    builder: ir.IRBuilder, num_queries: int, tile: _Arguments, *, is_whole: bool, in_pairs: bool = False
-) -> None:
-    kind = INTS if in_pairs else FLOATS
-    add_product = add_dot_pairs if in_pairs else multiply_add
-    lanes = range(0, WIDTH, LANES)
-    places = [(query, lane) for query in range(num_queries) for lane in lanes]
-    targets = {(query, lane): offset(builder, tile.sums, (tile.sums_stride, query), lane) for query, lane in places}
-    sums = {place: cgutils.alloca_once_value(builder, kind(None)) for place in places}
-    with builder.if_then(tile.accumulate):
-        for place in places:
-            builder.store(read(builder, targets[place], kind), sums[place])
+class _Paging(NamedTuple):
+    """The pages that the integer tile runs through. `rows` and `ahead` are then addresses within page 0."""
 
+    pages: ir.Value
+    pages_ahead: ir.Value
+    table_stride: ir.Value
+    num_pages: ir.Value
+    page_stride: ir.Value
+
+
+type _Sums = dict[tuple[int, int], ir.Value]  # a register for each query and first lane
+
+
+def _zero_sums(builder: ir.IRBuilder, num_queries: int, kind: ir.Type) -> _Sums:
+    places = [(query, lane) for query in range(num_queries) for lane in _REGISTERS]
+    return {place: cgutils.alloca_once_value(builder, kind(None)) for place in places}
+
+
+def _target(builder: ir.IRBuilder, tile: _Arguments, query: int, lane: int) -> ir.Value:
+    return offset(builder, tile.sums, (tile.sums_stride, query), lane)
+
+
+def _emit_products(builder: ir.IRBuilder, sums: _Sums, tile: _Arguments, kind: ir.Type, *, is_whole: bool) -> None:
+    add_product = add_dot_pairs if kind == INTS else multiply_add
+    places = list(sums)
+    if len(places) <= len(_REGISTERS) ** 2:  # whichever is fewer, factors or values, stays in registers
+        places.sort(key=lambda place: place[1])
     with cgutils.for_range(builder, tile.count) as loop:
-        for line in () if in_pairs else range(0, WIDTH, _LINE):
+        for line in range(0, WIDTH, _LINE):
             emit_prefetch(builder, offset(builder, tile.ahead, (loop.index, WIDTH), line))
         row = builder.gep(tile.rows, [builder.mul(loop.index, tile.rows_stride)])
         values = {}
         factors = {}
-        # Whichever of the two is fewer stays in registers.
-        for query, lane in places if num_queries > len(lanes) else sorted(places, key=lambda place: place[1]):
+        for query, lane in places:
             if lane not in values and is_whole:
                 values[lane] = read(builder, offset(builder, row, lane), kind)
             elif lane not in values:
@@ -62,8 +76,43 @@ def _emit_tile(
             cell = sums[query, lane]
             builder.store(add_product(builder, values[lane], factors[query], builder.load(cell)), cell)
 
-    for place in places:
-        write(builder, targets[place], builder.load(sums[place]))
+
+def _emit_tile(builder: ir.IRBuilder, num_queries: int, tile: _Arguments, *, is_whole: bool) -> None:
+    sums = _zero_sums(builder, num_queries, FLOATS)
+    with builder.if_then(tile.accumulate):
+        for place, cell in sums.items():
+            builder.store(read(builder, _target(builder, tile, *place), FLOATS), cell)
+    _emit_products(builder, sums, tile, FLOATS, is_whole=is_whole)
+    for place, cell in sums.items():
+        write(builder, _target(builder, tile, *place), builder.load(cell))
+
+
+def _emit_paged_products(builder: ir.IRBuilder, sums: _Sums, tile: _Arguments, paging: _Paging) -> None:
+    with cgutils.for_range(builder, paging.num_pages) as loop:
+
+        def in_page(address: ir.Value, table: ir.Value) -> ir.Value:
+            page = builder.load(builder.gep(table, [builder.mul(loop.index, paging.table_stride)]))
+            return builder.gep(address, [builder.mul(builder.sext(page, I64), paging.page_stride)])
+
+        page_tile = tile._replace(
+            factors=builder.gep(tile.factors, [builder.mul(loop.index, tile.count)]),
+            rows=in_page(tile.rows, paging.pages),
+            ahead=in_page(tile.ahead, paging.pages_ahead),
+        )
+        _emit_products(builder, sums, page_tile, INTS, is_whole=True)
+
+
+def _emit_scaled_sums(
+    builder: ir.IRBuilder, sums: _Sums, tile: _Arguments, query_steps: ir.Value, lane_steps: ir.Value | None
+) -> None:
+    for (query, lane), cell in sums.items():
+        total = builder.sitofp(builder.load(cell), FLOATS)
+        if lane_steps is not None:
+            total = builder.fmul(total, read(builder, offset(builder, lane_steps, lane), FLOATS))
+        step = repeat(builder, builder.load(offset(builder, query_steps, query)), LANES)
+        target = _target(builder, tile, query, lane)
+        before = builder.select(tile.accumulate, read(builder, target, FLOATS), FLOATS(-0.0))
+        write(builder, target, multiply_add(builder, total, step, before))
 
 
 @intrinsic
@@ -83,13 +132,27 @@ def add_rows(_: TypingContext, num_queries: types.Type, arguments: types.Type) -
 
 
 @intrinsic
-def add_row_pairs(_: TypingContext, num_queries: types.Type, arguments: types.Type) -> Intrinsic:
-    """Do the same in integers. A factor and a lane of a row are each two of 16 bits, and the sums have 32."""
+def add_row_pairs(
+    _: TypingContext,
+    num_queries: types.Type,
+    arguments: types.Type,
+    paging: types.Type,
+    query_steps: types.Type,
+    lane_steps: types.Type,
+) -> Intrinsic:
+    """Do the same in integers, for `count` rows of each of some pages.
+
+    A factor and a lane of a row are each two integers of 16 bits. Their products are summed in 32 bits, and then
+    multiplied by the query's step, and by the lane's unless `lane_steps` is `None`.
+    """
 
     def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> None:
         tile = _Arguments(*cgutils.unpack_tuple(builder, args[1]))
+        pages = _Paging(*cgutils.unpack_tuple(builder, args[2]))
         for count in TILE_QUERIES:
             with builder.if_then(builder.icmp_signed("==", args[0], I64(count))):
-                _emit_tile(builder, count, tile, is_whole=True, in_pairs=True)
+                sums = _zero_sums(builder, count, INTS)
+                _emit_paged_products(builder, sums, tile, pages)
+                _emit_scaled_sums(builder, sums, tile, args[3], None if lane_steps == types.none else args[4])
 
-    return types.void(types.int64, arguments), emit
+    return types.void(types.int64, arguments, paging, query_steps, lane_steps), emit

@@ -21,7 +21,7 @@ from numba.core.caching import FunctionCache, NullCache
 from numba.core.ccallback import CFunc
 from numba.core.typing import Signature
 
-from litgen.ops import batch, packed
+from litgen.ops import batch, packed, quantized_kv
 from litgen.ops.forking import kernel_setup_lock
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -29,7 +29,8 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 def _source_digest() -> str:
     """Hash the kernels' sources, and those of the constants that are compiled into them."""
-    paths = [*sorted(Path(__file__).parent.glob("*.py")), Path(batch.__file__), Path(packed.__file__)]
+    paths = sorted(Path(__file__).parent.glob("*.py"))
+    paths += [Path(batch.__file__), Path(packed.__file__), Path(quantized_kv.__file__)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 

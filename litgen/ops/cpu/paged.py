@@ -1,6 +1,6 @@
 """Paged causal attention in three kernels: write the cache, attend to parts of the context, and merge the parts.
 
-The context is cut into segments that are dealt in turn to `SPLITS` partial results, so that one long sequence occupies
+The context is cut into stretches that are dealt in turn to `SPLITS` partial results, so that one long sequence occupies
 several threads. The cuts depend on the keys' positions alone, never on the batch.
 """
 
@@ -15,14 +15,15 @@ from litgen.ops.cpu.segments import SEGMENT, HeadCache, Queries, partial_size
 from litgen.ops.cpu.simd import WIDTH, Pointer, at, fma, helper, inlined, load, splat, stack_floats, store
 
 SPLITS = 4
+_STRETCH = 2 * SEGMENT  # keys in a row that go to one split. With fewer, short prompts have more results to merge.
 _QUERIES_PER_TASK = 192  # these share each segment while it is in cache
 _LOWEST = np.float32(-3e38)
 
 
 @inlined
-def _query_index(row: int, head: int, rows: int, group: int) -> int:
+def _first_query(row: int, kv_head: int, rows: int, group: int) -> int:
     """Order queries by KV head, then by token, so that those which read the same keys lie together."""
-    return (head // group * rows + row) * group + head % group
+    return (kv_head * rows + row) * group
 
 
 @helper
@@ -54,11 +55,14 @@ def write(
     table_offsets: Pointer,
     pages: Pointer,
     groups: int,
+    head_words: int,
     heads: int,
     kv_heads: int,
     size: int,
+    is_quantized: int,
 ) -> None:
     """Rotate and scale the queries, rotate the keys, and write keys and values to their pages."""
+    group = heads // kv_heads
     for row in range(*part_range(rows, part, parts)):
         position = positions[row]
         if position < 0:
@@ -66,21 +70,21 @@ def write(
         source = at(qkv, row * (heads + 2 * kv_heads) * size)
         row_cos = at(cos, row * pairs)
         row_sin = at(sin, row * pairs)
-        for head in range(heads):
-            query = at(queries, _query_index(row, head, rows, heads // kv_heads) * size)
-            _apply_rope(query, at(source, head * size), row_cos, row_sin, pairs, size, scale[0])
         page = pages[(table_offsets[row] + position // PAGE_SIZE) * groups]
         slot = position % PAGE_SIZE
-        for head in range(kv_heads):
-            base = (page * kv_heads + head) * size * PAGE_SIZE
-            key = at(source, (heads + head) * size)
-            value = at(source, (heads + kv_heads + head) * size)
-            scratch = at(values, base + slot * size)  # the key passes through here on its way to a column
-            _apply_rope(scratch, key, row_cos, row_sin, pairs, size, np.float32(1))
-            for i in range(size):
-                keys[base + slot + i * PAGE_SIZE] = scratch[i]
-            for i in range(0, size, WIDTH):
-                store(scratch, i, size, load(value, i, size))
+        for kv_head in range(kv_heads):
+            first = _first_query(row, kv_head, rows, group)
+            scratch = at(queries, first * size)  # the key passes through here before the query comes
+            _apply_rope(scratch, at(source, (heads + kv_head) * size), row_cos, row_sin, pairs, size, np.float32(1))
+            value = at(source, (heads + kv_heads + kv_head) * size)
+            base = (page * kv_heads + kv_head) * head_words
+            if is_quantized:
+                segments16.write(at(keys, base), at(values, base), slot, scratch, value, size)
+            else:
+                segments.write(at(keys, base), at(values, base), slot, scratch, value, size)
+            for head in range(group):
+                query = at(queries, (first + head) * size)
+                _apply_rope(query, at(source, (kv_head * group + head) * size), row_cos, row_sin, pairs, size, scale[0])
 
 
 @helper
@@ -97,13 +101,16 @@ def _attend_split(
         for i in range(0, pitch, WIDTH):
             store(partial, i, pitch, splat(0.0))
         partial[pitch - 2] = _LOWEST
-    for start in range(split * SEGMENT, position + tokens, SPLITS * SEGMENT):
+    following = split * _STRETCH
+    while following < position + tokens:
+        start = following
+        following += SEGMENT
+        if following % _STRETCH == 0:
+            following += (SPLITS - 1) * _STRETCH
         if start + SEGMENT <= position - window:
             continue
-        following = start + SPLITS * SEGMENT
-        if following + SEGMENT > position + tokens:  # the table may end there
-            following = start
-        tables = (at(pages, start // PAGE_SIZE * groups), at(pages, following // PAGE_SIZE * groups))
+        ahead = following if following + SEGMENT <= position + tokens else start  # the table may end there
+        tables = (at(pages, start // PAGE_SIZE * groups), at(pages, ahead // PAGE_SIZE * groups))
         if steps is None:
             segments.attend(run, count, position - start, cache, tables)
         else:
@@ -123,6 +130,7 @@ def attend(
     table_offsets: Pointer,
     pages: Pointer,
     groups: int,
+    head_words: int,
     heads: int,
     kv_heads: int,
     size: int,
@@ -131,7 +139,7 @@ def attend(
 ) -> None:
     """Compute the partial results. A task is one split and one KV head, for a run of one sequence's tokens.
 
-    With `query_steps`, the queries are rounded to 16-bit integers, and so is everything that they meet.
+    With `query_steps`, the queries and the cache hold 16-bit integers. A KV head takes `head_words` of a page.
     """
     group = heads // kv_heads
     row = task = 0
@@ -142,15 +150,15 @@ def attend(
             if table_offsets[row + tokens] != table_offsets[row] or positions[row + tokens] < 0:
                 break
             tokens += 1
-        for split in range(min(SPLITS, (position + tokens + SEGMENT - 1) // SEGMENT)):
+        for split in range(min(SPLITS, (position + tokens + _STRETCH - 1) // _STRETCH)):
             for head in range(kv_heads):
                 if task % parts == part:
-                    query = _query_index(row, head * group, rows, group)
+                    query = _first_query(row, head, rows, group)
                     own_partials = at(partials, (split * rows * heads + query) * partial_size(size))
                     query_size = size if query_steps is None else size // 2
                     run = (at(queries, query * query_size), own_partials, at(slopes, head * group), group)
-                    base = head * size * PAGE_SIZE
-                    cache = (at(keys, base), at(values, base), groups, kv_heads * size * PAGE_SIZE, size, window)
+                    base = head * head_words
+                    cache = (at(keys, base), at(values, base), groups, kv_heads * head_words, size, window)
                     table = at(pages, table_offsets[row] * groups)
                     _attend_split(run, at(query_steps, query), cache, table, position, tokens, split)
                 task += 1
@@ -193,7 +201,7 @@ def merge(
     group = heads // kv_heads
     for run in range(*part_range(rows * kv_heads, part, parts)):
         kv_head, row = divmod(run, rows)
-        splits = min(SPLITS, positions[row] // SEGMENT + 1)
+        splits = min(SPLITS, positions[row] // _STRETCH + 1)
         for head in range(group):
             target = at(out, (row * heads + kv_head * group + head) * size)
             _merge_query(target, at(partials, (run * group + head) * pitch), splits, split_stride, size)

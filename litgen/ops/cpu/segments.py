@@ -14,14 +14,16 @@ from litgen.ops.cpu.simd import (
     fma,
     helper,
     inlined,
+    keep_first,
     lanes,
     load,
     load_whole,
     maximum,
-    reduce_max,
     reduce_sum,
+    row_maxima,
     splat,
     stack_floats,
+    store,
     store_whole,
     where_less,
 )
@@ -33,7 +35,9 @@ type Queries = tuple[Pointer, Pointer, Pointer, int]
 type Tables = tuple[Pointer, Pointer]  # the page table from this segment on, and from the one to prefetch
 
 SEGMENT = 4 * PAGE_SIZE
-TILE_SCORES = TILE_QUERIES[0] * SEGMENT
+MOST_QUERIES = TILE_QUERIES[0]
+TILE_SCORES = MOST_QUERIES * SEGMENT
+TILE_LANES = MOST_QUERIES * WIDTH  # a vector for each query
 assert PAGE_SIZE == WIDTH, "one vector holds a query's scores for one page"
 
 
@@ -44,6 +48,15 @@ def partial_size(size: int) -> int:
     Those are the highest score and the sum of the weights.
     """
     return (size + WIDTH - 1) // WIDTH * WIDTH + 16
+
+
+@inlined
+def write(key_page: Pointer, value_page: Pointer, slot: int, key: Pointer, value: Pointer, size: int) -> None:
+    """Store one head's key and value in a slot of their pages."""
+    for i in range(size):
+        key_page[i * PAGE_SIZE + slot] = key[i]
+    for i in range(0, size, WIDTH):
+        store(at(value_page, slot * size), i, size, load(value, i, size))
 
 
 @inlined
@@ -62,44 +75,70 @@ def masked(value: Vector, first_key: int, position: int, window: int, filler: fl
     return where_less(-window, ahead, where_less(ahead, 1.0, value, filler), filler)
 
 
-@helper
-def online_softmax(scores: Pointer, run: Queries, tile: range, position: int, keys: range, cache: HeadCache) -> None:
-    """Turn a tile's scores into weights, and rescale its queries' partial results to the highest score yet."""
-    _, partials, slopes, group = run
-    _, _, _, _, size, window = cache
-    pitch = partial_size(size)
-    old_tops = stack_floats(WIDTH)
-    tops = stack_floats(WIDTH)
-    # In two loops, because the CPU overlaps short chains of dependent instructions better than long ones.
+@inlined
+def hides_keys(tile: range, position: int, group: int, window: int) -> bool:
+    """Say whether some query of a tile cannot see the whole segment."""
+    return position + tile.start // group < SEGMENT - 1 or position + (tile.stop - 1) // group >= window
+
+
+@inlined
+def _bias_and_mask(scores: Pointer, run: Queries, tile: range, position: int, keys: range, window: int) -> None:
+    _, _, slopes, group = run
     for query in range(tile.start, tile.stop):
         own = at(scores, (query - tile.start) * SEGMENT)
-        own_position = position + query // group
-        slope = slopes[query % group]
-        old_tops[query - tile.start] = partials[query * pitch + pitch - 2]
-        highest = splat(old_tops[query - tile.start])
+        token, head = divmod(query, group)
         for key in range(keys.start, keys.stop, PAGE_SIZE):
             seen = load_whole(own, key)
-            if slope:
-                seen = fma(lanes() + (key - own_position), slope, seen)
-            seen = masked(seen, key, own_position, window, -np.inf)
-            store_whole(own, key, seen)
-            highest = maximum(highest, seen)
-        tops[query - tile.start] = reduce_max(highest)
-    shrinks = stack_floats(WIDTH)  # exactly 1 where the highest is unchanged
+            if slopes[head]:
+                seen = fma(lanes() + (key - position - token), slopes[head], seen)
+            store_whole(own, key, masked(seen, key, position + token, window, -np.inf))
+
+
+@helper
+def update_maxima(scores: Pointer, run: Queries, tile: range, position: int, keys: range, cache: HeadCache) -> None:
+    """Bias and mask a tile's scores, and rescale its queries' partial results to the highest score yet."""
+    _, partials, slopes, group = run
+    _, _, _, _, size, window = cache
+    has_slopes = False
+    for head in range(group):
+        has_slopes |= slopes[head] != 0
+    if has_slopes or hides_keys(tile, position, group, window):
+        _bias_and_mask(scores, run, tile, position, keys, window)
+    pitch = partial_size(size)
     count = tile.stop - tile.start
-    store_whole(shrinks, 0, exp(load(old_tops, 0, count) - load(tops, 0, count)))
+    highest = stack_floats(TILE_LANES)
+    tops = stack_floats(WIDTH)
+    shrinks = stack_floats(WIDTH)
     for index in range(count):
-        own = at(scores, index * SEGMENT)
-        weights = splat(0.0)
+        tops[index] = partials[(tile.start + index + 1) * pitch - 2]
+        own_highest = splat(tops[index])
         for key in range(keys.start, keys.stop, PAGE_SIZE):
-            weight = exp(load_whole(own, key) - tops[index])
-            store_whole(own, key, weight)
-            weights = weights + weight
+            own_highest = maximum(own_highest, load_whole(scores, index * SEGMENT + key))
+        store_whole(highest, index * WIDTH, own_highest)
+    new_tops = keep_first(row_maxima(highest, MOST_QUERIES), count, 0.0)
+    store_whole(shrinks, 0, exp(load(tops, 0, count) - new_tops))  # exactly 1 where the highest is unchanged
+    store_whole(tops, 0, new_tops)
+    for index in range(count):
         partial = at(partials, (tile.start + index) * pitch)
         for i in range(0, size, WIDTH):
             store_whole(partial, i, load_whole(partial, i) * shrinks[index])
         partial[pitch - 2] = tops[index]
-        partial[pitch - 1] = partial[pitch - 1] * shrinks[index] + reduce_sum(weights)
+        partial[pitch - 1] *= shrinks[index]
+
+
+@inlined
+def _to_weights(scores: Pointer, partials: Pointer, tile: range, keys: range, pitch: int) -> None:
+    """Turn a tile's scores into softmax weights, and add those to its queries' denominators."""
+    for query in range(tile.start, tile.stop):
+        own = at(scores, (query - tile.start) * SEGMENT)
+        stats = at(partials, (query + 1) * pitch - 2)
+        top = stats[0]
+        total = splat(0.0)
+        for key in range(keys.start, keys.stop, PAGE_SIZE):
+            weight = exp(load_whole(own, key) - top)
+            store_whole(own, key, weight)
+            total = total + weight
+        stats[1] += reduce_sum(total)
 
 
 @helper
@@ -133,7 +172,8 @@ def _attend_tile(run: Queries, tile: range, position: int, cache: HeadCache, tab
         sums = (at(scores, key), SEGMENT, False)
         rows = (at(all_keys, page), WIDTH, size, WIDTH)
         add_rows(tile.stop - tile.start, (*sums, at(queries, tile.start * size), size, *rows, at(values, page)))
-    online_softmax(scores, run, tile, position, keys, cache)
+    update_maxima(scores, run, tile, position, keys, cache)
+    _to_weights(scores, partials, tile, keys, pitch)
 
     # A weight of zero does not hide a NaN, so a query must not touch a later token's value: other requests may share
     # the query's page and not that token.

@@ -1,7 +1,7 @@
-"""Fold one segment of the context into the partial results of a run of queries, multiplying 16-bit integers.
+"""Write a cache of 16-bit integers, and fold one segment of it into the partial results of a run of queries.
 
-The cache holds float32. A segment is rounded once for the whole run, each key and each value with a step of its own, so
-that nothing depends on the tokens around it. As in `rounding16`, the norms of the two sides bound every sum.
+`litgen.ops.quantized_kv` defines the format. Here its pages are addressed in words of two integers. Queries and softmax
+weights are rounded too, and as in `rounding16`, the norms of the two sides bound every sum.
 """
 
 import math
@@ -11,16 +11,18 @@ import numpy as np
 from litgen.ops.batch import PAGE_SIZE
 from litgen.ops.cpu.attention_tile import TILE_QUERIES, add_row_pairs
 from litgen.ops.cpu.partition import largest_within
-from litgen.ops.cpu.rounding16 import MAX_BLOCK
 from litgen.ops.cpu.segments import (
+    MOST_QUERIES,
     SEGMENT,
+    TILE_LANES,
     TILE_SCORES,
     HeadCache,
     Queries,
     Tables,
+    hides_keys,
     masked,
-    online_softmax,
     partial_size,
+    update_maxima,
     visible_keys,
 )
 from litgen.ops.cpu.simd import (
@@ -28,161 +30,156 @@ from litgen.ops.cpu.simd import (
     WIDTH,
     Pointer,
     at,
+    fast_exp,
     fma,
     helper,
     inlined,
+    keep_first,
     largest_magnitude,
-    load_integers,
     load_whole,
     prefetch,
     reduce_sum,
+    row_sums,
     splat,
     sqrt,
     stack_floats,
-    store_pairs,
+    store_alternate_shorts,
     store_shorts,
     store_whole,
 )
+from litgen.ops.quantized_kv import KEY_NORM, LARGEST_VALUE, TINY
 
-type _Rounded = tuple[Pointer, Pointer]  # words of two integers, and a step for each token
-
-MAX_HEAD_SIZE = MAX_BLOCK
-_SEGMENT_WORDS = SEGMENT * MAX_HEAD_SIZE // 2
-_MOST_QUERIES = TILE_QUERIES[0]
-_TILE_SUMS = _MOST_QUERIES * WIDTH
-_KEY_NORM = np.float32(32700)
-_LARGEST_VALUE = np.float32(8191)
-_WEIGHT_NORM = np.float32(23000)  # times the largest norm of a segment's values in one channel, it is under 2**31
-_TINY = np.float32(1e-30)
+_WEIGHT_NORM = 23000  # times the largest norm of a segment's values in one channel, it is under 2**31
+_TINY = np.float32(TINY)
+_PAIRS_PER_PAGE = PAGE_SIZE // 2
 
 
 @inlined
-def _prefetch_vector(pointer: Pointer, start: int) -> None:
-    prefetch(at(pointer, start))
-    prefetch(at(pointer, start + WIDTH // 2))
+def _steps(page: Pointer, size: int) -> Pointer:
+    """Find the steps in one head's part of a page."""
+    return at(page, size * _PAIRS_PER_PAGE)
 
 
-@helper
-def _round_keys(out: Pointer, steps: Pointer, page: Pointer, size: int, ahead: Pointer) -> None:
-    """Round a page of keys to (size / 2, PAGE_SIZE) pairs of channels. Each pass prefetches half a page."""
-    even = splat(_TINY)
-    odd = splat(0.0)
-    for i in range(0, size * WIDTH, 2 * WIDTH):
-        _prefetch_vector(ahead, i // 2)
-        even = fma(load_whole(page, i), load_whole(page, i), even)
-        odd = fma(load_whole(page, i + WIDTH), load_whole(page, i + WIDTH), odd)
-    step = sqrt(even + odd) * (np.float32(1) / _KEY_NORM)
-    store_whole(steps, 0, step)
-    inverse = 1.0 / step
-    for i in range(0, size * WIDTH, 2 * WIDTH):
-        _prefetch_vector(ahead, (size * WIDTH + i) // 2)
-        low = fma(load_whole(page, i), inverse, ROUNDER)
-        high = fma(load_whole(page, i + WIDTH), inverse, ROUNDER)
-        store_pairs(at(out, i // 2), low, high)
+@inlined
+def write(key_page: Pointer, value_page: Pointer, slot: int, key: Pointer, value: Pointer, size: int) -> None:
+    """Round one head's key and value, and store them in a slot of their pages. The key is overwritten."""
+    squares = splat(0.0)
+    for i in range(0, size, WIDTH):
+        squares = fma(load_whole(key, i), load_whole(key, i), squares)
+    step = math.sqrt(reduce_sum(squares) + _TINY) * np.float32(1 / KEY_NORM)
+    _steps(key_page, size)[slot] = step
+    for i in range(0, size, WIDTH):
+        store_shorts(at(key, i // 2), fma(load_whole(key, i), np.float32(1) / step, ROUNDER))
+    for pair in range(size // 2):
+        key_page[pair * PAGE_SIZE + slot] = key[pair]
+
+    step = (largest_magnitude(value, size) + _TINY) * np.float32(1 / LARGEST_VALUE)
+    _steps(value_page, size)[slot] = step
+    for i in range(0, size, WIDTH):
+        rounded = fma(load_whole(value, i), np.float32(1) / step, ROUNDER)
+        store_alternate_shorts(at(value_page, slot // 2 * size + i), slot % 2, rounded)
 
 
-@helper
-def _round_values(out: Pointer, largest: Pointer, page: Pointer, size: int, ahead: Pointer) -> None:
-    """Round a page of values to (PAGE_SIZE / 2, size) pairs of tokens. Each pass prefetches half a page."""
-    inverses = stack_floats(PAGE_SIZE)
-    for token in range(PAGE_SIZE):
-        for i in range(0, size // 2, WIDTH // 2):
-            prefetch(at(ahead, token * size // 2 + i))
-        largest[token] = largest_magnitude(at(page, token * size), size)
-    store_whole(inverses, 0, _LARGEST_VALUE / (load_whole(largest, 0) + _TINY))
-    for token in range(0, PAGE_SIZE, 2):
-        for i in range(0, size, WIDTH):
-            _prefetch_vector(ahead, (PAGE_SIZE + token) * size // 2 + i)
-            low = fma(load_whole(page, token * size + i), inverses[token], ROUNDER)
-            high = fma(load_whole(page, (token + 1) * size + i), inverses[token + 1], ROUNDER)
-            store_pairs(at(out, token // 2 * size + i), low, high)
+@inlined
+def _prefetch_steps(page: Pointer, size: int) -> None:
+    prefetch(_steps(page, size))
+    prefetch(at(_steps(page, size), PAGE_SIZE // 2))
 
 
-@helper
+@inlined
 def _round_weights(
-    weights: Pointer, steps: Pointer, largest: Pointer, positions: tuple[range, int, int], keys: range, window: int
+    scores: Pointer,
+    steps: Pointer,
+    run: Queries,
+    tile: range,
+    position: int,
+    keys: range,
+    cache: HeadCache,
+    pages: Pointer,
 ) -> None:
-    """Scale a tile's weights by their values' sizes, and round each query's to 16 bits in place."""
-    tile, position, group = positions
-    for query in range(tile.stop - tile.start):
-        own = at(weights, query * SEGMENT)
-        own_position = position + (tile.start + query) // group
+    """Turn a tile's scores into softmax weights times their values' steps, and round each query's in place."""
+    _, partials, _, group = run
+    _, values, groups, stride, size, window = cache
+    pitch = partial_size(size)
+    count = tile.stop - tile.start
+    value_steps = stack_floats(SEGMENT)
+    for key in range(keys.start, keys.stop, PAGE_SIZE):
+        page = at(values, pages[key // PAGE_SIZE * groups] * stride)
+        magnitudes = load_whole(_steps(page, size), 0) * LARGEST_VALUE  # a step's square could underflow
+        store_whole(value_steps, key, magnitudes)
+    totals = stack_floats(TILE_LANES)
+    all_squares = stack_floats(TILE_LANES)
+    is_masked = hides_keys(tile, position, group, window)
+    for index in range(count):
+        own = at(scores, index * SEGMENT)
+        top = partials[(tile.start + index + 1) * pitch - 2]
+        total = splat(0.0)
         squares = splat(_TINY)
-        for key in range(keys.start, keys.stop, PAGE_SIZE):  # a value that the query cannot see may be NaN
-            weight = masked(load_whole(own, key) * load_whole(largest, key), key, own_position, window, 0.0)
+        for key in range(keys.start, keys.stop, PAGE_SIZE):
+            weight = fast_exp(load_whole(own, key) - top)
+            total = total + weight
+            weight = weight * load_whole(value_steps, key)
+            if is_masked:  # a value that the query cannot see may be NaN
+                weight = masked(weight, key, position + (tile.start + index) // group, window, 0.0)
             store_whole(own, key, weight)
             squares = fma(weight, weight, squares)
-        steps[query] = math.sqrt(reduce_sum(squares)) * (np.float32(1) / _WEIGHT_NORM)
-    for query in range(tile.stop - tile.start):
-        own = at(weights, query * SEGMENT)
-        inverse = np.float32(1) / steps[query]
+        store_whole(totals, index * WIDTH, total)
+        store_whole(all_squares, index * WIDTH, squares)
+    store_whole(totals, 0, row_sums(totals, MOST_QUERIES))
+    norms = sqrt(keep_first(row_sums(all_squares, MOST_QUERIES), count, 1.0))  # spare lanes may be denormal, and slow
+    store_whole(steps, 0, norms * (1 / _WEIGHT_NORM / LARGEST_VALUE))
+    inverses = stack_floats(WIDTH)
+    store_whole(inverses, 0, _WEIGHT_NORM / norms)
+    for index in range(count):
+        partials[(tile.start + index + 1) * pitch - 1] += totals[index]
+        own = at(scores, index * SEGMENT)
+        inverse = inverses[index]
         for key in range(keys.start, keys.stop, PAGE_SIZE):
             store_shorts(at(own, key // 2), fma(load_whole(own, key), inverse, ROUNDER))
 
 
 @helper
 def _attend_tile(
-    run: Queries, query_steps: Pointer, tile: range, position: int, cache: HeadCache, segment: tuple[_Rounded, _Rounded]
+    run: Queries, query_steps: Pointer, tile: range, position: int, cache: HeadCache, tables: Tables
 ) -> None:
     queries, partials, _, group = run
-    _, _, _, _, size, window = cache
-    (key_words, key_steps), (value_words, largest_values) = segment
+    all_keys, values, groups, stride, size, window = cache
+    pages, next_pages = tables
+    count = tile.stop - tile.start
     num_pairs = size // 2
     keys = visible_keys(position + tile.start // group, position + (tile.stop - 1) // group, window)
+
     scores = stack_floats(TILE_SCORES)
     for key in range(keys.start, keys.stop, PAGE_SIZE):
+        entry = key // PAGE_SIZE * groups
+        page = pages[entry] * stride
+        _prefetch_steps(at(values, page), size)
+        _prefetch_steps(at(all_keys, next_pages[entry] * stride), size)
+        sums = (at(scores, key), SEGMENT, False)
         factors = (at(queries, tile.start * num_pairs), num_pairs)
-        rows = at(key_words, key * num_pairs)
-        add_row_pairs(
-            tile.stop - tile.start, (at(scores, key), SEGMENT, False, *factors, rows, WIDTH, num_pairs, WIDTH, None)
-        )
-    for query in range(tile.start, tile.stop):
-        own = at(scores, (query - tile.start) * SEGMENT)
-        for key in range(keys.start, keys.stop, PAGE_SIZE):
-            store_whole(own, key, load_integers(at(own, key)) * load_whole(key_steps, key) * query_steps[query])
-    online_softmax(scores, run, tile, position, keys, cache)
+        rows = (all_keys, WIDTH, num_pairs, WIDTH, values)
+        paging = (at(pages, entry), at(pages, entry), groups, 1, stride)
+        steps = (at(query_steps, tile.start), _steps(at(all_keys, page), size))
+        add_row_pairs(count, (*sums, *factors, *rows), paging, *steps)
+    update_maxima(scores, run, tile, position, keys, cache)
 
-    weight_steps = stack_floats(_MOST_QUERIES)
-    _round_weights(scores, weight_steps, largest_values, (tile, position, group), keys, window)
-    sums = stack_floats(_TILE_SUMS)
-    first_pair = keys.start // 2
-    num_key_pairs = (keys.stop + 1) // 2 - first_pair
+    weight_steps = stack_floats(WIDTH)
+    _round_weights(scores, weight_steps, run, tile, position, keys, cache, pages)
+    first_page = keys.start // PAGE_SIZE
+    num_pages = (keys.stop + PAGE_SIZE - 1) // PAGE_SIZE - first_page
+    paging = (at(pages, first_page * groups), at(next_pages, first_page * groups), groups, num_pages, stride)
     for i in range(0, size, WIDTH):
-        factors = (at(scores, first_pair), SEGMENT)
-        rows = at(value_words, first_pair * size + i)
-        add_row_pairs(tile.stop - tile.start, (sums, WIDTH, False, *factors, rows, size, num_key_pairs, WIDTH, None))
-        for query in range(tile.stop - tile.start):
-            partial = at(partials, (tile.start + query) * partial_size(size))
-            step = weight_steps[query] * (np.float32(1) / _LARGEST_VALUE)
-            store_whole(partial, i, fma(load_integers(at(sums, query * WIDTH)), step, load_whole(partial, i)))
+        sums = (at(partials, tile.start * partial_size(size) + i), partial_size(size), True)
+        factors = (at(scores, keys.start // 2), SEGMENT)
+        rows = (at(values, i), size, _PAIRS_PER_PAGE, WIDTH, at(all_keys, i * _PAIRS_PER_PAGE))
+        add_row_pairs(count, (*sums, *factors, *rows), paging, weight_steps, None)
 
 
 @helper
 def attend(run: Queries, query_steps: Pointer, count: int, position: int, cache: HeadCache, tables: Tables) -> None:
     """Attend to a segment with `count` queries. `position` is the first's, counted from the segment's start."""
-    keys, values, groups, stride, size, window = cache
-    group = run[3]
-    key_words = stack_floats(_SEGMENT_WORDS)
-    key_steps = stack_floats(SEGMENT)
-    value_words = stack_floats(_SEGMENT_WORDS)
-    largest_values = stack_floats(SEGMENT)
-    visible = visible_keys(position, position + count // group - 1, window)
-    for key in range(visible.start, visible.stop, PAGE_SIZE):
-        entry = key // PAGE_SIZE * groups
-        page = tables[0][entry] * stride
-        next_page = tables[0][entry + groups] if key + PAGE_SIZE < visible.stop else tables[1][0]
-        _round_keys(at(key_words, key * size // 2), at(key_steps, key), at(keys, page), size, at(values, page))
-        _round_values(
-            at(value_words, key * size // 2),
-            at(largest_values, key),
-            at(values, page),
-            size,
-            at(keys, next_page * stride),
-        )
-
-    segment = ((key_words, key_steps), (value_words, largest_values))
-    first = max(0, -position) * group
+    first = max(0, -position) * run[3]
     while first < count:
         tile = range(first, first + largest_within(TILE_QUERIES, count - first))
-        _attend_tile(run, query_steps, tile, position, cache, segment)
+        _attend_tile(run, query_steps, tile, position, cache, tables)
         first = tile.stop

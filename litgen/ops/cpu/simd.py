@@ -7,6 +7,8 @@ a row's bits independent of its neighbours and of the thread count.
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import zip_longest
 
 from llvmlite import binding, ir
 from numba import config, njit, types
@@ -21,6 +23,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 # For annotations only: Numba takes its types from the arguments of each call.
 type Pointer = types.CPointer
 type Intrinsic = tuple[Signature, Callable[..., ir.Value | None]]  # a signature, and what emits its code
+type _Combine = Callable[[ir.Value, ir.Value], ir.Value]
 
 # Numba has no 16-bit floats, so two integer types stand for them in pointers.
 BFLOAT16 = types.uint16
@@ -293,11 +296,15 @@ def largest_magnitude(_: TypingContext, pointer: types.Type, count: types.Type) 
     return types.float32(pointer, types.int64), emit
 
 
-def _fold(builder: ir.IRBuilder, value: ir.Value, combine: Callable[[ir.Value, ir.Value], ir.Value]) -> ir.Value:
-    while value.type.count > 1:
+def _fold_to(builder: ir.IRBuilder, value: ir.Value, combine: _Combine, lanes: int) -> ir.Value:
+    while value.type.count > lanes:
         half = value.type.count // 2
         value = combine(*(shuffle(builder, value, value, list(range(i, i + half))) for i in (0, half)))
-    return builder.extract_element(value, I32(0))
+    return value
+
+
+def _fold(builder: ir.IRBuilder, value: ir.Value, combine: _Combine) -> ir.Value:
+    return builder.extract_element(_fold_to(builder, value, combine, 1), I32(0))
 
 
 @intrinsic
@@ -305,12 +312,55 @@ def reduce_sum(_: TypingContext, value: types.Type) -> Intrinsic:
     return types.float32(vector), lambda _, builder, __, args: _fold(builder, args[0], builder.fadd)
 
 
+def _larger(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered("<", first, second), second, first)
+
+
 @intrinsic
 def reduce_max(_: TypingContext, value: types.Type) -> Intrinsic:
-    def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> ir.Value:
-        return _fold(builder, args[0], lambda a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
+    return types.float32(vector), lambda _, builder, __, args: _fold(builder, args[0], partial(_larger, builder))
 
-    return types.float32(vector), emit
+
+def _fold_rows(builder: ir.IRBuilder, pointer: ir.Value, num_rows: int, combine: _Combine) -> ir.Value:
+    """Fold each of some vectors to one lane of the result, in `_fold`'s order. Rows share registers as they shrink."""
+    rows = builder.bitcast(pointer, _FLOATS.as_pointer())
+    registers = [
+        _fold_to(builder, builder.load(builder.gep(rows, [I64(row)]), align=4), combine, LANES)
+        for row in range(num_rows)
+    ]
+    half = LANES // 2  # of the lanes that a row still has
+    while half:
+        low = [lane for lane in range(2 * LANES) if not lane & half]
+        high = [lane + half for lane in low]
+        pairs = zip_longest(registers[::2], registers[1::2], fillvalue=registers[-1])
+        registers = [combine(shuffle(builder, *pair, low), shuffle(builder, *pair, high)) for pair in pairs]
+        half //= 2
+    (folded,) = registers
+    return shuffle(builder, folded, folded.type(None), [min(lane, LANES) for lane in range(WIDTH)])
+
+
+@intrinsic
+def row_sums(_: TypingContext, pointer: types.Type, num_rows: types.Type) -> Intrinsic | None:
+    """Sum each of a constant number of vectors, at most `LANES`, into a lane. It is quicker than one by one."""
+    if not isinstance(num_rows, types.IntegerLiteral):
+        return None
+
+    def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> ir.Value:
+        return _fold_rows(builder, args[0], num_rows.literal_value, builder.fadd)
+
+    return vector(pointer, num_rows), emit
+
+
+@intrinsic
+def row_maxima(_: TypingContext, pointer: types.Type, num_rows: types.Type) -> Intrinsic | None:
+    """Do the same for each vector's largest lane."""
+    if not isinstance(num_rows, types.IntegerLiteral):
+        return None
+
+    def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> ir.Value:
+        return _fold_rows(builder, args[0], num_rows.literal_value, partial(_larger, builder))
+
+    return vector(pointer, num_rows), emit
 
 
 ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer, left in the low bits
@@ -328,25 +378,17 @@ def store_shorts(_: TypingContext, pointer: types.Type, rounded: types.Type) -> 
 
 
 @intrinsic
-def store_pairs(_: TypingContext, pointer: types.Type, low: types.Type, high: types.Type) -> Intrinsic:
-    """Write two vectors to which `ROUNDER` was added as one of words, each holding two 16-bit integers."""
+def store_alternate_shorts(_: TypingContext, pointer: types.Type, half: types.Type, rounded: types.Type) -> Intrinsic:
+    """Write them to the low (0) or high (1) halves of `WIDTH` words. Another thread may be writing the other halves."""
 
     def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> None:
-        low_bits = builder.and_(builder.bitcast(args[1], _INTS), _INTS(0xFFFF))
-        words = builder.or_(low_bits, builder.shl(builder.bitcast(args[2], _INTS), _INTS(16)))
-        builder.store(words, builder.bitcast(args[0], _INTS.as_pointer()), align=4)
+        shorts = builder.bitcast(args[2], ir.VectorType(I16, 2 * WIDTH))
+        first = builder.gep(builder.bitcast(args[0], I16.as_pointer()), [args[1]])
+        address = builder.bitcast(first, shorts.type.as_pointer())
+        mask = ir.VectorType(ir.IntType(1), 2 * WIDTH)([1, 0] * WIDTH)
+        call(builder, f"llvm.masked.store.v{2 * WIDTH}i16.p0", ir.VoidType(), shorts, address, I32(2), mask)
 
-    return types.void(pointer, vector, vector), emit
-
-
-@intrinsic
-def load_integers(_: TypingContext, pointer: types.Type) -> Intrinsic:
-    """Read a vector of 32-bit integers as float32."""
-
-    def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> ir.Value:
-        return builder.sitofp(builder.load(builder.bitcast(args[0], _INTS.as_pointer()), align=4), _FLOATS)
-
-    return vector(pointer), emit
+    return types.void(pointer, types.int64, vector), emit
 
 
 @intrinsic
@@ -367,6 +409,16 @@ def exp(x: Vector) -> Vector:
     rest = fma(twos, 0.693359375 - math.log(2), fma(twos, -0.693359375, x))  # ln 2 in two parts, the first exact
     series = fma(fma(fma(fma(rest, 1 / 5040, 1 / 720), rest, 1 / 120), rest, 1 / 24), rest, 1 / 6)
     series = fma(fma(fma(series, rest, 0.5), rest, 1.0), rest, 1.0)
+    return where_less(x, -69.0, 0.0, series * _power_of_two(rounded))
+
+
+@inlined
+def fast_exp(x: Vector) -> Vector:
+    """Compute e**x for x <= 0 as `exp` does, but only to a relative 4e-6, for results that are rounded to 16 bits."""
+    rounded = fma(x, 1 / math.log(2), ROUNDER)
+    rest = fma(x, 1 / math.log(2), ROUNDER - rounded)
+    series = fma(fma(rest, 0.00958286, 0.05590646), rest, 0.24024099)  # a minimax fit of 2**rest
+    series = fma(fma(series, rest, 0.69312419), rest, 1.0)
     return where_less(x, -69.0, 0.0, series * _power_of_two(rounded))
 
 
