@@ -8,6 +8,14 @@ class LitgenError(ValueError):
     """Something the user can put right. The message names the cause and, where there is one, the cure."""
 
 
+class UnsupportedSettingError(LitgenError):
+    """A valid config asks for maths that `GPT` lacks. `key` is the setting's name in `config.json`, if known."""
+
+    def __init__(self, message: str, key: str | None = None) -> None:
+        super().__init__(message)
+        self.key = key
+
+
 class RequestError(LitgenError):
     """One request failed. The engine and its other requests are unharmed."""
 

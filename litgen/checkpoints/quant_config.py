@@ -15,9 +15,8 @@ _STORED_METHODS = (
     "aqlm", "auto-round", "awq", "bitsandbytes", "compressed-tensors", "eetq", "exl2", "exl3", "fbgemm_fp8", "fp8",
     "gptq", "hqq", "mlx", "modelopt", "mxfp4", "quanto",
 )  # fmt: skip
-_QUANTISED_TENSOR = re.compile(
-    r"\.(?:qweight|q_weight|W_q|trellis|codes|SCB|absmax|_data|weight_packed|\w+_blocks|\w*scales?(?:_inv)?)$"
-)
+_CODES = re.compile(r"\.(?:qweight|q_weight|W_q|trellis|codes|SCB|absmax|_data|weight_packed|\w+_blocks)$")
+_SCALES = re.compile(r"\.\w*scales?(?:_inv)?$")
 
 
 @dataclass(frozen=True)
@@ -205,7 +204,16 @@ def is_stale(source: Source, settings: Settings) -> bool:
     else:
         weight_map = source.settings("model.safetensors.index.json").get("weight_map") or {}
         names = [name for name in weight_map if not is_unused_part(name)]
-    return bool(names) and not any(map(_QUANTISED_TENSOR.search, names))
+    return bool(names) and not _has_codes_or_scales(set(names))
+
+
+def _has_codes_or_scales(names: set[str]) -> bool:
+    """Tell by their names whether any tensors are quantised. A plain model may have scales too, but of no matrix."""
+    for name in names:
+        scaled = (_SCALES.sub(".weight", name), name.removesuffix("_inv").removesuffix("_scale"))
+        if _CODES.search(name) or any(other != name and other in names for other in scaled):
+            return True
+    return False
 
 
 def _read_scheme(settings: Settings, where: str) -> Scheme | None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from litgen.checkpoints.dtypes import stored_dtype
 from litgen.checkpoints.files import TensorFile
 from litgen.checkpoints.names import is_task_head
-from litgen.checkpoints.quant_config import scheme_of
+from litgen.checkpoints.quant_config import Scheme, scheme_of
 from litgen.checkpoints.weight_names import format_names
 from litgen.errors import LitgenError
 from litgen.loader.stored import open_checkpoint
@@ -63,6 +63,19 @@ def _set_weights(model: GPT, weights: dict[str, Weight] | dict[str, Tensor], *, 
         set_weight(model, name, weight)
     if is_tied:
         model.tie_head()
+
+
+def forecast_specs(specs: WeightSpecs, dtype: torch.dtype, scheme: Scheme | None) -> WeightSpecs:
+    """Guess from a checkpoint's config how its weights are stored."""
+    forecast = {name: spec.stored_as(dtype) for name, spec in specs.items()}
+    if scheme is None:
+        return forecast
+    scale_dtype = torch.float16 if dtype == torch.float16 and not scheme.block else torch.float32
+    for name, spec in specs.items():
+        if len(spec.shape) > 1 and spec.layer is not None and not spec.role & Role.OPAQUE:
+            quant_config = QuantConfig(f"int{scheme.bits}", scheme.group or spec.shape[-1], scale_dtype)
+            forecast[name] = spec.stored_as(None, quant_config)
+    return forecast
 
 
 class CheckpointLoader:
@@ -113,25 +126,12 @@ class CheckpointLoader:
     def weight_specs(self) -> WeightSpecs:
         specs = weight_specs_of(self._model)
         if not self._is_downloaded and not self._source.holds_weights():
-            return self._forecast(specs)
+            return forecast_specs(specs, stored_dtype(self._source), self._scheme)
         specs.setdefault(HEAD, replace(specs[EMBEDDING], role=Role.HEAD))  # a stored head may untie it
         return {
             name: specs[name].stored_as(mapped.dtype, mapped.quantised.quant_config if mapped.quantised else None)
             for name, mapped in self._mapping.items()
         }
-
-    def _forecast(self, specs: WeightSpecs) -> WeightSpecs:
-        dtype = stored_dtype(self._source)
-        scheme = self._scheme
-        forecast = {name: spec.stored_as(dtype) for name, spec in specs.items()}
-        if scheme is None:
-            return forecast
-        scale_dtype = torch.float16 if dtype == torch.float16 and not scheme.block else torch.float32
-        for name, spec in specs.items():
-            if len(spec.shape) > 1 and spec.layer is not None:
-                quant_config = QuantConfig(f"int{scheme.bits}", scheme.group or spec.shape[-1], scale_dtype)
-                forecast[name] = spec.stored_as(None, quant_config)
-        return forecast
 
     def load_weights(self, model: Decoder, specs: WeightSpecs, check_health: Callable[[], None]) -> None:
         in_file_order = sorted(specs, key=lambda name: str(self._mapping[name].parts[0].file.path))
@@ -186,7 +186,7 @@ class DummyLoader(_LoaderWithoutCheckpoint):
                     weight.fill_(1 - model.config.norm_offset / 2)
 
 
-def _chunks_on(weight: Tensor, device: torch.device, rows: np.ndarray | None) -> Iterator[tuple[int, Tensor]]:
+def chunks_on(weight: Tensor, device: torch.device, rows: np.ndarray | None) -> Iterator[tuple[int, Tensor]]:
     step = max(1, WEIGHTS_PER_CHUNK // weight[0].numel())
     for start in range(0, len(weight), step):
         yield start, transfer(weight.detach()[start : start + step], device)
@@ -204,5 +204,5 @@ class InPlaceLoader(_LoaderWithoutCheckpoint):
             elif not spec.describes(weight):
                 moved = spec.allocate()
                 target = torch.atleast_1d(moved) if isinstance(moved, Tensor) else moved
-                write_floats(name, partial(_chunks_on, torch.atleast_1d(weight), spec.device), spec, target)
+                write_floats(name, partial(chunks_on, torch.atleast_1d(weight), spec.device), spec, target)
                 _set_weights(self._model, {name: moved}, is_tied=HEAD not in specs)

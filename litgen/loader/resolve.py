@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 
 from litgen.checkpoints.weight_names import format_names
-from litgen.errors import LitgenError
+from litgen.errors import LitgenError, UnsupportedSettingError
 from litgen.loader.loaders import CheckpointLoader, DummyLoader, InPlaceLoader, ModelLoader
 from litgen.loader.transformers_loader import TransformersLoader
 from litgen.lora.reader import Adapter, read_adapter, saved_adapter, trained_vocab_size
@@ -24,8 +24,26 @@ def build_model(source: Source) -> Decoder:
     """Build a checkpoint's model on the meta device."""
     if not is_native(source):
         return build_on_meta(source)
+    try:
+        config = Config.from_checkpoint(source)
+    except UnsupportedSettingError as error:
+        if source.manifest is not None or source.is_litgpt:
+            raise
+        return _fall_back_to_transformers(source, error)
     with torch.device("meta"):
-        return GPT(Config.from_checkpoint(source))
+        return GPT(config)
+
+
+def _fall_back_to_transformers(source: Source, cause: UnsupportedSettingError) -> TransformersModel:
+    """Build a native family through transformers, unless that would ignore the setting that we lack."""
+    try:
+        model = build_on_meta(source)
+    except LitgenError as error:
+        raise LitgenError(f"{cause} {error}") from None
+    if cause.key is not None and not model.has_setting(cause.key):
+        raise cause
+    warnings.warn(f"{cause} The model runs through transformers instead, one request at a time.", stacklevel=4)
+    return model
 
 
 def is_on_meta(model: Decoder) -> bool:

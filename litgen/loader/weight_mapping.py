@@ -130,7 +130,13 @@ def _with_common_storage(mapped: MappedWeight, role: Role) -> MappedWeight:
     return replace(mapped, parts=list(quantised))
 
 
-def _have_same_values(first: MappedWeight, second: MappedWeight) -> bool:
+def stack_rows(parts: list[Stored], shape: tuple[int, ...], role: Role) -> MappedWeight:
+    """Map a matrix that is made of all the rows of these tensors, in order."""
+    slices = [SourceSlice(part.name, math.prod(part.shape[:-1]), None) for part in parts]
+    return _with_common_storage(MappedWeight(parts, slices, shape, is_transposed=False), role)
+
+
+def have_same_values(first: MappedWeight, second: MappedWeight) -> bool:
     if first.quantised or first.dtype != second.dtype or first.slices[0].num_rows != second.slices[0].num_rows:
         return False
     return all(torch.equal(a, b) for (_, a), (_, b) in zip(first.chunks(), second.chunks(), strict=True))
@@ -187,7 +193,7 @@ def map_weights(
 
     if is_tied and HEAD not in mapping:
         del missing[HEAD]
-    elif is_tied and (EMBEDDING in missing or _have_same_values(mapping[HEAD], mapping[EMBEDDING])):
+    elif is_tied and (EMBEDDING in missing or have_same_values(mapping[HEAD], mapping[EMBEDDING])):
         missing.pop(EMBEDDING, None)
         mapping[EMBEDDING] = mapping.pop(HEAD)
     problems = []

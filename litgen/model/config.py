@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from litgen.errors import LitgenError
+from litgen.errors import LitgenError, UnsupportedSettingError
 from litgen.model.families import family_of, litgpt
 from litgen.model.families.family import ORIGINAL_MAX_POSITIONS
 from litgen.model.families.limits import MAX_CONTEXT, check_limit, check_sizes
@@ -248,7 +248,7 @@ class Config:
         for name, supported in choices.items():
             value = getattr(self, name)
             if value not in supported:
-                raise LitgenError(f"{name} {value!r} is not supported; it can be {', '.join(supported)}.")
+                raise UnsupportedSettingError(f"{name} {value!r} is not supported; it can be {', '.join(supported)}.")
         if self.n_head % self.n_query_groups:
             raise LitgenError(f"n_head ({self.n_head}) is not a multiple of n_query_groups ({self.n_query_groups}).")
         if self.rotary_size % 2 or self.rotary_size > self.head_size:

@@ -1,5 +1,6 @@
 """The Transformers backend: any other causal language model, as transformers builds and runs it."""
 
+import dataclasses
 import inspect
 import sys
 from pathlib import Path
@@ -112,6 +113,10 @@ class TransformersModel(Decoder):
     def kv_cache_specs(self) -> list[KVCacheSpec]:
         """Estimate the cache that transformers keeps, for planning."""
         return [_TransformersCacheSpec(self.config.n_query_groups, self.config.head_size)] * len(self._blocks)
+
+    def has_setting(self, key: str) -> bool:
+        """Tell whether this architecture has a key of `config.json`. transformers keeps and ignores others."""
+        return key in {field.name for field in dataclasses.fields(self._module.config.get_text_config())}
 
     def require_native(self, feature: str) -> NoReturn:
         kind = self._module.config.model_type

@@ -18,11 +18,13 @@ class Role(Flag):
     EMBEDDING = auto()
     HEAD = auto()
     POSITION_EMBEDDING = auto()
+    LOOKUP_TABLE = auto()  # any other embedding, such as one for each layer or for n-grams
     ATTENTION_OUTPUT = auto()
     GATE_PROJECTION = auto()  # of a gated MLP
     EXPERT = auto()  # a stack of routed experts, of which a token reads only a few
     ROUTER = auto()
     RECURRENT_GATE = auto()  # a recurrent layer's convolution and its small projections
+    OPAQUE = auto()  # code that is not ours reads it, and not as the matrix of a linear layer
 
 
 def named_weights(module: nn.Module) -> dict[str, Weight]:

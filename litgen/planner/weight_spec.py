@@ -17,8 +17,8 @@ from litgen.options import LoadOptions
 from litgen.planner.devices import weight_dtype
 
 # Small, or read otherwise than by a product, or deciding a choice.
-_NEVER_QUANTISED = Role.POSITION_EMBEDDING | Role.RECURRENT_GATE | Role.ROUTER
-_ALWAYS_INT8 = Role.EMBEDDING | Role.HEAD  # four bits here would add a quarter to the error
+_NEVER_QUANTISED = Role.POSITION_EMBEDDING | Role.RECURRENT_GATE | Role.ROUTER | Role.OPAQUE
+_ALWAYS_INT8 = Role.EMBEDDING | Role.LOOKUP_TABLE | Role.HEAD  # four bits here would add a quarter to the error
 _COARSE_GROUPS = Role.ATTENTION_OUTPUT | Role.GATE_PROJECTION  # these lose little from larger groups
 
 

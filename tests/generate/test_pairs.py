@@ -17,6 +17,7 @@ from litgen.cli.main import main
 from litgen.engine.proposer import NgramProposer
 from tests.support.adapters import write_adapter
 from tests.support.dequantised import copy_dequantised_weights
+from tests.support.other_architectures import dequantised_copy
 from tests.support.tiny import MODELS, assert_close, random_ids, randomise, theirs, write_tokenizer
 
 FEATURES = {  # the first value of each leaves it off
@@ -151,6 +152,9 @@ def test_the_general_path(general, ranks_as_threads, tmp_path, capsys, feature, 
     if feature == "split" or value == "pickle":
         with open_llm(case, general, tmp_path) as llm:
             check(llm, theirs(str(general)))
+    elif feature == "quantize":
+        with open_llm(case, general, tmp_path) as llm:
+            check(llm, dequantised_copy(llm.model), tolerance=1e-3)
     else:
         with pytest.raises(LitgenError) as refusal:
             open_llm(case, general, tmp_path)

@@ -11,27 +11,10 @@ from safetensors.torch import load_file, save_file
 from litgen import LLM, LitgenError, SamplingParams, sequential
 from litgen.cli.main import main
 from tests.support import tiny
+from tests.support.other_architectures import OTHERS
 from tests.support.tiny import assert_close, edit_json, random_ids, their_logits, theirs
 
 GREEDY = SamplingParams(temperature=0, max_new_tokens=12, ignore_eos=True)
-_EXPERTS = dict(num_experts_per_tok=2, num_key_value_heads=4)
-OTHERS = {
-    "gpt_oss": dict(num_local_experts=4, head_dim=16, sliding_window=8, **_EXPERTS),
-    "gemma4_text": dict(
-        head_dim=16, global_head_dim=32, num_key_value_heads=2, sliding_window=8, vocab_size_per_layer_input=272,
-        hidden_size_per_layer_input=8,
-    ),
-    "deepseek_v3": dict(
-        n_routed_experts=4, n_group=1, topk_group=1, moe_intermediate_size=16, first_k_dense_replace=1, q_lora_rank=16,
-        kv_lora_rank=16, qk_rope_head_dim=8, qk_nope_head_dim=8, v_head_dim=12, **_EXPERTS,
-    ),
-    "mamba": dict(state_size=4),
-    "bamba": dict(mamba_n_heads=4, mamba_d_state=8, attn_layer_indices=[1], num_key_value_heads=2, mamba_chunk_size=8),
-    "falcon": dict(alibi=True),
-    "lfm2": dict(num_key_value_heads=2, full_attn_idxs=[1]),
-}  # fmt: skip
-
-
 @pytest.fixture(autouse=True)
 def _known(monkeypatch):
     monkeypatch.setattr(tiny, "MODELS", {kind: (kind, settings) for kind, settings in OTHERS.items()})
@@ -52,7 +35,7 @@ def test_greedy_tokens_split_in_three(checkpoint, caplog, kind):
         )
 
 
-@pytest.mark.parametrize("kind", ["gemma4_text", "mamba", "falcon", "lfm2"])
+@pytest.mark.parametrize("kind", ["qwen4_text", "mamba", "falcon", "lfm2"])
 def test_sequential_on_simulated_devices(checkpoint, kind):
     from tests.support.simulated import Simulation
 
@@ -77,14 +60,14 @@ def test_prompt_logprobs_of_a_long_prompt(checkpoint):
 
 
 def test_the_commands(checkpoint, capsys):
-    folder = str(checkpoint("gpt_oss"))
+    folder = str(checkpoint("nemotron_h"))
     assert main(["generate_sequentially", folder, "--json", "--ignore_eos"]) == main(["plan", folder, "--json"]) == 0
     completion, plan = map(json.loads, capsys.readouterr().out.split("\n")[:2])
     assert len(completion["token_ids"]) == 50 and plan["fits"]
     assert main(["generate_sequentially", folder, "--speculate"]) == 1
 
 
-@pytest.mark.parametrize("option", [{"quantize": "int8"}, {"speculate": True}, {"prefix_cache": True}])
+@pytest.mark.parametrize("option", [{"speculate": True}, {"prefix_cache": True}])
 def test_options_that_it_cannot_honour(checkpoint, option):
     with pytest.raises(LitgenError, match=f"general path.* {next(iter(option))}"):
         LLM(checkpoint("mamba"), **option)
@@ -109,7 +92,7 @@ def assert_scores_like(folder, original, length=12):
         assert_close(llm.model(ids).logits, their_logits(original, ids))
 
 
-@pytest.mark.parametrize("kind", ["deepseek_v3", "lfm2"])
+@pytest.mark.parametrize("kind", ["deepseek_v4", "lfm2"])
 @pytest.mark.parametrize("prefix", ["", "module._orig_mod."])
 def test_what_training_left_behind_loads(checkpoint, tmp_path, kind, prefix):
     leftovers = ["v_head.summary.weight", "model.vision_tower.proj.weight", "model.layers.1.self_attn.k_scale"]
@@ -145,13 +128,15 @@ def test_a_training_loops_pickle(checkpoint, tmp_path):
     assert_scores_like(tmp_path, checkpoint("mamba"))
 
 
-def test_fp8_is_unpacked(tmp_path):
+@pytest.mark.parametrize("scale_name", ["weight_scale_inv", "scale"])
+def test_fp8(tmp_path, scale_name):
     def rounded(tensors):
         return {name: tensor.to(torch.float8_e4m3fn).float() for name, tensor in tensors.items()}
 
     def packed(tensors):
         for name in [name for name in tensors if name.endswith("feed_forward.w1.weight")]:
-            tensors[f"{name}_scale_inv"] = torch.full([size // 32 for size in tensors[name].shape], 0.5)
+            scales = torch.full([size // 32 for size in tensors[name].shape], 0.5)
+            tensors[name.removesuffix("weight") + scale_name] = scales
             tensors[name] = (tensors[name] * 2).to(torch.float8_e4m3fn)
         return tensors
 
@@ -209,4 +194,29 @@ def test_an_architecture_that_steps_otherwise_is_refused(tmp_path):
     tiny.randomise(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(tmp_path)
     tiny.write_tokenizer(tmp_path)
     with pytest.raises(LitgenError, match="xlm is not supported"):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "cause"),
+    [
+        ("llama", {"hidden_act": "mish"}, "'mish' is not supported"),
+        ("bloom", {"apply_residual_connection_post_layernorm": True}, "apply_residual_connection_post_layernorm"),
+    ],
+)
+def test_a_native_family_with_a_setting_that_we_lack_falls_back(tmp_path, monkeypatch, kind, settings, cause):
+    monkeypatch.setitem(tiny.MODELS, kind, (kind, settings))
+    tiny.write_checkpoint(tmp_path, kind)
+    with pytest.warns(UserWarning, match=f"{cause}.* runs through transformers"):
+        assert_scores_like(tmp_path, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"rope_interleaved": True}, "rope_interleaved"), ({"hidden_act": "home_made"}, "home_made.* cannot build")],
+)
+def test_a_setting_that_transformers_lacks_too_is_refused(tmp_path, monkeypatch, settings, message):
+    monkeypatch.setitem(tiny.MODELS, "llama", ("llama", {}))
+    edit_json(tiny.write_checkpoint(tmp_path, "llama") / "config.json", **settings)
+    with pytest.raises(LitgenError, match=message):
         LLM(tmp_path)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from litgen.errors import LitgenError
+from litgen.errors import LitgenError, UnsupportedSettingError
 
 if TYPE_CHECKING:
     from litgen.model.config import Config
@@ -99,7 +99,7 @@ def activation(name: str) -> str:
 
 def unsupported(name: str, value: object) -> LitgenError:
     """Build the error for a setting that changes the maths in a way we do not follow."""
-    return LitgenError(f"The checkpoint's config sets {name} to {value!r}, which is not supported.")
+    return UnsupportedSettingError(f"The checkpoint's config sets {name} to {value!r}, which is not supported.", name)
 
 
 def refuse(settings: Settings, *names: str) -> None:

@@ -30,7 +30,7 @@ def read_config(settings: Settings) -> Settings:
     full = (rope_by_kind.get("full_attention") or {}) | (settings.get("rope_scaling") or {})
     local = rotary({"rope_parameters": rope_by_kind.get("sliding_attention")}, settings["rope_local_base_freq"], 1.0)
     if local["rope_scaling"]:
-        raise unsupported("the sliding blocks' rotary scaling", local["rope_scaling"])
+        raise unsupported("rope_parameters", {"sliding_attention": local["rope_scaling"]})
     as_llama = settings | dict(hidden_act=settings["hidden_activation"], rope_scaling=full, rope_parameters=None)
     period = settings["sliding_window_pattern"]
     return llama.read_config(as_llama) | dict(

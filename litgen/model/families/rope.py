@@ -1,6 +1,6 @@
 """Read a Hugging Face config's rotary settings into fields of `Config`."""
 
-from litgen.errors import LitgenError
+from litgen.errors import LitgenError, UnsupportedSettingError
 from litgen.model.families.family import ORIGINAL_MAX_POSITIONS, Settings, notice_ignored, refuse
 
 # For each type of scaling, the keys that it requires and those that it may have.
@@ -91,7 +91,9 @@ def check_scaling(scaling: Settings, rotary_size: int) -> None:
     """Refuse a `Config.rope_scaling` of an unknown type, or with a key missing or too many."""
     kind = scaling.get("rope_type")
     if kind not in SCALING_KEYS:
-        raise LitgenError(f"Rotary scaling of type {kind!r} is not supported; it can be {', '.join(SCALING_KEYS)}.")
+        raise UnsupportedSettingError(
+            f"Rotary scaling of type {kind!r} is not supported; it can be {', '.join(SCALING_KEYS)}."
+        )
     required, optional = SCALING_KEYS[kind]
     missing = {name for name in required if not isinstance(scaling.get(name), int | float) or scaling[name] <= 0}
     if missing:
