@@ -7,6 +7,7 @@ from threading import Thread
 from types import SimpleNamespace
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # tests run side by side, so idle threads must not spin
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "600"  # transformers downloads too, and overflows on what some mirrors advise
 
 import hypothesis
 import pytest

@@ -162,3 +162,10 @@ def test_a_broken_link_is_an_error_and_not_an_absent_file(tmp_path, read):
     (tmp_path / "generation_config.json").symlink_to(tmp_path / "deleted")
     with pytest.raises(LitgenError, match=r"Cannot read .*generation_config\.json"):
         read(Source(tmp_path), "generation_config.json")
+
+
+def test_a_timeout_of_years_downloads(tmp_path):
+    years = dict.fromkeys(["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"], "1500000000")
+    code = "from litgen.source.hub import Hub; Hub('EleutherAI/pythia-14m', None, ['config.json'])"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | years | {"HF_HUB_CACHE": str(tmp_path)}, check=True)
+    assert list(tmp_path.glob("*/snapshots/*/config.json"))

@@ -16,6 +16,8 @@ from litgen.validation import format_bytes
 
 _HUB_SECONDS = 30
 _HUB_SECONDS_IF_CACHED = 5
+# Some mirrors advise timeouts of years, but the HTTP client overflows if it waits 2 ** 31 ms for a connection.
+_LONGEST_TIMEOUT_SECONDS = 2_000_000
 # A model runs without these, but answers differently.
 _OPTIONAL_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
@@ -47,12 +49,14 @@ class Hub(Folder):
     """
 
     def __init__(self, name: str, revision: str | None, first_files: Sequence[str]) -> None:
-        import huggingface_hub as hub  # slow to import, and local checkpoints do without it
+        from huggingface_hub import constants  # slow to import, and local checkpoints do without it
 
+        for setting in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+            setattr(constants, setting, min(getattr(constants, setting), _LONGEST_TIMEOUT_SECONDS))
         self.name = name
         self._sizes: dict[str, int] = {}
         with self._hub_errors():
-            self._repo = Path(hub.constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+            self._repo = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
             is_online = self._resolve(revision)
             self.folder = self._repo / "snapshots" / self.commit
             sizes = self._cached_listing(self.commit)
