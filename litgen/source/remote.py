@@ -70,7 +70,8 @@ def file_system(url: str, *, writing: bool = False) -> "AbstractFileSystem":
         import aiohttp
 
         timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENCE_SECONDS)
-        return fsspec.filesystem("http", client_kwargs={"trust_env": True, "timeout": timeout})
+        # Its own retries would multiply ours, and log a signed URL in full.
+        return fsspec.filesystem("http", retries=0, client_kwargs={"trust_env": True, "timeout": timeout})
     if "@" in urlsplit(url).netloc or "?" in url:
         raise LitgenError("An s3:// URL takes no credentials. Use AWS's usual settings for them.")
     with needs_extra("s3", "An s3:// URL"):
@@ -118,28 +119,29 @@ class RemoteFile(io.RawIOBase):
 
     def read_at(self, start: int, buffer: "WriteableBuffer") -> int:
         """Fill a buffer from byte `start` on, with parallel requests, and return the number of bytes read."""
-        target = memoryview(buffer).cast("B")[: max(self.size - start, 0)]
-        offsets = range(0, len(target), _RANGE_BYTES)
-        for index in range(0, len(offsets), _RANGES_AT_ONCE):
-            batch = offsets[index : index + _RANGES_AT_ONCE]
-            pending = {start + offset: target[offset : offset + _RANGE_BYTES] for offset in batch}
-            with remote_errors(f"read {self.name}"):
-                with_retries(partial(self._read_ranges, pending), is_transient)
-        return len(target)
+        # The view is released at once, or a failed attempt's traceback would stop the caller from resizing its buffer.
+        with memoryview(buffer).cast("B") as target:
+            end = start + min(len(target), max(self.size - start, 0))
+            positions = range(start, end, _RANGE_BYTES)
+            for index in range(0, len(positions), _RANGES_AT_ONCE):
+                batch = positions[index : index + _RANGES_AT_ONCE]
+                pending = {first: min(first + _RANGE_BYTES, end) for first in batch}
+                with remote_errors(f"read {self.name}"):
+                    with_retries(partial(self._read_ranges, pending, target, start), is_transient)
+        return end - start
 
-    def _read_ranges(self, pending: dict[int, memoryview]) -> None:
-        """Fill each buffer from its position in the file. Those that fail stay in `pending`, for a retry."""
+    def _read_ranges(self, pending: dict[int, int], target: memoryview, origin: int) -> None:
+        """Read ranges, given as start and end, into a target that begins at `origin`. Failed ones stay in `pending`."""
         starts = list(pending)
-        ends = [start + len(pending[start]) for start in starts]
-        pieces = self._system.cat_ranges([self._url] * len(starts), starts, ends)
+        pieces = self._system.cat_ranges([self._url] * len(starts), starts, list(pending.values()))
         errors = []
         for start, piece in zip(starts, pieces, strict=True):
             if isinstance(piece, Exception):
                 errors.append(piece)
-            elif len(piece) != len(pending[start]):
+            elif len(piece) != pending[start] - start:
                 raise LitgenError(f"The server of {self.name} does not answer range requests.")
             else:
-                pending.pop(start)[:] = piece
+                target[start - origin : pending.pop(start) - origin] = piece
         if errors:
             raise errors[0]
 
