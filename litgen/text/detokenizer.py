@@ -8,7 +8,6 @@ import codecs
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import islice, takewhile
-from os.path import commonprefix
 
 from litgen.text.stop_checker import StopChecker
 from litgen.text.tokenizer import Tokenizer
@@ -22,6 +21,13 @@ def _byte_tokens(tokenizer: Tokenizer) -> dict[int, int]:
     """Map each byte-fallback token, such as `<0x0A>`, to its byte."""
     tokens = {tokenizer.token_to_id(f"<0x{byte:02X}>"): byte for byte in range(256)}
     return {token: byte for token, byte in tokens.items() if token is not None}
+
+
+def _common_length(first: str, second: str) -> int:
+    """Return how many leading characters two texts share."""
+    if second.startswith(first):
+        return len(first)
+    return next((index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(second))
 
 
 class IncrementalDetokenizer:
@@ -57,7 +63,7 @@ class IncrementalDetokenizer:
     def push(self, token: int) -> bool:
         """Add a token, and say whether it completed a stop string."""
         text = self._decode([*self._window, token])
-        new = text[len(commonprefix([self._read, text])) :]  # noqa: RUF071  # text, not paths
+        new = text[_common_length(self._read, text) :]
         if new == self._unsettled and self._is_skipped(token):
             self.offsets.append(self._next_offset)
             spelling = self._tokenizer.decode([token], skip_special_tokens=False)

@@ -15,6 +15,8 @@ from tests.support.other_architectures import OTHERS
 from tests.support.tiny import assert_close, edit_json, random_ids, their_logits, theirs
 
 GREEDY = SamplingParams(temperature=0, max_new_tokens=12, ignore_eos=True)
+
+
 @pytest.fixture(autouse=True)
 def _known(monkeypatch):
     monkeypatch.setattr(tiny, "MODELS", {kind: (kind, settings) for kind, settings in OTHERS.items()})

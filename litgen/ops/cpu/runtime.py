@@ -21,6 +21,7 @@ from numba.core.ccallback import CFunc
 from numba.core.typing import Context as TypingContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
+from numba.np.ufunc import parallel
 from torch import Tensor
 
 from litgen.ops.cpu.compiling import compile_entry_point, compile_kernel
@@ -139,6 +140,8 @@ class _Threads:
 
     def __init__(self) -> None:
         with kernel_setup_lock:
+            # Numba's own lock starts a tracker process, which reports it as leaked when a worker exits.
+            parallel._backend_init_process_lock = threading.RLock()
             wanted = torch.get_num_threads()
             numba.get_num_threads()  # starts the pool, which resets torch's count
             torch.set_num_threads(wanted)

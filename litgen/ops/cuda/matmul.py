@@ -49,9 +49,9 @@ def _layer_tile(
     split = tl.program_id(2)
     sums = product_tile(layer.matrix, n, x, m, is_live, split * SPAN, SPAN, K)
     if layer.bias is not None:
-        sums += tl.load(layer.bias + n, split == 0, other=0.0).to(tl.float32)[:, None]
+        sums += tl.where(split == 0, tl.load(layer.bias + n).to(tl.float32), 0.0)[:, None]
     if layer.HAS_UPDATE:
-        sums = expand_tile(sums, layer.update, n, m, is_live & (split == 0), OUTPUTS, x.dtype.element_ty)
+        sums = expand_tile(sums, layer.update, n, m, tl.where(split == 0, is_live, False), OUTPUTS, x.dtype.element_ty)
     return sums
 
 
