@@ -25,6 +25,8 @@ class Role(Flag):
     ROUTER = auto()
     RECURRENT_GATE = auto()  # a recurrent layer's convolution and its small projections
     OPAQUE = auto()  # code that is not ours reads it, and not as the matrix of a linear layer
+    LATENT_UP = auto()  # expands a compressed cache to keys and values; it is also read transposed
+    FLOAT32 = auto()  # rounding it would change a choice, so it is float32 whatever the model's dtype
 
 
 def named_weights(module: nn.Module) -> dict[str, Weight]:

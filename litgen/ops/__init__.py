@@ -10,16 +10,19 @@ from torch import Tensor, nn
 
 from litgen.ops import guard, quantized_kv, reference, upcast_linear
 from litgen.ops.backend import (
+    NO_VECTORS,
     Backend,
     CachePool,
+    ExpertVectors,
     Gate,
     ProcessGroup,
     Projection,
     RouterConfig,
     Runner,
     SamplingMetadata,
+    WideNormSpec,
 )
-from litgen.ops.batch import AttentionSpec, Forward, ForwardBatch, GatedDeltaSpec, MaxBatchShape
+from litgen.ops.batch import AttentionSpec, Forward, ForwardBatch, GatedDeltaSpec, LatentSpec, MaxBatchShape
 from litgen.ops.forking import kernel_setup_lock
 from litgen.ops.guard import NotRecordableError as NotRecordableError
 from litgen.ops.lora import StackedLoRA
@@ -164,9 +167,17 @@ def add(x: Tensor, y: Tensor) -> Tensor:
 
 
 def scale(x: Tensor, factor: Tensor | float) -> Tensor:
-    """Multiply by a number, or by a `(..., 1)` tensor with one for each row."""
-    activations = (x, factor) if isinstance(factor, Tensor) else (x,)
-    return get_backend(activations).scale(x, factor)
+    """Multiply by a number, by a weight of shape `(1,)`, or by a `(..., 1)` tensor with a factor for each row."""
+    if not isinstance(factor, Tensor):
+        return get_backend((x,)).scale(x, factor)
+    if factor.dim() == 1:
+        return get_backend((x,), (factor,)).scale(x, factor)
+    return get_backend((x, factor)).scale(x, factor)
+
+
+def concat(pieces: Sequence[Tensor]) -> Tensor:
+    """Join tensors along their last dimension. This op alone takes slices of columns, so it also makes one whole."""
+    return get_backend(pieces).concat(pieces)
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float) -> Tensor:
@@ -182,11 +193,31 @@ def add_norm(
 
 
 def qk_norm(
-    x: Tensor, q_weight: Tensor, k_weight: Tensor, num_q_heads: int, num_k_heads: int, eps: float, offset: float
+    x: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    num_q_heads: int,
+    num_k_heads: int,
+    eps: float,
+    offset: float,
+    norm_values: bool = False,
 ) -> Tensor:
-    """Apply RMSNorm to each query head and each key head of a fused QKV row. The heads after them are copied."""
+    """Apply RMSNorm to each query head and each key head of a fused QKV row.
+
+    The heads after them are copied, or with `norm_values` normed with no weight.
+    """
     backend = get_backend((x,), (q_weight, k_weight))
-    return backend.qk_norm(x, q_weight, k_weight, num_q_heads, num_k_heads, eps, offset)
+    return backend.qk_norm(x, q_weight, k_weight, num_q_heads, num_k_heads, eps, offset, norm_values)
+
+
+def wide_qk_norm(x: Tensor, q_weight: Tensor, k_weight: Tensor, spec: WideNormSpec) -> Tensor:
+    """Apply one RMSNorm to all the queries of a fused QKV row, and one to all its keys. The values are copied."""
+    return get_backend((x,), (q_weight, k_weight)).wide_qk_norm(x, q_weight, k_weight, spec)
+
+
+def scale_queries(qkv: Tensor, batch: ForwardBatch, width: int, beta: float, period: int) -> Tensor:
+    """Multiply each row's first `width` values by `1 + beta * log(1 + position // period)`."""
+    return get_backend((qkv,)).scale_queries(qkv, batch, width, beta, period)
 
 
 def activate(x: Tensor, kind: str, times: Tensor | None = None) -> Tensor:
@@ -194,10 +225,35 @@ def activate(x: Tensor, kind: str, times: Tensor | None = None) -> Tensor:
     return get_backend((x, times)).activate(x, kind, times)
 
 
-def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: AttentionSpec) -> Tensor:
-    """Rotate queries and keys, write keys and values to the pool, and attend causally. Padding gives zeros."""
+def softcap(x: Tensor, cap: float) -> Tensor:
+    """Compute `cap * tanh(x / cap)`."""
+    return get_backend((x,)).softcap(x, cap)
+
+
+def attention(
+    qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: AttentionSpec, sinks: Tensor | None = None
+) -> Tensor:
+    """Rotate queries and keys, write keys and values to the pool, and attend causally. Padding gives zeros.
+
+    `sinks` has a score for each query head, which joins the softmax and has no value.
+    """
     plain_buffers = () if pool is None or quantized_kv.is_quantized(pool) else pool  # their dtype must suit the kernels
-    return get_backend((qkv, *plain_buffers)).attention(qkv, batch, pool, spec)
+    return get_backend((qkv, *plain_buffers), (sinks,)).attention(qkv, batch, pool, spec, sinks)
+
+
+def latent_attention(
+    inputs: Sequence[Tensor], up: Projection, batch: ForwardBatch, pool: CachePool | None, spec: LatentSpec
+) -> Tensor:
+    """Attend causally to keys and values that are projected up from cached latents. Padding gives zeros.
+
+    Args:
+        inputs: The queries, each a plain part and then a rotary one; the rotary key that all heads share; the latent.
+        up: Makes each head's plain key and then its value from a latent. It is not quantised, and has no bias.
+        batch: Where the tokens stand.
+        pool: The rotated keys and the latents, or `None` to start every sequence afresh.
+        spec: The layer's settings.
+    """
+    return get_backend((*inputs, *(pool or ())), (like(up.weight),)).latent_attention(inputs, up, batch, pool, spec)
 
 
 def gated_delta_rule(
@@ -219,11 +275,13 @@ def gated_delta_rule(
     return get_backend(inputs, weights).gated_delta_rule(inputs, weights, batch, pool, spec)
 
 
-def fused_moe(x: Tensor, logits: Tensor, matrices: Sequence[Weight], router: RouterConfig) -> Tensor:
+def fused_moe(
+    x: Tensor, logits: Tensor, matrices: Sequence[Weight], router: RouterConfig, vectors: ExpertVectors = NO_VECTORS
+) -> Tensor:
     """Sum the gated MLPs that each token's router logits choose. Each matrix stacks the experts' rows."""
     fc_1, fc_2, proj = matrices
-    backend = get_backend((x, logits), [like(matrix) for matrix in matrices])
-    return backend.fused_moe(x, logits, fc_1, fc_2, proj, router)
+    weights = [*map(like, matrices), *vectors._replace(choice_bias=None)]  # which is float32 in any model
+    return get_backend((x, logits), weights).fused_moe(x, logits, fc_1, fc_2, proj, router, vectors)
 
 
 def add_lora(out: Tensor, x: Tensor, lora: StackedLoRA, lora_ids: Tensor | None) -> Tensor:

@@ -6,7 +6,15 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
-from litgen.ops.batch import AttentionMetadata, AttentionSpec, Forward, ForwardBatch, GatedDeltaSpec, MaxBatchShape
+from litgen.ops.batch import (
+    AttentionMetadata,
+    AttentionSpec,
+    Forward,
+    ForwardBatch,
+    GatedDeltaSpec,
+    LatentSpec,
+    MaxBatchShape,
+)
 from litgen.ops.lora import StackedLoRA
 from litgen.ops.packed import Weight
 
@@ -23,12 +31,37 @@ class SamplingMetadata(NamedTuple):
     uniform: float  # in [0, 1)
 
 
+class ClampedSwiGLU(NamedTuple):
+    """gpt-oss's `gate * sigmoid(alpha * gate) * (up + 1)`, where `gate` and the size of `up` are at most `limit`."""
+
+    alpha: float
+    limit: float
+
+
 class RouterConfig(NamedTuple):
     """How tokens go through a mixture of experts."""
 
     top_k: int  # experts for each token
     normalise: bool  # their weights add up to one
     activation: str
+    scoring: str = "softmax"  # or "sigmoid", which alone has groups and a choice bias
+    num_groups: int = 1  # of neighbouring experts. A group ranks by the sum of its two best scores.
+    top_groups: int = 1  # the groups that a token chooses from
+    scale: float = 1.0  # multiplies the weights, after they are normalised
+    clamp: ClampedSwiGLU | None = None  # in place of `activation`
+
+
+class ExpertVectors(NamedTuple):
+    """The vectors that some mixtures of experts have beside their matrices."""
+
+    choice_bias: Tensor | None = None  # (experts,) float32, added to the scores to choose experts but not to weigh them
+    scales: Tensor | None = None  # (experts,) multiplies the weights, after they are normalised
+    fc_1_bias: Tensor | None = None  # each with a value for every row of its matrix
+    fc_2_bias: Tensor | None = None
+    proj_bias: Tensor | None = None
+
+
+NO_VECTORS = ExpertVectors()
 
 
 class Projection(NamedTuple):
@@ -57,6 +90,16 @@ class ProcessGroup(Protocol):
     """The part of a `torch.distributed` process group that `all_reduce` needs."""
 
     def allreduce(self, tensors: list[Tensor], /) -> Work: ...
+
+
+class WideNormSpec(NamedTuple):
+    """An RMS norm over all of a token's queries and one over all its keys, which several ranks may share."""
+
+    eps: float
+    # A rank's sum of squares over its divisor is its part of the mean. On one rank, these are the widths.
+    q_divisor: int
+    k_divisor: int
+    group: ProcessGroup | None = None  # adds up the ranks' parts
 
 
 class Runner(Protocol):
@@ -89,6 +132,8 @@ class Backend(Protocol):
 
     def scale(self, x: Tensor, factor: Tensor | float) -> Tensor: ...
 
+    def concat(self, pieces: Sequence[Tensor]) -> Tensor: ...
+
     def norm(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float
     ) -> Tensor: ...
@@ -106,11 +151,24 @@ class Backend(Protocol):
         num_k_heads: int,
         eps: float,
         offset: float,
+        norm_values: bool = False,
     ) -> Tensor: ...
+
+    def wide_qk_norm(self, x: Tensor, q_weight: Tensor, k_weight: Tensor, spec: WideNormSpec) -> Tensor: ...
+
+    def scale_queries(self, qkv: Tensor, batch: ForwardBatch, width: int, beta: float, period: int) -> Tensor: ...
 
     def activate(self, x: Tensor, kind: str, times: Tensor | None) -> Tensor: ...
 
-    def attention(self, qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: AttentionSpec) -> Tensor: ...
+    def softcap(self, x: Tensor, cap: float) -> Tensor: ...
+
+    def attention(
+        self, qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: AttentionSpec, sinks: Tensor | None = None
+    ) -> Tensor: ...
+
+    def latent_attention(
+        self, inputs: Sequence[Tensor], up: Projection, batch: ForwardBatch, pool: CachePool | None, spec: LatentSpec
+    ) -> Tensor: ...
 
     def gated_delta_rule(
         self,
@@ -122,7 +180,14 @@ class Backend(Protocol):
     ) -> Tensor: ...
 
     def fused_moe(
-        self, x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, router: RouterConfig
+        self,
+        x: Tensor,
+        logits: Tensor,
+        fc_1: Weight,
+        fc_2: Weight,
+        proj: Weight,
+        router: RouterConfig,
+        vectors: ExpertVectors = NO_VECTORS,
     ) -> Tensor: ...
 
     def add_lora(self, out: Tensor, x: Tensor, lora: StackedLoRA, lora_ids: Tensor | None) -> Tensor: ...

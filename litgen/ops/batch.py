@@ -61,6 +61,27 @@ class AttentionSpec(NamedTuple):
     cache_dtype: torch.dtype = torch.float32  # of the block's cache, so that a call without it can round alike
 
 
+class LatentSpec(NamedTuple):
+    """How a block attends to a cache of latents. The tensors' shapes give the other sizes."""
+
+    num_heads: int
+    scale: float
+    interleaved: bool  # rotary pairs are neighbours, and not half the rotary size apart
+
+
+def latent_page_shapes(rotary_size: int, latent_size: int) -> tuple[Shape, Shape]:
+    """Return the shapes of a page of rotary keys and one of latents, which lie as one head's keys and values do."""
+    return (1, rotary_size, PAGE_SIZE), (1, PAGE_SIZE, latent_size)
+
+
+def latent_pool(
+    num_pages: int, rotary_size: int, latent_size: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Allocate rotary keys and latents for a call that has no cache."""
+    keys, latents = latent_page_shapes(rotary_size, latent_size)
+    return zeros((num_pages, *keys), dtype, device), zeros((num_pages, *latents), dtype, device)
+
+
 class GatedDeltaSpec(NamedTuple):
     """The shape of a recurrent block."""
 
@@ -190,6 +211,7 @@ class ForwardBatch:
     use_cache: bool = True  # if not, every sequence starts at 0 and the blocks' caches stay untouched
     has_lora: bool = False  # whether the metadata's adapters are applied
     derived: dict[object, object] = field(default_factory=dict, repr=False)  # what one block works out for all
+    carried: dict[str, Tensor] = field(default_factory=dict, repr=False)  # see `model/carried.py`
 
     @classmethod
     def on(
@@ -211,6 +233,7 @@ class ForwardBatch:
             rotary += [self.local.cos, self.local.sin]
         copy = ForwardBatch.on(device, self.metadata, use_cache=self.use_cache)
         copy.has_lora = self.has_lora
+        copy.carried = self.carried
         copy.set_rotary([transfer(tensor, device) for tensor in rotary])
         self.derived[device] = copy
         return copy

@@ -10,7 +10,18 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from litgen.ops import quantized_kv
-from litgen.ops.backend import CachePool, Gate, ProcessGroup, Projection, RouterConfig, Runner, SamplingMetadata
+from litgen.ops.backend import (
+    NO_VECTORS,
+    CachePool,
+    ExpertVectors,
+    Gate,
+    ProcessGroup,
+    Projection,
+    RouterConfig,
+    Runner,
+    SamplingMetadata,
+    WideNormSpec,
+)
 from litgen.ops.batch import (
     PAGE_SIZE,
     READ,
@@ -20,6 +31,7 @@ from litgen.ops.batch import (
     Forward,
     ForwardBatch,
     GatedDeltaSpec,
+    LatentSpec,
     MaxBatchShape,
     Span,
     pages_for,
@@ -105,6 +117,10 @@ def scale(x: Tensor, factor: Tensor | float) -> Tensor:
     return x * factor
 
 
+def concat(pieces: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(pieces), -1)
+
+
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centre: bool, offset: float) -> Tensor:
     dtype = torch.promote_types(x.dtype, torch.float32)
     weight = weight.to(dtype)
@@ -127,19 +143,48 @@ def add_norm(
 
 
 def qk_norm(
-    x: Tensor, q_weight: Tensor, k_weight: Tensor, num_q_heads: int, num_k_heads: int, eps: float, offset: float
+    x: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    num_q_heads: int,
+    num_k_heads: int,
+    eps: float,
+    offset: float,
+    norm_values: bool = False,
 ) -> Tensor:
     heads = x.unflatten(-1, (-1, len(q_weight)))  # (..., all heads, head size)
     num_v_heads = heads.shape[-2] - num_q_heads - num_k_heads
     q, k, v = heads.split([num_q_heads, num_k_heads, num_v_heads], -2)
     q = norm(q, q_weight, bias=None, eps=eps, centre=False, offset=offset)
     k = norm(k, k_weight, bias=None, eps=eps, centre=False, offset=offset)
+    if norm_values:
+        v = norm(v, torch.ones_like(k_weight), bias=None, eps=eps, centre=False, offset=0)
     return torch.cat([q, k, v], -2).flatten(-2)
+
+
+def wide_qk_norm(x: Tensor, q_weight: Tensor, k_weight: Tensor, spec: WideNormSpec) -> Tensor:
+    widths = [len(q_weight), len(k_weight), x.shape[-1] - len(q_weight) - len(k_weight)]
+    q, k, v = x.to(torch.promote_types(x.dtype, torch.float32)).split(widths, -1)
+    mean_squares = torch.stack([q.square().sum(-1) / spec.q_divisor, k.square().sum(-1) / spec.k_divisor], -1)
+    if spec.group is not None:
+        mean_squares = all_reduce(mean_squares, spec.group)
+    q_factor, k_factor = torch.rsqrt(mean_squares + spec.eps).split(1, -1)
+    return torch.cat([q * q_factor * q_weight, k * k_factor * k_weight, v], -1).to(x.dtype)
+
+
+def scale_queries(qkv: Tensor, batch: ForwardBatch, width: int, beta: float, period: int) -> Tensor:
+    positions = batch.device_metadata.positions.clamp(min=0).view(*qkv.shape[:-1], 1)
+    factors = 1 + beta * (positions // period).float().log1p()
+    return torch.cat([(qkv[..., :width] * factors).to(qkv.dtype), qkv[..., width:]], -1)
 
 
 def activate(x: Tensor, kind: str, times: Tensor | None) -> Tensor:
     activated = ACTIVATIONS[kind](x)
     return activated if times is None else activated * times
+
+
+def softcap(x: Tensor, cap: float) -> Tensor:
+    return (x / cap).tanh() * cap
 
 
 def apply_rope(x: Tensor, batch: ForwardBatch) -> Tensor:
@@ -189,14 +234,19 @@ def _attention_bias(q: Tensor, num_keys: int, spec: AttentionSpec) -> Tensor:
     return bias.masked_fill(is_hidden, -torch.inf).to(q.dtype)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sinks: Tensor | None) -> Tensor:
     num_queries = q.shape[1]
     num_keys = k.shape[1]
     exceeds_window = 0 < spec.window < num_keys
     # SDPA's `is_causal` aligns the queries with the first key, which is wrong after a cached prefix.
     has_offset = 1 < num_queries < num_keys
     mask = None
-    if spec.slopes or exceeds_window or has_offset:
+    if sinks is not None:  # each is the bias of one more key, which like its value is zero
+        bias = _attention_bias(q, num_keys, spec).expand(len(q), -1, -1)
+        mask = torch.cat([bias, sinks.to(q.dtype)[:, None, None].expand(-1, num_queries, 1)], -1)[None]
+        k = F.pad(k, (0, 0, 0, 1))
+        v = F.pad(v, (0, 0, 0, 1))
+    elif spec.slopes or exceeds_window or has_offset:
         mask = _attention_bias(q, num_keys, spec)[None]
     is_causal = mask is None and num_queries == num_keys
     k = k.repeat_interleave(spec.num_heads // spec.num_kv_heads, 0)
@@ -210,13 +260,22 @@ def _is_finite(x: Tensor) -> Tensor:
     return x.isfinite().all(-1, keepdim=True)
 
 
-def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: AttentionSpec) -> Tensor:
-    heads = qkv.reshape(len(batch.cos), spec.num_heads + 2 * spec.num_kv_heads, -1)  # (N, all heads, head size)
-    queries, keys = apply_rope(heads[:, : -spec.num_kv_heads], batch).split([spec.num_heads, spec.num_kv_heads], 1)
-    values = heads[:, -spec.num_kv_heads :]
-    out = torch.zeros_like(queries)
+def _attend_by_sequence(
+    inputs: Sequence[Tensor],
+    batch: ForwardBatch,
+    pool: CachePool | None,
+    spec: AttentionSpec,
+    *,
+    out: Tensor,
+    attend: Callable[[Tensor, Tensor, Tensor, Span], Tensor],
+) -> Tensor:
+    """Cache each sequence's new keys and values, and fill its rows of `out` by calling `attend` with all that it sees.
+
+    The inputs are rotated queries, rotated keys and values. Like `out`, each is `(N, heads, size)`.
+    """
+    queries, keys, values = inputs
     for span in batch.spans:
-        rows = upload(span.rows, qkv.device)
+        rows = upload(span.rows, out.device)
         q, k, v = (tensor[rows].transpose(0, 1) for tensor in (queries, keys, values))  # (heads, T, head size)
         # SDPA gives zeros for a query whose scores are all NaN, and lets a masked NaN spoil earlier tokens, whose pages
         # other requests may share. So it gets finite keys and values, and the NaN is put back where it belongs.
@@ -232,9 +291,54 @@ def attention(qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: At
                 cached_k, cached_v = _read_kv(pool, page_table, range(first_visible, span.start))
                 k = torch.cat([cached_k.to(k.dtype), k], 1)
                 v = torch.cat([cached_v.to(v.dtype), v], 1)
-        attended = _attend(q, k, v, spec).where(_is_finite(q) & sees_only_finite, torch.nan)
+        attended = attend(q, k, v, span).where(_is_finite(q) & sees_only_finite, torch.nan)
         out[rows] = attended.transpose(0, 1).to(out.dtype)
+    return out
+
+
+def attention(
+    qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: AttentionSpec, sinks: Tensor | None = None
+) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, span: Span) -> Tensor:
+        return _attend(q, k, v, spec, sinks)
+
+    heads = qkv.reshape(len(batch.cos), spec.num_heads + 2 * spec.num_kv_heads, -1)  # (N, all heads, head size)
+    queries, keys = apply_rope(heads[:, : -spec.num_kv_heads], batch).split([spec.num_heads, spec.num_kv_heads], 1)
+    values = heads[:, -spec.num_kv_heads :]
+    out = _attend_by_sequence((queries, keys, values), batch, pool, spec, out=torch.zeros_like(queries), attend=attend)
     return out.reshape(*qkv.shape[:-1], -1)
+
+
+def apply_latent_rope(x: Tensor, batch: ForwardBatch, spec: LatentSpec) -> Tensor:
+    """Rotate `(N, heads, rotary size)`. The result has the pairs' first values and then their second."""
+    if spec.interleaved:
+        x = torch.cat([x[..., 0::2], x[..., 1::2]], -1)
+    return apply_rope(x, batch)
+
+
+def latent_attention(
+    inputs: Sequence[Tensor], up: Projection, batch: ForwardBatch, pool: CachePool | None, spec: LatentSpec
+) -> Tensor:
+    queries, keys, latents = (tensor.reshape(len(batch.cos), 1, -1) for tensor in inputs)
+    queries = queries.view(len(queries), spec.num_heads, -1)
+    plain_size = queries.shape[-1] - keys.shape[-1]
+    value_size = len(up.weight) // spec.num_heads - plain_size
+    heads = AttentionSpec(spec.num_heads, spec.num_heads, spec.scale)
+
+    def attend(q: Tensor, rotary_keys: Tensor, seen: Tensor, span: Span) -> Tensor:
+        projected = linear(seen[0], up.weight, None)  # (keys, all heads' plain keys and values)
+        if up.lora is not None:
+            lora_ids = None if up.lora_ids is None else up.lora_ids[int(span.rows[0])].repeat(len(projected))
+            projected = add_lora(projected, seen[0], up.lora, lora_ids)
+        k, v = projected.unflatten(1, (spec.num_heads, -1)).transpose(0, 1).split([plain_size, value_size], -1)
+        k = torch.cat([k, rotary_keys.expand(spec.num_heads, -1, -1)], -1)
+        return _attend(q, k.to(q.dtype), v.to(q.dtype), heads, None)
+
+    queries = torch.cat([queries[..., :plain_size], apply_latent_rope(queries[..., plain_size:], batch, spec)], -1)
+    keys = apply_latent_rope(keys, batch, spec)
+    out = queries.new_zeros(len(queries), spec.num_heads, value_size)
+    out = _attend_by_sequence((queries, keys, latents), batch, pool, heads, out=out, attend=attend)
+    return out.reshape(*inputs[0].shape[:-1], -1)
 
 
 def _split_recurrent_qkv(qkv: Tensor, spec: GatedDeltaSpec) -> tuple[Tensor, Tensor, Tensor]:
@@ -282,32 +386,70 @@ def gated_delta_rule(
     return torch.stack(out).view(*inputs[0].shape[:-1], -1).to(inputs[0].dtype)
 
 
-def route(logits: Tensor, router: RouterConfig) -> tuple[Tensor, Tensor]:
+def _in_best_groups(scores: Tensor, router: RouterConfig) -> Tensor:
+    """Rule out the experts that are not in a token's `top_groups`."""
+    groups = scores.unflatten(1, (router.num_groups, -1))
+    best = groups.topk(2).values.sum(-1).topk(router.top_groups).indices
+    is_kept = torch.zeros_like(groups[..., 0], dtype=torch.bool).scatter(1, best, True)
+    return groups.masked_fill(~is_kept[..., None], -torch.inf).flatten(1)
+
+
+def route(logits: Tensor, router: RouterConfig, vectors: ExpertVectors = NO_VECTORS) -> tuple[Tensor, Tensor]:
     """Return each token's experts and their weights, both `(N, experts for each token)`."""
-    weights, expert_ids = logits.flatten(0, -2).float().softmax(-1).topk(router.top_k)
+    logits = logits.flatten(0, -2).float()
+    if router.scoring == "softmax":
+        weights, expert_ids = logits.softmax(-1).topk(router.top_k)
+    else:
+        scores = logits.sigmoid()
+        ranked = scores if vectors.choice_bias is None else scores + vectors.choice_bias
+        if router.top_groups < router.num_groups:
+            ranked = _in_best_groups(ranked, router)
+        expert_ids = ranked.topk(router.top_k).indices
+        weights = scores.gather(1, expert_ids).masked_fill(scores.isnan().any(-1, keepdim=True), torch.nan)
     if router.normalise:
-        weights = weights / weights.sum(-1, keepdim=True)
-    return expert_ids, weights
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    if vectors.scales is not None:
+        weights = weights * vectors.scales.float()[expert_ids]
+    return expert_ids, weights * router.scale
 
 
-def fused_moe(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, router: RouterConfig) -> Tensor:
-    def expert_linear(rows: Tensor, stacked: Weight, expert: int) -> Tensor:
+def activate_experts(gate: Tensor, up: Tensor, router: RouterConfig) -> Tensor:
+    """Compute an expert's hidden layer from the outputs of its `fc_1` and `fc_2`."""
+    if router.clamp is None:
+        return activate(gate, router.activation, up)
+    alpha, limit = router.clamp
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
+
+
+def fused_moe(
+    x: Tensor,
+    logits: Tensor,
+    fc_1: Weight,
+    fc_2: Weight,
+    proj: Weight,
+    router: RouterConfig,
+    vectors: ExpertVectors = NO_VECTORS,
+) -> Tensor:
+    def expert_linear(rows: Tensor, stacked: Weight, bias: Tensor | None, expert: int) -> Tensor:
         order = stacked.order_of(expert) if isinstance(stacked, Packed) else None
         if order is not None:
             rows = rows.index_select(-1, order)
         size = len(stacked) // logits.shape[-1]
         weight = embedding(stacked, torch.arange(expert * size, (expert + 1) * size, device=x.device))
-        return F.linear(rows, weight)
+        if bias is not None:
+            bias = bias[expert * size : (expert + 1) * size].to(weight.dtype)
+        return F.linear(rows, weight, bias)
 
-    expert_ids, weights = route(logits, router)
+    expert_ids, weights = route(logits, router, vectors)
     host_ids = expert_ids.cpu().numpy()
     flat = x.flatten(0, -2).to(compute_dtype(x.device, proj.dtype))
     out = torch.zeros_like(flat, dtype=weights.dtype)
     for expert in np.unique(host_ids).tolist():
         tokens, choices = upload(np.stack(np.nonzero(host_ids == expert)), x.device)
-        gate = expert_linear(flat[tokens], fc_1, expert)
-        up = expert_linear(flat[tokens], fc_2, expert)
-        down = expert_linear(activate(gate, router.activation, up), proj, expert)
+        gate = expert_linear(flat[tokens], fc_1, vectors.fc_1_bias, expert)
+        up = expert_linear(flat[tokens], fc_2, vectors.fc_2_bias, expert)
+        down = expert_linear(activate_experts(gate, up, router), proj, vectors.proj_bias, expert)
         out = out.index_add(0, tokens, down * weights[tokens, choices, None])
     return out.view(x.shape).to(x.dtype)
 

@@ -1,14 +1,29 @@
 """Kernels that apply each row's own adapter. With no `lora_ids`, every row has the first."""
 
 from litgen.ops.cpu.partition import part_range
-from litgen.ops.cpu.simd import WIDTH, Pointer, Vector, at, fma, inlined, load, prefetch, reduce_sum, splat, store
+from litgen.ops.cpu.simd import (
+    WIDTH,
+    Pointer,
+    Vector,
+    at,
+    fma,
+    helper,
+    inlined,
+    load,
+    prefetch,
+    reduce_sum,
+    splat,
+    store,
+)
+
+type _Factor = tuple[Pointer, int, int]  # a matrix with a row for each rank, its stride and its width
 
 _AHEAD = 256  # elements
 _RANKS_AT_ONCE = 8
 
 
 @inlined
-def _ranks(starts: Pointer, lora_ids: Pointer, row: int) -> tuple[int, int]:
+def own_ranks(starts: Pointer, lora_ids: Pointer, row: int) -> tuple[int, int]:
     """Return the start and end of a row's adapter in the stacked ranks."""
     if lora_ids is None:
         return starts[1], starts[2]
@@ -36,7 +51,7 @@ def shrink(
 ) -> None:
     """Compute `x @ down.T` over each row's own ranks, two at a time."""
     for row in range(rows):
-        first, end = _ranks(starts, lora_ids, row)
+        first, end = own_ranks(starts, lora_ids, row)
         values = at(x, row * inputs)
         low, high = part_range(end - first, part, parts)
         for rank in range(first + low, first + high, 2):
@@ -68,7 +83,7 @@ def expand(
     low, high = part_range((outputs + WIDTH - 1) // WIDTH, part, parts)
     for row in range(rows):
         target = at(out, row * outputs)
-        first, end = _ranks(starts, lora_ids, row)
+        first, end = own_ranks(starts, lora_ids, row)
         for rank in range(first, end, _RANKS_AT_ONCE):
             last = min(rank + _RANKS_AT_ONCE, end)
             begin = outputs
@@ -81,6 +96,23 @@ def expand(
                 for each in range(rank, last):
                     sums = fma(_load_and_prefetch(at(up, each * outputs), i, outputs), hidden[row * ranks + each], sums)
                 store(target, i, outputs, sums)
+
+
+@helper
+def add_low_rank(
+    target: Pointer, x: Pointer, first: _Factor, second: _Factor, ranks: tuple[int, int], scale: float
+) -> None:
+    """Add `x @ first.T @ second * scale` to one row, over a range of ranks."""
+    first_rows, first_stride, inputs = first
+    second_rows, second_stride, outputs = second
+    for rank in range(*ranks):
+        sums = splat(0.0)
+        for i in range(0, inputs, WIDTH):
+            sums = fma(load(at(first_rows, rank * first_stride), i, inputs), load(x, i, inputs), sums)
+        hidden = reduce_sum(sums) * scale
+        row = at(second_rows, rank * second_stride)
+        for i in range(0, outputs, WIDTH):
+            store(target, i, outputs, fma(load(row, i, outputs), hidden, load(target, i, outputs)))
 
 
 def where_lora(

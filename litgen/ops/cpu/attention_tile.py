@@ -12,7 +12,7 @@ from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from litgen.ops.cpu.registers import FLOATS, INTS, add_dot_pairs, multiply_add, offset, read, read_first, write
-from litgen.ops.cpu.simd import HAS_AVX512, I64, LANES, WIDTH, Intrinsic, emit_prefetch, repeat
+from litgen.ops.cpu.simd import HAS_AVX512, I64, LANES, WIDTH, Intrinsic, emit_prefetch, repeat, shuffle
 
 TILE_QUERIES = (12, 8, 4, 3, 2, 1) if HAS_AVX512 else (3, 2, 1)
 _LINE = 16  # floats
@@ -156,3 +156,21 @@ def add_row_pairs(
                 _emit_scaled_sums(builder, sums, tile, args[3], None if lane_steps == types.none else args[4])
 
     return types.void(types.int64, arguments, paging, query_steps, lane_steps), emit
+
+
+@intrinsic
+def transpose_square(
+    _: TypingContext, target: types.Type, target_stride: types.Type, source: types.Type, source_stride: types.Type
+) -> Intrinsic:
+    """Copy `LANES` rows of `LANES` floats, transposed."""
+    half = LANES // 2
+    interleavings = [[lane for i in range(start, start + half) for lane in (i, LANES + i)] for start in (0, half)]
+
+    def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> None:
+        rows = [read(builder, offset(builder, args[2], (args[3], row)), FLOATS) for row in range(LANES)]
+        for _round in range(half.bit_length()):  # each rotates the bits of an element's index by one
+            rows = [shuffle(builder, rows[i], rows[half + i], lanes) for i in range(half) for lanes in interleavings]
+        for index, row in enumerate(rows):
+            write(builder, offset(builder, args[0], (args[1], index)), row)
+
+    return types.void(target, types.int64, source, types.int64), emit

@@ -153,7 +153,7 @@ def _tiles(
 
 
 @helper
-def _gemm(
+def multiply_part(
     part: int, parts: int, rows: int, out: Pointer, x: Pointer, weight: Pointer, outputs: int, inputs: int
 ) -> None:
     """Compute one part's share of the outputs, for all rows."""
@@ -191,4 +191,4 @@ def matmul(
         if first < end:
             target = at(out, first * outputs)
             own = at(weight, expert * outputs * inputs)
-            _gemm(part, parts, end - first, target, at(x, first * inputs), own, outputs, inputs)
+            multiply_part(part, parts, end - first, target, at(x, first * inputs), own, outputs, inputs)

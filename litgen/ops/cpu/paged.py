@@ -11,17 +11,18 @@ import numpy as np
 from litgen.ops.batch import PAGE_SIZE
 from litgen.ops.cpu import segments, segments16
 from litgen.ops.cpu.partition import part_range
-from litgen.ops.cpu.segments import SEGMENT, HeadCache, Queries, partial_size
-from litgen.ops.cpu.simd import WIDTH, Pointer, at, fma, helper, inlined, load, splat, stack_floats, store
+from litgen.ops.cpu.segments import SEGMENT, HeadCache, Queries, Tables, partial_size
+from litgen.ops.cpu.simd import WIDTH, Pointer, at, fma, helper, inlined, load, load_one, splat, stack_floats, store
 
 SPLITS = 4
-_STRETCH = 2 * SEGMENT  # keys in a row that go to one split. With fewer, short prompts have more results to merge.
-_QUERIES_PER_TASK = 192  # these share each segment while it is in cache
+STRETCH = 2 * SEGMENT  # keys in a row that go to one split. With fewer, short prompts have more results to merge.
+QUERIES_PER_TASK = 192  # these share each segment while it is in cache
 _LOWEST = np.float32(-3e38)
+NO_SINK = np.float32(-np.inf)
 
 
 @inlined
-def _first_query(row: int, kv_head: int, rows: int, group: int) -> int:
+def first_query(row: int, kv_head: int, rows: int, group: int) -> int:
     """Order queries by KV head, then by token, so that those which read the same keys lie together."""
     return (kv_head * rows + row) * group
 
@@ -73,7 +74,7 @@ def write(
         page = pages[(table_offsets[row] + position // PAGE_SIZE) * groups]
         slot = position % PAGE_SIZE
         for kv_head in range(kv_heads):
-            first = _first_query(row, kv_head, rows, group)
+            first = first_query(row, kv_head, rows, group)
             scratch = at(queries, first * size)  # the key passes through here before the query comes
             _apply_rope(scratch, at(source, (heads + kv_head) * size), row_cos, row_sin, pairs, size, np.float32(1))
             value = at(source, (heads + kv_heads + kv_head) * size)
@@ -87,6 +88,48 @@ def write(
                 _apply_rope(query, at(source, (kv_head * group + head) * size), row_cos, row_sin, pairs, size, scale[0])
 
 
+@inlined
+def run_length(row: int, rows: int, positions: Pointer, table_offsets: Pointer, group: int) -> int:
+    """Count the tokens from this row on that attend together. They are all of one sequence."""
+    tokens = 1
+    while positions[row] >= 0 and row + tokens < rows and tokens * group < QUERIES_PER_TASK:
+        if table_offsets[row + tokens] != table_offsets[row] or positions[row + tokens] < 0:
+            break
+        tokens += 1
+    return tokens
+
+
+@inlined
+def count_splits(num_keys: int) -> int:
+    return min(SPLITS, (num_keys + STRETCH - 1) // STRETCH)
+
+
+@inlined
+def next_segment(start: int) -> int:
+    """Return the first key of a split's segment after the one at `start`."""
+    following = start + SEGMENT
+    if following % STRETCH == 0:
+        following += (SPLITS - 1) * STRETCH
+    return following
+
+
+@inlined
+def tables_at(pages: Pointer, groups: int, start: int, num_keys: int) -> Tables:
+    following = next_segment(start)
+    ahead = following if following + SEGMENT <= num_keys else start  # the table may end there
+    return at(pages, start // PAGE_SIZE * groups), at(pages, ahead // PAGE_SIZE * groups)
+
+
+@inlined
+def clear_partials(partials: Pointer, count: int, size: int) -> None:
+    pitch = partial_size(size)
+    for query in range(count):
+        partial = at(partials, query * pitch)
+        for i in range(0, pitch, WIDTH):
+            store(partial, i, pitch, splat(0.0))
+        partial[pitch - 2] = _LOWEST
+
+
 @helper
 def _attend_split(
     run: Queries, steps: Pointer, cache: HeadCache, pages: Pointer, position: int, tokens: int, split: int
@@ -95,22 +138,14 @@ def _attend_split(
     _, partials, _, group = run
     _, _, groups, _, size, window = cache
     count = tokens * group
-    pitch = partial_size(size)
-    for query in range(count):
-        partial = at(partials, query * pitch)
-        for i in range(0, pitch, WIDTH):
-            store(partial, i, pitch, splat(0.0))
-        partial[pitch - 2] = _LOWEST
-    following = split * _STRETCH
+    clear_partials(partials, count, size)
+    following = split * STRETCH
     while following < position + tokens:
         start = following
-        following += SEGMENT
-        if following % _STRETCH == 0:
-            following += (SPLITS - 1) * _STRETCH
+        following = next_segment(start)
         if start + SEGMENT <= position - window:
             continue
-        ahead = following if following + SEGMENT <= position + tokens else start  # the table may end there
-        tables = (at(pages, start // PAGE_SIZE * groups), at(pages, ahead // PAGE_SIZE * groups))
+        tables = tables_at(pages, groups, start, position + tokens)
         if steps is None:
             segments.attend(run, count, position - start, cache, tables)
         else:
@@ -145,15 +180,11 @@ def attend(
     row = task = 0
     while row < rows:
         position = positions[row]
-        tokens = 1
-        while position >= 0 and row + tokens < rows and tokens * group < _QUERIES_PER_TASK:
-            if table_offsets[row + tokens] != table_offsets[row] or positions[row + tokens] < 0:
-                break
-            tokens += 1
-        for split in range(min(SPLITS, (position + tokens + _STRETCH - 1) // _STRETCH)):
+        tokens = run_length(row, rows, positions, table_offsets, group)
+        for split in range(count_splits(position + tokens)):
             for head in range(kv_heads):
                 if task % parts == part:
-                    query = _first_query(row, head, rows, group)
+                    query = first_query(row, head, rows, group)
                     own_partials = at(partials, (split * rows * heads + query) * partial_size(size))
                     query_size = size if query_steps is None else size // 2
                     run = (at(queries, query * query_size), own_partials, at(slopes, head * group), group)
@@ -166,13 +197,14 @@ def attend(
 
 
 @inlined
-def _merge_query(out: Pointer, first: Pointer, splits: int, split_stride: int, size: int) -> None:
+def merge_query(out: Pointer, first: Pointer, splits: int, split_stride: int, size: int, sink: np.float32) -> None:
+    """Combine one query's partial results. Its sink is one more score, which has no value."""
     stats = at(first, partial_size(size) - 2)
-    top = _LOWEST
+    top = max(_LOWEST, sink)
     for split in range(splits):
         top = max(top, stats[split * split_stride])
     weights = stack_floats(SPLITS)
-    total = np.float32(0)
+    total = np.float32(0) if sink == NO_SINK else math.exp(sink - top)
     for split in range(splits):
         highest = stats[split * split_stride]
         weights[split] = np.float32(1) if highest == top else math.exp(highest - top)
@@ -191,6 +223,7 @@ def merge(
     out: Pointer,
     partials: Pointer,
     positions: Pointer,
+    sinks: Pointer,
     heads: int,
     kv_heads: int,
     size: int,
@@ -201,7 +234,10 @@ def merge(
     group = heads // kv_heads
     for run in range(*part_range(rows * kv_heads, part, parts)):
         kv_head, row = divmod(run, rows)
-        splits = min(SPLITS, positions[row] // _STRETCH + 1)
+        splits = count_splits(positions[row] + 1)
         for head in range(group):
             target = at(out, (row * heads + kv_head * group + head) * size)
-            _merge_query(target, at(partials, (run * group + head) * pitch), splits, split_stride, size)
+            sink = NO_SINK
+            if sinks is not None:
+                sink = np.float32(load_one(sinks, kv_head * group + head))
+            merge_query(target, at(partials, (run * group + head) * pitch), splits, split_stride, size, sink)

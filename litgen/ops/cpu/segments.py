@@ -161,17 +161,13 @@ def _add_values(
 
 
 @helper
-def _attend_tile(run: Queries, tile: range, position: int, cache: HeadCache, tables: Tables) -> None:
-    queries, partials, _, group = run
-    all_keys, values, groups, stride, size, window = cache
+def fold_scores(
+    scores: Pointer, run: Queries, tile: range, position: int, keys: range, cache: HeadCache, tables: Tables
+) -> None:
+    """Add a segment's values to a tile's partial results, weighted by its scores, which are overwritten."""
+    _, partials, _, group = run
+    _, _, _, _, size, _ = cache
     pitch = partial_size(size)
-    scores = stack_floats(TILE_SCORES)
-    keys = visible_keys(position + tile.start // group, position + (tile.stop - 1) // group, window)
-    for key in range(keys.start, keys.stop, PAGE_SIZE):
-        page = tables[0][key // PAGE_SIZE * groups] * stride
-        sums = (at(scores, key), SEGMENT, False)
-        rows = (at(all_keys, page), WIDTH, size, WIDTH)
-        add_rows(tile.stop - tile.start, (*sums, at(queries, tile.start * size), size, *rows, at(values, page)))
     update_maxima(scores, run, tile, position, keys, cache)
     _to_weights(scores, partials, tile, keys, pitch)
 
@@ -186,6 +182,20 @@ def _attend_tile(run: Queries, tile: range, position: int, cache: HeadCache, tab
             later = range(shared_end, min(position + query // group + 1, keys.stop))
             weights = at(scores, (query - tile.start) * SEGMENT)
             _add_values(np.int64(1), at(partials, query * pitch), weights, later, cache, tables)
+
+
+@helper
+def _attend_tile(run: Queries, tile: range, position: int, cache: HeadCache, tables: Tables) -> None:
+    queries, _, _, group = run
+    all_keys, values, groups, stride, size, window = cache
+    scores = stack_floats(TILE_SCORES)
+    keys = visible_keys(position + tile.start // group, position + (tile.stop - 1) // group, window)
+    for key in range(keys.start, keys.stop, PAGE_SIZE):
+        page = tables[0][key // PAGE_SIZE * groups] * stride
+        sums = (at(scores, key), SEGMENT, False)
+        rows = (at(all_keys, page), WIDTH, size, WIDTH)
+        add_rows(tile.stop - tile.start, (*sums, at(queries, tile.start * size), size, *rows, at(values, page)))
+    fold_scores(scores, run, tile, position, keys, cache, tables)
 
 
 @helper

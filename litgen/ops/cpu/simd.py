@@ -214,6 +214,12 @@ def load_whole(pointer: Pointer, start: int) -> Vector:
 
 
 @inlined
+def load_one(pointer: Pointer, index: int) -> float:
+    """Read one number as float32, whatever its type."""
+    return reduce_sum(load(pointer, index, index + 1))
+
+
+@inlined
 def store_whole(pointer: Pointer, start: int, value: Vector) -> None:
     store(at(pointer, start), 0, WIDTH, value)
 
