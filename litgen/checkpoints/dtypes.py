@@ -9,6 +9,7 @@ from functools import cache
 import torch
 
 from litgen.checkpoints.files import SAFETENSORS_FLOATS
+from litgen.checkpoints.gguf.tensors import FLOAT_TYPES
 from litgen.checkpoints.tensors import open_tensors
 from litgen.source import Source
 from litgen.source.hub import Hub
@@ -53,6 +54,9 @@ def _dtype_on_hub(repo: str, commit: str, file: str) -> torch.dtype | None:
 
 
 def _dtype_of_weights(source: Source) -> torch.dtype | None:
+    if source.gguf is not None:
+        infos = source.gguf.tensors.values()
+        return _commonest_dtype((FLOAT_TYPES.get(info.ggml_type), math.prod(info.shape)) for info in infos)
     if source.holds_weights():
         tensors = open_tensors(source).values()
         return _commonest_dtype((tensor.dtype, math.prod(tensor.shape)) for tensor in tensors)

@@ -40,6 +40,8 @@ def open_file(path: WeightsPath, key: bytes | None, *, verify: bool = True) -> W
 
 def open_tensors(source: Source, files: Sequence[str] | None = None) -> dict[str, StoredTensor]:
     """Return the tensors of `files`, by default all the weights, by stored name. Only headers are read."""
+    if source.gguf is not None:
+        raise LitgenError(f"{source.name} is in GGUF, which loads only into litgen.GPT and not through transformers.")
     files = list(files or source.weight_files())
     weight_map = {}  # it decides between files that hold the same name
     if files[0].endswith(".index.json"):

@@ -1,6 +1,6 @@
 """Fetch a checkpoint from the Hugging Face Hub for use offline, and print its folder.
 
-Only the files that litgen reads are fetched.
+Only the files that litgen reads are fetched. For a GGUF model, the path of its file is printed.
 """
 
 import json
@@ -31,9 +31,11 @@ def run(checkpoint: str, *, options: DownloadOptions) -> None:
     into = None
     if options.checkpoint_dir is not None:
         into = Path(options.checkpoint_dir).expanduser()
-    source = Source(checkpoint, options.revision)
-    folder = source.download(tokenizer_only=options.tokenizer_only, into=into)
-    if options.json:
-        print(json.dumps({"folder": str(folder)}, ensure_ascii=False))
+    source = Source(checkpoint, options.revision, for_text=options.tokenizer_only)
+    path = source.download(tokenizer_only=options.tokenizer_only, into=into)
+    if not options.json:
+        print(path)
+    elif source.gguf is None:
+        print(json.dumps({"folder": str(path)}, ensure_ascii=False))
     else:
-        print(folder)
+        print(json.dumps({"folder": str(path.parent), "file": str(path)}, ensure_ascii=False))

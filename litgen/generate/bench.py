@@ -14,6 +14,7 @@ import tokenizers
 import torch
 
 from litgen.checkpoints.dtypes import stored_dtype
+from litgen.checkpoints.gguf.tensors import is_quantised
 from litgen.checkpoints.quant_config import scheme_of
 from litgen.errors import LitgenError
 from litgen.generate.completion import Generation
@@ -62,7 +63,7 @@ def random_llm(name: str, options: LLMOptions) -> LLM:
             model: Decoder = GPT.from_name(name).bfloat16()
     else:
         source = as_source(name, options.load)
-        if scheme_of(source) is not None:
+        if scheme_of(source) is not None or (source.gguf is not None and is_quantised(source.gguf)):
             raise LitgenError("Random weights cannot stand for a quantised checkpoint. Use --quantize on the original.")
         model = build_model(source)
         model.module.to(stored_dtype(source)).eval()

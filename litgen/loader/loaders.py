@@ -27,7 +27,7 @@ from litgen.model.tensor_parallel import REPLICATED
 from litgen.model.weights import EMBEDDING, HEAD, Role, get_weight, named_weights, set_weight
 from litgen.ops.packed import Packed, QuantConfig, Weight
 from litgen.ops.transfer import transfer
-from litgen.planner.weight_spec import WeightSpecs, weight_specs_of
+from litgen.planner.weight_spec import WeightSpec, WeightSpecs, weight_specs_of
 from litgen.source import Source
 
 _MAY_DIFFER = ("name", "block_size", "vocab_size", "padding_multiple", "tie_embeddings")  # from a checkpoint's config
@@ -86,7 +86,7 @@ class CheckpointLoader:
         self._model = model
         self._source = source
         self._resize_vocab = resize_vocab
-        self._scheme = scheme_of(source)
+        self._scheme = scheme_of(source) if source.gguf is None else None
         self._is_downloaded = False
         self._open_file: TensorFile | None = None
 
@@ -121,6 +121,8 @@ class CheckpointLoader:
 
     def download(self) -> None:
         self._mapping  # noqa: B018  # opening the files fetches them
+        if self._source.gguf is not None:  # of which opening reads only the headers
+            self._source.to_read(self._source.gguf.files)
         self._is_downloaded = True
 
     def weight_specs(self) -> WeightSpecs:
@@ -128,10 +130,14 @@ class CheckpointLoader:
         if not self._is_downloaded and not self._source.holds_weights():
             return forecast_specs(specs, stored_dtype(self._source), self._scheme)
         specs.setdefault(HEAD, replace(specs[EMBEDDING], role=Role.HEAD))  # a stored head may untie it
-        return {
-            name: specs[name].stored_as(mapped.dtype, mapped.quantised.quant_config if mapped.quantised else None)
-            for name, mapped in self._mapping.items()
-        }
+        return {name: self._as_stored(specs[name], mapped) for name, mapped in self._mapping.items()}
+
+    def _as_stored(self, spec: WeightSpec, mapped: MappedWeight) -> WeightSpec:
+        if (quantised := mapped.quantised) is None:
+            return spec.stored_as(mapped.dtype)
+        # GGUF keeps small tensors in float32, whatever the model was trained in, so they do not show its precision.
+        dtype = None if self._source.gguf is None else torch.bfloat16
+        return spec.stored_as(dtype, quantised.quant_config)
 
     def load_weights(self, model: Decoder, specs: WeightSpecs, check_health: Callable[[], None]) -> None:
         in_file_order = sorted(specs, key=lambda name: str(self._mapping[name].parts[0].file.path))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from litgen.checkpoints.files import StoredTensor
+from litgen.checkpoints.gguf.architectures import open_gguf
 from litgen.checkpoints.names import is_unused_part
 from litgen.checkpoints.native import MERGED, open_saved
 from litgen.checkpoints.quant_config import scheme_of
@@ -39,6 +40,8 @@ def _can_join_ranks(family: Family, config: Config) -> bool:
 
 def open_checkpoint(source: Source, config: Config) -> tuple[Mapping[str, Stored], Family]:
     """Return a checkpoint's whole tensors, and the family whose names they have."""
+    if source.gguf is not None:
+        return open_gguf(source.gguf, config)
     family = family_of(source)[0]
     if source.manifest is not None:
         return {name: tensor for name, tensor in open_saved(source).items() if not name.endswith(MERGED)}, family

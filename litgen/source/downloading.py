@@ -22,18 +22,27 @@ def _tensor_files(source: "Source") -> list[str]:
 
 
 def download(source: "Source", *, tokenizer_only: bool, into: Path | None) -> Path:
-    """Fetch all that a run needs, to the Hub's cache or to `into/org/name`, and return the folder."""
+    """Fetch all that a run needs, to the Hub's cache or to `into/org/name`, and return the folder.
+
+    A folder may come to hold several GGUF models, so for one of those it returns the first file.
+    """
     hub = source.store
     if not isinstance(hub, Hub):
         raise LitgenError(f"{source.name} is not a model on the Hub, so there is nothing to download.")
+    if source.gguf is not None and tokenizer_only:
+        raise LitgenError(f"The tokenizer of {source.name} is inside its weights file, so leave out tokenizer_only.")
     files = []
     if not tokenizer_only:
         files += _tensor_files(source)
     files += source.text_files()
     if source.manifest:
         files.append(MANIFEST)
+    source.require(files)
 
     if into is None:
-        return hub.paths(files)[0].parent
-    hub.fetch(files, into / hub.name)
-    return into / hub.name
+        folder = hub.folder
+        hub.paths(files)
+    else:
+        folder = into / hub.name
+        hub.fetch(files, folder)
+    return folder if source.gguf is None else folder / source.gguf.files[0]

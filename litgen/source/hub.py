@@ -7,6 +7,7 @@ import shutil
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 
 from litgen.errors import LitgenError
@@ -46,14 +47,16 @@ class Hub(Folder):
         name: The repository's id.
         revision: A branch, tag or commit, or None for the default branch.
         first_files: Small files to fetch at once, if the cache does not know the commit yet.
+        choice: The name as the user gave it, if that also chose a file or a variant.
     """
 
-    def __init__(self, name: str, revision: str | None, first_files: Sequence[str]) -> None:
+    def __init__(self, name: str, revision: str | None, first_files: Sequence[str], choice: str | None = None) -> None:
         from huggingface_hub import constants  # slow to import, and local checkpoints do without it
 
         for setting in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
             setattr(constants, setting, min(getattr(constants, setting), _LONGEST_TIMEOUT_SECONDS))
         self.name = name
+        self._choice = choice or name
         self._sizes: dict[str, int] = {}
         with self._hub_errors():
             self._repo = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
@@ -132,6 +135,38 @@ class Hub(Folder):
     def list_folder(self, name: str) -> list[str]:
         return sorted(file for file in self.files if posixpath.dirname(file) == name.rstrip("/"))
 
+    def files_with_subfolders(self) -> set[str]:
+        return self.files
+
+    def size(self, file: str) -> int:
+        return super().size(file) if self.is_cached(file) else self._sizes[file]
+
+    def read_range(self, file: str, start: int, count: int) -> bytes:
+        if self.is_cached(file):
+            return super().read_range(file, start, count)
+        with self._hub_errors():
+            return with_retries(lambda: self._request_range(file, start, count), _hub_is_unavailable)
+
+    def _request_range(self, file: str, start: int, count: int) -> bytes:
+        import huggingface_hub as hub
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+        if hub.is_offline_mode():
+            raise self._not_cached("HF_HUB_OFFLINE is set")
+        url = hub.hf_hub_url(self.name, file, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}
+        with hub.get_session().stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=_HUB_SECONDS
+        ) as response:
+            hf_raise_for_status(response)
+            is_as_asked = response.status_code == HTTPStatus.PARTIAL_CONTENT or count == self._sizes[file]
+            data = response.read() if is_as_asked else b""
+        if len(data) != count:
+            raise LitgenError(
+                f"The Hub did not send the range of {file} asked for. Run `litgen download {self._choice}` first."
+            )
+        return data
+
     def paths(self, files: Sequence[str]) -> list[Path]:
         absent = [file for file in files if not self.is_cached(file)]
         if absent:
@@ -178,8 +213,8 @@ class Hub(Folder):
 
     def _not_cached(self, fault: str) -> LitgenError:
         return LitgenError(
-            f"{self.name} is not a local path, is not wholly cached, and the Hub cannot be reached ({fault}). "
-            f"Run `litgen download {self.name}` while online."
+            f"{self._choice} is not a local path, is not wholly cached, and the Hub cannot be reached ({fault}). "
+            f"Run `litgen download {self._choice}` while online."
         )
 
     @contextmanager

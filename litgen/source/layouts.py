@@ -34,6 +34,8 @@ def find_entry_file(source: "Source") -> str | None:
 
 def weight_files(source: "Source") -> list[str]:
     """List the files that hold the weights, with their index first if they have one."""
+    if source.gguf is not None:
+        return list(source.gguf.files)
     entry_file = find_entry_file(source)
     if entry_file is None:
         raise LitgenError(f"{source.name} holds no weights: it has none of {', '.join(_candidates(source))}.")
@@ -58,6 +60,8 @@ def weight_files(source: "Source") -> list[str]:
 
 def rank_files(source: "Source") -> list[list[str]]:
     """List each tensor-parallel rank's files, or nothing if another engine did not save the weights by rank."""
+    if source.gguf is not None:
+        return []
     entry_file = find_entry_file(source) or ""
     if entry_file == PART.format(0, 0):
         ranks: list[list[str]] = []

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _RANGE_BYTES = 8 << 20
 _RANGES_AT_ONCE = 16
 _MAX_TEXT_BYTES = 1 << 28
-_FILE_ENDINGS = (".safetensors", ".tensors", ".bin", ".pt", ".pth", ".json")
+_FILE_ENDINGS = (".safetensors", ".tensors", ".bin", ".pt", ".pth", ".json", ".gguf")
 RANK_PATTERN = re.compile(r"%0\dd")
 _CONNECT_SECONDS = 10
 _SILENCE_SECONDS = 30
@@ -154,6 +154,8 @@ def _first_rank(name: str) -> str:
 class Remote(Folder):
     """A prefix, or one file and its neighbours. Only configs and tokenizers are copied, to a temporary folder."""
 
+    can_be_listed = False
+
     def __init__(self, url: str) -> None:
         self._system = file_system(url)
         address, question_mark, query = url.partition("?")
@@ -239,6 +241,14 @@ class Remote(Folder):
         if None in sizes:
             raise LitgenError(f"The server of {without_secrets(self._base)} does not give the sizes of its files.")
         return [RemoteFile(self._system, self._url(file), size or 0) for file, size in zip(files, sizes, strict=True)]
+
+    def size(self, file: str) -> int:
+        return self.to_read([file])[0].size
+
+    def read_range(self, file: str, start: int, count: int) -> bytes:
+        buffer = bytearray(count)
+        self.to_read([file])[0].read_at(start, buffer)
+        return bytes(buffer)
 
     def paths(self, files: Sequence[str]) -> list[Path]:
         for file in files:

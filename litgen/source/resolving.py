@@ -31,7 +31,7 @@ def tokenizer_source(checkpoint: Name | Source, revision: str | None) -> Source:
     """Open a checkpoint for its tokenizer. An adapter that has a vocabulary of its own needs no base for that."""
     if isinstance(checkpoint, Source):
         return checkpoint
-    source = Source(checkpoint, revision)
+    source = Source(checkpoint, revision, for_text=True)
     if source.is_adapter and not any(map(is_vocabulary_file, source.text_files())):
         return _with_base(source)
     return source

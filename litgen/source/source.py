@@ -18,12 +18,16 @@ from litgen.source.file_names import (
     MANIFEST,
     TEXT_FILES,
     is_tokenizer_file,
+    is_vocabulary_file,
 )
+from litgen.source.gguf.finding import gguf_in_folder, is_gguf_file
+from litgen.source.gguf.model import GgufModel
+from litgen.source.gguf.store import GgufSettings
 from litgen.source.hub import Hub
 from litgen.source.manifest import Manifest, read_manifest, store_of_files
 from litgen.source.opening import Name, absolute_path, open_store, read_key
 from litgen.source.overlay import AdapterOverlay
-from litgen.source.reading import Settings, read_settings
+from litgen.source.reading import Settings
 from litgen.source.remote import RemoteFile, without_secrets
 from litgen.source.stores import Folder
 from litgen.source.tokenizer_files import tokenizer_files
@@ -41,16 +45,18 @@ class Source:
     """The files of a checkpoint or an adapter, by their names within it. `"config.json" in source` looks for one.
 
     Args:
-        name: A folder, a file in one, a Hub id or a URL.
+        name: A folder, a file in one, a Hub id or a URL. A folder or Hub id may end in a GGUF variant, as in `:Q8_0`.
         revision: A branch, tag or commit on the Hub.
         model_config: Another checkpoint, whose config and tokenizer go with this one's weights.
         key_file: The file with the key, if the weights are encrypted.
+        for_text: Only its config or tokenizer is wanted, so a folder's own files come before those in a GGUF file.
 
     Attributes:
         name: The name as it was given, without a URL's secrets. Use it in messages.
         location: The absolute path, Hub id or whole URL.
         chosen_file: The file that `name` names, or None if it names a folder.
         manifest: The manifest, if litgen saved the checkpoint.
+        gguf: The model, if it is in GGUF files. Their metadata then reads as `config.json` and the other settings.
         adapter: The LoRA adapter to merge into the weights. Its tokenizer, templates and generation config win.
     """
 
@@ -60,13 +66,19 @@ class Source:
         revision: str | None = None,
         model_config: "Name | Source | None" = None,
         key_file: Name | None = None,
+        *,
+        for_text: bool = False,
     ) -> None:
         if not isinstance(name, str | os.PathLike) or not os.fspath(name):
             raise LitgenError(f"A checkpoint is a Hub id, a path or a URL, not {name!r}.")
         given = os.fspath(name)
         self.name = without_secrets(given)
-        self.store, self.chosen_file = open_store(given, revision)
+        self.store, self.chosen_file, variant = open_store(given, revision)
         self.location = absolute_path(given) if self.is_local else given
+        self.gguf = self._find_gguf(variant, for_text)
+        self._text_store = self.store if self.gguf is None else GgufSettings(self.gguf)
+        if self.gguf is not None:
+            self.chosen_file = self.gguf.files[0]
         self._commit = self.store.commit if isinstance(self.store, Hub) else None
         self.config_source = _open_config_source(model_config)
 
@@ -81,10 +93,19 @@ class Source:
             self.manifest = read_manifest(self.store, self.name)
             if self.config_source is not None:
                 raise LitgenError(f"{self.name} has its own config, so leave out model_config.")
-            self.store = store_of_files(self.store, self.manifest)
+            self.store = self._text_store = store_of_files(self.store, self.manifest)
 
         self.adapter: Source | None = None
         self._overlay = AdapterOverlay()
+
+    def _find_gguf(self, variant: str | None, for_text: bool) -> GgufModel | None:
+        file = self.chosen_file
+        if file is not None:
+            return GgufModel(self.store, file, self.name) if is_gguf_file(self.store, file) else None
+        if for_text and variant is None and self.store.can_be_listed and any(map(is_vocabulary_file, self.store.files)):
+            return None
+        file = gguf_in_folder(self.store, variant, self.name.removesuffix(f":{variant}"))
+        return None if file is None else GgufModel(self.store, file, self.name)
 
     def with_adapter(self, adapter: "Source") -> "Source":
         """Return this checkpoint with a LoRA adapter to be merged into it."""
@@ -138,14 +159,14 @@ class Source:
         )
 
     @classmethod
-    def from_json(cls, data: Mapping[str, object]) -> "Source":
+    def from_json(cls, data: Mapping[str, object], *, for_text: bool = False) -> "Source":
         """Open the files that `to_json` described."""
         described = cast(_SourceJson, data)
         config_source = None
         if described["config_source"] is not None:
-            config_source = cls.from_json(described["config_source"])
+            config_source = cls.from_json(described["config_source"], for_text=True)
         source = cls(
-            described["location"], described["commit"], model_config=config_source, key_file=described["key_file"]
+            described["location"], described["commit"], config_source, described["key_file"], for_text=for_text
         )
         if described["adapter"] is None:
             return source
@@ -155,13 +176,22 @@ class Source:
 
     @property
     def _config_store(self) -> Folder:
-        return (self.config_source or self).store
+        return (self.config_source or self)._text_store
+
+    @property
+    def text_gguf(self) -> GgufModel | None:
+        """The GGUF model whose vocabulary is in use, if one is."""
+        if any(map(is_vocabulary_file, self._overlay.files)):
+            return None
+        return (self.config_source or self).gguf
 
     def _store_of(self, file: str) -> Folder:
         if self.adapter is not None and file in self._overlay.files:
             return self.adapter.store
         if file in TEXT_FILES or is_tokenizer_file(file):
             return self._config_store
+        if self.config_source is not None and file == self.config_source.chosen_file and file not in self.store:
+            return self.config_source.store
         return self.store
 
     def __contains__(self, file: str) -> bool:
@@ -187,14 +217,16 @@ class Source:
         """Read a JSON or YAML file. A missing one reads as empty."""
         if file not in self:
             return {}
-        return read_settings(self.path(file))
+        return self._store_of(file).settings(file)
 
     def digest(self, file: str) -> str:
         """Return a hash that changes when the file does."""
         return self._store_of(file).digest(file)
 
     def text_files(self) -> list[str]:
-        """List the files that a run reads besides the weights."""
+        """List the files that a run reads besides the weights. In GGUF, they are the first of those."""
+        if (gguf := (self.config_source or self).gguf) is not None:
+            return [*self._overlay.files, gguf.files[0]]
         files = [*self._overlay.files, *tokenizer_files(self._config_store), "generation_config.json", *CONFIG_FILES]
         return [file for file in dict.fromkeys(files) if file in self]
 
@@ -233,6 +265,8 @@ class Source:
 
     def holds_weights(self) -> bool:
         """Tell whether there are weights whose headers can be read without a download."""
+        if self.gguf is not None:
+            return True
         if layouts.find_entry_file(self) is None:
             return False
         return all(map(self.store.is_cached, self.weight_files()))
@@ -244,14 +278,14 @@ class Source:
         return self.store.download_size(self.weight_files())
 
     def download(self, *, tokenizer_only: bool = False, into: Path | None = None) -> Path:
-        """Fetch all that a run needs, to the Hub's cache or to `into/org/name`, and return the folder."""
+        """Fetch all that a run needs, to the Hub's cache or to `into/org/name`, and return where it is."""
         return downloading.download(self, tokenizer_only=tokenizer_only, into=into)
 
 
 def _open_config_source(model_config: Name | Source | None) -> Source | None:
     if model_config is None or isinstance(model_config, Source):
         return model_config
-    source = Source(model_config)
-    if source.chosen_file not in (None, "config.json", LITGPT_CONFIG):
+    source = Source(model_config, for_text=True)
+    if source.gguf is None and source.chosen_file not in (None, "config.json", LITGPT_CONFIG):
         raise LitgenError(f"model_config names a Hub id or a folder, not a file such as {source.name}.")
     return source

@@ -21,6 +21,7 @@ _NOT_FOLLOWED: dict[str, object] = {
     "encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0, "exponential_decay_length_penalty": None,
     "sequence_bias": [], "force_words_ids": [], "constraints": [], "forced_bos_token_id": None,
     "forced_eos_token_id": None, "token_healing": False, "watermarking_config": None, "remove_invalid_values": False,
+    "mirostat": 0, "xtc_probability": 0,  # llama.cpp's, in a GGUF file
     "max_time": None, "max_length": 20,  # transformers wrote its own default of 20 into many configs
 }  # fmt: skip
 

@@ -11,7 +11,9 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from litgen.errors import LitgenError, needs_extra
 from litgen.source import Source, read_text
 from litgen.source.file_names import BPE_FILES, MODEL_FILES
+from litgen.source.gguf.model import GgufModel
 from litgen.text.declared_tokens import DeclaredTokens
+from litgen.text.gguf_tokenizer import build_gguf_tokenizer
 from litgen.text.tokenizer_classes import DEFAULT_TOKENS, GENERIC, apply_class, tokenizer_class
 
 
@@ -91,8 +93,16 @@ def _converted(source: Source, vocabulary_files: list[str]) -> tuple[Tokenizer, 
     return backend, {name: str(token) for name, token in converted.special_tokens_map.items()}
 
 
+def _from_gguf(source: Source, model: GgufModel, settings: Mapping[str, object]) -> tuple[Tokenizer, dict[str, str]]:
+    backend, first, last = build_gguf_tokenizer(model)
+    _wrap_texts(backend, first, last)
+    return backend, _complete(backend, source, GENERIC, settings)
+
+
 def _load(source: Source) -> tuple[Tokenizer, dict[str, str]]:
     settings = source.settings("tokenizer_config.json")
+    if source.text_gguf is not None:
+        return _from_gguf(source, source.text_gguf, settings)
     class_name = tokenizer_class(source, settings)
     if "tokenizer.json" in source:
         return _from_tokenizer_json(source, class_name, settings)

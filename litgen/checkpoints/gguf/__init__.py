@@ -1,0 +1,1 @@
+"""The tensors of a GGUF model. `source/gguf/` reads its header."""
