@@ -33,7 +33,7 @@ from litgen.ops.batch import (
     page_shapes,
     state_pool,
 )
-from litgen.ops.cpu import adapters, gemm, latent, mixture, packed, paged, recurrent, rowwise, runtime, segments
+from litgen.ops.cpu import adapters, gemm, latent, mixture, paged, recurrent, rowwise, runtime, segments
 from litgen.ops.cpu.replay import CPUReplayRunner
 from litgen.ops.cpu.runtime import empty, launch
 from litgen.ops.cpu.sampling import sample as sample
@@ -61,12 +61,10 @@ def _empty_indices(size: int) -> Tensor:
 
 
 def embedding(table: Weight, ids: Tensor) -> Tensor:
-    if not gemm.has_kernels(table):
-        return reference.embedding(table, ids)
     width = table.shape[1]
     out = empty(*ids.shape, width)
     if isinstance(table, Packed):
-        launch(packed.embedding, ids.numel(), out, ids.int(), width, *gemm.packed_arguments(table))
+        gemm.packed_embedding(out, table, ids)
     else:
         launch(rowwise.embedding, ids.numel(), out, table, ids.int(), width)
     return out

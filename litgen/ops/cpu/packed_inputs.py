@@ -1,11 +1,10 @@
 """Prepare rows of float32 for a product with a packed matrix.
 
-A rounded row is its integers, then `WIDTH` spare words, then two words for each block: its step, and its sum.
+A prepared row is its blocks in turn. Each has its values in `Layout.input_order`, then `Layout.statistics`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core.base import BaseContext
@@ -13,143 +12,125 @@ from numba.core.typing import Context as TypingContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from litgen.ops.cpu.partition import part_range
+from litgen.ops.cpu.packed_layout import Layout, LayoutType, per_layout
+from litgen.ops.cpu.partition import expert_rows, part_range
+from litgen.ops.cpu.registers import offset, read, write
+from litgen.ops.cpu.runtime import Kernel
 from litgen.ops.cpu.simd import (
     F32,
+    I16,
     I32,
-    I64,
-    INT4,
     ROUNDER,
-    WIDTH,
     Intrinsic,
     Pointer,
-    Vector,
     at,
     inlined,
-    load,
-    magnitude,
-    maximum,
-    reduce_max,
-    reduce_sum,
+    repeat,
     shuffle,
-    splat,
-    vector,
+    stack_floats,
 )
 
-BYTE_INPUTS = types.int32  # the type of a pointer to rows that are rounded to 8 bits. Those of 16 bits have float32's.
+_SMALLEST_STEP = 1e-32  # so that a block of zeros has a finite reciprocal
 
 
-def inputs_per_word(rounded: types.Type) -> int:
-    return 4 if rounded == BYTE_INPUTS else 2
+def _fold(
+    builder: ir.IRBuilder, values: ir.Value, combine: Callable[[ir.Value, ir.Value], ir.Value], count: int
+) -> ir.Value:
+    """Combine the halves of a vector until `count` lanes are left."""
+    while values.type.count > count:
+        half = values.type.count // 2
+        values = combine(*(shuffle(builder, values, values, list(range(i, i + half))) for i in (0, half)))
+    return values
+
+
+def _emit_rounding(builder: ir.IRBuilder, layout: Layout, target: ir.Value, values: ir.Value) -> None:
+    ints = ir.VectorType(I32, layout.block)
+    bits = 32 // layout.inputs_per_word
+
+    def larger(first: ir.Value, second: ir.Value) -> ir.Value:
+        return builder.select(builder.icmp_signed("<", first, second), second, first)
+
+    # As integers, NaN is the largest of all. A step that is not finite passes that on to the outputs.
+    highest = _fold(builder, builder.and_(builder.bitcast(values, ints), ints(0x7FFFFFFF)), larger, 1)
+    step = builder.fmul(builder.bitcast(highest, F32), F32(1 / (2 ** (bits - 1) - 1)))
+    step = builder.select(builder.fcmp_ordered("<", step, F32(_SMALLEST_STEP)), F32(_SMALLEST_STEP), step)
+    scaled = builder.fmul(values, repeat(builder, builder.fdiv(F32(1), step), layout.block))
+    rounder = values.type(ROUNDER)
+    rounded = builder.sub(builder.bitcast(builder.fadd(scaled, rounder), ints), builder.bitcast(rounder, ints))
+    rounded = shuffle(builder, rounded, rounded, layout.input_order())
+    write(builder, target, builder.trunc(rounded, ir.VectorType(ir.IntType(bits), layout.block)))
+
+    sums = _fold(builder, rounded, builder.add, 4)
+    halves = builder.add(shuffle(builder, sums, sums, [0, 2]), shuffle(builder, sums, sums, [1, 3]))  # of a word
+    total = builder.bitcast(_fold(builder, halves, builder.add, 1), I32)
+    if layout.arithmetic == "pairs":
+        start = builder.trunc(builder.mul(halves, halves.type(-layout.centre)), ir.VectorType(I16, 2))
+    else:
+        start = builder.mul(total, I32(-layout.centre))
+    statistics = {"step": step, "sum": builder.fmul(step, builder.sitofp(total, F32)), "start": start}
+    for index, name in enumerate(layout.statistics):
+        write(builder, offset(builder, target, layout.block // layout.inputs_per_word + index), statistics[name])
 
 
 @intrinsic
-def _inputs_per_word(_: TypingContext, rounded: types.Type) -> Intrinsic:
-    return types.int64(rounded), lambda *_: I64(inputs_per_word(rounded.dtype))
-
-
-@intrinsic
-def codes_per_word(_: TypingContext, words: types.Type) -> Intrinsic:
-    return types.int64(words), lambda *_: I64(8 if words.dtype == INT4 else 4)
-
-
-@intrinsic
-def _as_floats(_: TypingContext, pointer: types.Type) -> Intrinsic:
-    return types.CPointer(types.float32)(pointer), lambda _, builder, __, args: builder.bitcast(
-        args[0], F32.as_pointer()
-    )
-
-
-@intrinsic
-def _store_integers(_: TypingContext, pointer: types.Type, rounded: types.Type, words: types.Type) -> Intrinsic:
-    """Write integers so that a word holds those whose codes one shift and mask pick out of a word of the matrix."""
-    num_codes = 8 if words.dtype == INT4 else 4
-    num_inputs = inputs_per_word(pointer.dtype)
-    num_shifts = num_codes // num_inputs
-    order = [
-        word + shift + num_shifts * i
-        for word in range(0, WIDTH, num_codes)
-        for shift in range(num_shifts)
-        for i in range(num_inputs)
-    ]
+def _prepare_block(
+    _: TypingContext, layout_type: LayoutType, target: types.Type, source: types.Type, channel_scales: types.Type
+) -> Intrinsic:
+    layout = layout_type.layout
 
     def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> None:
-        narrow = ir.VectorType(ir.IntType(32 // num_inputs), WIDTH)
-        values = builder.trunc(builder.bitcast(args[1], ir.VectorType(I32, WIDTH)), narrow)
-        builder.store(shuffle(builder, values, values, order), builder.bitcast(args[0], narrow.as_pointer()), 1)
-
-    return types.void(pointer, vector, words), emit
-
-
-@inlined
-def _input(x: Pointer, channel_scales: Pointer, start: int, end: int) -> Vector:
-    if channel_scales is None:
-        return load(x, start, end)
-    return load(x, start, end) * load(channel_scales, start, end)
-
-
-def round_inputs(
-    part: int,
-    parts: int,
-    rows: int,
-    out: Pointer,
-    x: Pointer,
-    channel_scales: Pointer,
-    words: Pointer,
-    inputs: int,
-    padded: int,
-    block: int,
-    pitch: int,
-) -> None:
-    """Round each block of each row to 8 or 16 bits, by the type of `out`."""
-    per_word = _inputs_per_word(out)
-    largest = np.float32(127 if per_word == 4 else 32767)
-    zero_step = np.float32(4 / codes_per_word(words)) ** 4  # 4-bit zeros count in sixteenths
-    for row in range(*part_range(rows, part, parts)):
-        source = at(x, row * inputs)
-        target = at(out, row * pitch)
-        stats = at(target, padded // per_word + WIDTH)
-        for index in range(padded // block):
-            start = index * block
-            end = min(start + block, inputs)
-            highest = splat(1e-30)
-            for i in range(start, end, WIDTH):
-                highest = maximum(highest, magnitude(_input(source, channel_scales, i, end)))
-            step = reduce_max(highest) / largest
-            sums = splat(0.0)
-            for i in range(start, start + block, WIDTH):
-                rounded = _input(source, channel_scales, i, end) * (np.float32(1) / step) + ROUNDER
-                _store_integers(at(target, i // per_word), rounded, words)
-                sums = sums + (rounded - ROUNDER)
-            total = reduce_sum(sums)  # NaN if an input is not finite, which it passes on to the outputs
-            if per_word == 4:  # 4-bit codes are multiplied in sixteenths too
-                _as_floats(stats)[2 * index] = step * zero_step + total * np.float32(0)
-                stats[2 * index + 1] = -total
-            else:
-                _as_floats(stats)[2 * index] = step
-                stats[2 * index + 1] = total * zero_step
-
-
-@inlined
-def _copy_row(target: Pointer, source: Pointer, order: Pointer, inputs: int, padded: int) -> None:
-    for i in range(inputs):
-        if order is None:
-            target[i] = source[i]
+        floats = ir.VectorType(F32, layout.block)
+        values = read(builder, args[2], floats)
+        if channel_scales != types.none:
+            values = builder.fmul(values, read(builder, args[3], floats))
+        if layout.arithmetic == "floats":
+            write(builder, args[1], values)
         else:
-            target[i] = source[order[i]]
-    for i in range(inputs, padded):
-        target[i] = 0
+            _emit_rounding(builder, layout, args[1], values)
+
+    return types.void(layout_type, target, source, channel_scales), emit
 
 
-def copy_inputs(
-    part: int, parts: int, rows: int, out: Pointer, x: Pointer, order: Pointer, inputs: int, padded: int
-) -> None:
-    """Put a row in the stored order, and fill it up with zeros."""
-    for row in range(*part_range(rows, part, parts)):
-        _copy_row(at(out, row * padded), at(x, row * inputs), order, inputs, padded)
+@inlined
+def _input(x: Pointer, channel_scales: Pointer, column: int) -> float:
+    if channel_scales is None:
+        return x[column]
+    return x[column] * channel_scales[column]
 
 
-def copy_expert_inputs(
+@per_layout
+def prepare(layout: Layout) -> Kernel:
+    """Make the kernel that scales, pads and rounds rows."""
+    block = layout.block
+    block_words = layout.block_words
+
+    def prepare_inputs(
+        part: int,
+        parts: int,
+        rows: int,
+        out: Pointer,
+        x: Pointer,
+        channel_scales: Pointer,
+        inputs: int,
+        padded: int,
+        pitch: int,
+    ) -> None:
+        tail = stack_floats(block)
+        for row in range(*part_range(rows, part, parts)):
+            source = at(x, row * inputs)
+            for start in range(0, padded, block):
+                target = at(out, row * pitch + start // block * block_words)
+                if start + block <= inputs:
+                    _prepare_block(layout, target, at(source, start), at(channel_scales, start))
+                    continue
+                for i in range(block):
+                    tail[i] = _input(source, channel_scales, start + i) if start + i < inputs else 0
+                _prepare_block(layout, target, tail, None)
+
+    return prepare_inputs
+
+
+def reorder(
     part: int,
     parts: int,
     rows: int,
@@ -159,11 +140,11 @@ def copy_expert_inputs(
     starts: Pointer,
     experts: int,
     inputs: int,
-    padded: int,
 ) -> None:
-    """Put each row in its own expert's stored order, and fill it up with zeros."""
-    expert = 0
-    for row in range(*part_range(rows, part, parts)):
-        while expert + 1 < experts and starts[expert + 1] <= row:
-            expert += 1
-        _copy_row(at(out, row * padded), at(x, row * inputs), at(orders, expert * inputs), inputs, padded)
+    """Put each row in the stored order of columns. With `starts`, each expert has its own."""
+    first, last = part_range(rows, part, parts)
+    for expert in range(experts):
+        begin, end = expert_rows(starts, expert, rows)
+        for row in range(max(begin, first), min(end, last)):
+            for i in range(inputs):
+                out[row * inputs + i] = x[row * inputs + orders[expert * inputs + i]]
