@@ -3,9 +3,14 @@
 import re
 from dataclasses import dataclass
 
+import torch
+
+from litgen.checkpoints.ggml_types import MXFP4
 from litgen.checkpoints.names import is_unused_part
 from litgen.checkpoints.tensors import open_tensors
 from litgen.errors import LitgenError
+from litgen.model.weights import Role
+from litgen.ops.packed import QuantConfig
 from litgen.source import Settings, Source
 
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
@@ -30,6 +35,15 @@ class Scheme:
     zeros_less_one: bool = False  # GPTQ's first format
     inverse: bool = False  # scales are named `weight_scale_inv`
     asymmetric: bool = False  # every matrix has zero points
+
+    def forecast(self, role: Role, shape: tuple[int, ...], dtype: torch.dtype) -> QuantConfig | None:
+        """Guess how a block's weight is held once it is loaded, in a model of this dtype. `None` is plain."""
+        if len(shape) < 2 or role & (Role.ROUTER | Role.LATENT_UP | Role.OPAQUE):
+            return None
+        if self.method == "mxfp4":
+            return MXFP4 if role & Role.EXPERT else None
+        scale_dtype = torch.float16 if dtype == torch.float16 and not self.block else torch.float32
+        return QuantConfig(f"int{self.bits}", self.group or shape[-1], scale_dtype)
 
 
 def _require[Value](method: str, settings: Settings, name: str, *supported: Value) -> Value:
@@ -85,11 +99,15 @@ def _awq(settings: Settings) -> Scheme:
 
 
 def _fp8(settings: Settings) -> Scheme:
-    _require("fp8", settings, "fmt", "e4m3")
+    _require("fp8", settings, "fmt", "e4m3", "float8_e4m3fn")
     block = _block(settings.get("weight_block_size"))
     if block is None:
         return Scheme("fp8", bits=8)
     return Scheme("fp8", bits=8, group=block[1], block=block, inverse=True)
+
+
+def _mxfp4(settings: Settings) -> Scheme:
+    return Scheme("mxfp4", bits=4, group=MXFP4.group)
 
 
 def _modelopt(settings: Settings) -> Scheme | None:
@@ -136,6 +154,7 @@ _READERS = {
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
     "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
     "compressed-tensors": _compressed_tensors,
 }
 

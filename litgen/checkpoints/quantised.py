@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from litgen.checkpoints.files import StoredTensor, TensorFile
+from litgen.checkpoints.ggml_types import MXFP4
 from litgen.checkpoints.merge_shards import TensorShard, merge_shards
 from litgen.checkpoints.names import is_unused_part
 from litgen.checkpoints.quant_config import Scheme
@@ -196,7 +197,7 @@ def _compressed_or_fp8(matrix: _Matrix, scheme: Scheme) -> StoredQuantized:
         group = _WHOLE_ROW
 
     def read_codes(rows: slice) -> Tensor:
-        stored = weight.read()[rows]
+        stored = weight.rows(rows)
         if weight.dtype == torch.int32:
             return unpack_words(stored, bits)[:, :inputs]
         codes = stored.view(torch.uint8)
@@ -218,6 +219,39 @@ def _compressed_or_fp8(matrix: _Matrix, scheme: Scheme) -> StoredQuantized:
         return QuantizedRows(read_codes(rows), scales.read().view(down, across)[scale_rows], read_zeros(scale_rows))
 
     return matrix.join(weight, scales, read, shape=shape, kind=kind, group=group, g_idx="weight_g_idx")
+
+
+def _fp8_stack(
+    stack: str, tensors: dict[str, StoredTensor | StoredQuantized], scheme: Scheme, where: str
+) -> StoredQuantized:
+    """Join a stack of experts with its `_scale_inv`, as one tall matrix."""
+    parts: dict[str, StoredTensor | StoredQuantized] = {}
+    for name, kind in ((stack, "weight"), (f"{stack}_scale_inv", "weight_scale_inv")):
+        tensor = tensors.pop(name)
+        assert isinstance(tensor, StoredTensor)
+        shape = (math.prod(tensor.shape[:-1]), *tensor.shape[-1:])
+        parts[f"{stack}.{kind}"] = merge_shards([tensor], [TensorShard(tensor.rows, np.arange(shape[0]))], shape)
+    return _compressed_or_fp8(_Matrix(stack, parts, where), scheme)
+
+
+def _mxfp4_stack(stack: str, tensors: dict[str, StoredTensor | StoredQuantized], where: str) -> StoredQuantized:
+    """Join a stack of experts' `_blocks`, `(experts, outputs, groups, 16)` bytes, with its exponents in `_scales`."""
+    module, _, kind = stack.rpartition(".")
+    matrix = _Matrix(module, tensors, where)
+    blocks = matrix.take(f"{kind}_blocks", torch.uint8)
+    if len(blocks.shape) != 4 or blocks.shape[-1] != MXFP4.group // 2:
+        matrix.refuse(f"has a {kind}_blocks of shape {blocks.shape}, which is not MXFP4's")
+    num_experts, num_outputs, num_groups, _ = blocks.shape
+    scales = matrix.take(f"{kind}_scales", torch.uint8, shape=blocks.shape[:-1])
+
+    def read(rows: slice) -> QuantizedRows:
+        first_expert, first_row = divmod(rows.start, num_outputs)
+        experts = blocks.rows(slice(first_expert, math.ceil(rows.stop / num_outputs)))
+        codes = experts.flatten(2).flatten(0, 1)[first_row : first_row + rows.stop - rows.start]
+        return QuantizedRows(codes.clone().view(torch.int32), scales.rows(rows))
+
+    shape = (num_experts * num_outputs, num_groups * MXFP4.group)
+    return StoredQuantized(name=blocks.name, shape=shape, file=blocks.file, quant_config=MXFP4, order=None, rows=read)
 
 
 def with_expert_orders(experts: list[StoredQuantized]) -> list[StoredQuantized]:
@@ -256,9 +290,15 @@ def join_quantised(
         module, _, kind = name.rpartition(".")
         matrix = _Matrix(module, joined, where)
         is_matrix = len(tensor.shape) == 2
-        if scheme.method in ("gptq", "awq"):
+        if scheme.method == "mxfp4":
+            if name.endswith("_blocks"):
+                stack = name.removesuffix("_blocks")
+                joined[f"{stack}.weight"] = _mxfp4_stack(stack, joined, where)
+        elif scheme.method in ("gptq", "awq"):
             if kind == "qweight" and is_matrix:
                 joined[f"{module}.weight"] = _gptq_or_awq(matrix, scheme)
+        elif module.endswith(".experts") and f"{name}_scale_inv" in tensors:
+            joined[name] = _fp8_stack(name, joined, scheme, where)
         elif is_matrix and (kind == "weight_packed" or (kind == "weight" and not tensor.is_float)):
             joined[f"{module}.weight"] = _compressed_or_fp8(matrix, scheme)
     return joined

@@ -53,15 +53,18 @@ def candidate_names(name: str, shape: tuple[int, ...], family: Family, config: C
     module, _, kind = name.rpartition(".")
     block_numbers = _BLOCK_NUMBER.findall(module)
     pattern = _BLOCK_NUMBER.sub("{}", module)
+    usual = family.modules.get(pattern, stored(pattern))
+    if family.block_overrides is not None and block_numbers:
+        usual = family.block_overrides(config, int(block_numbers[0])).get(pattern, usual)
     candidates = []
-    for mapping in (family.modules.get(pattern, stored(pattern)), family.aliases.get(pattern)):
+    for mapping in (usual, family.aliases.get(pattern)):
         if mapping is None:
             continue
         parts = mapping.parts
         if "{expert}" in parts[0].name:
             parts *= config.n_expert
         is_qkv = len(mapping.parts) == 3
-        sizes = config.qkv_rows if is_qkv else [shape[0] // len(parts)] * len(parts)
+        sizes = config.qkv_rows_of(int(block_numbers[0])) if is_qkv else [shape[0] // len(parts)] * len(parts)
         slices = []
         for index, (part, size) in enumerate(zip(parts, sizes, strict=True)):
             stored_name = part.name.format(*block_numbers, expert=index)

@@ -45,7 +45,7 @@ class LocalExecutor(PipelinedExecutor):
         if plan.max_seq_length > model.max_seq_length:
             model.max_seq_length = plan.max_seq_length
         with memory_errors(OOM_HINT):
-            model.acquire_kv_cache(self, plan.num_pages)
+            model.acquire_kv_cache(self, plan.num_pages, plan.stage_starts)
         self.capabilities = self._recorded_capabilities()
         self._lora_ids: set[int] = set()
         self._unrecordable: Fingerprint | None = None  # the model as it was when recording it failed
@@ -64,7 +64,7 @@ class LocalExecutor(PipelinedExecutor):
             return False
         if len(self.model.blocks) != len(self.plan.block_devices):
             raise LitgenError("Blocks were added or removed while this LLM was open. Close it and open another.")
-        self.model.rebuild_kv_cache(self.plan.num_pages)
+        self.model.rebuild_kv_cache(self.plan.num_pages, self.plan.stage_starts)
         self._hooks_seen = hooks_registered()
         current = fingerprint(self.model, is_transfer_hook)
         if current == self._built_from:

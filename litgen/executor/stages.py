@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from litgen import ops
 from litgen.executor.io import ModelInput, placeholder
 from litgen.executor.sampler import Sampler, SamplerOutput
-from litgen.model import GPT, ForwardBatch
+from litgen.model import GPT, ForwardBatch, carried
+from litgen.model.modules import weights_in_model_dtype
 from litgen.ops import reference
 from litgen.ops.backend import ProcessGroup
 from litgen.ops.batch import AttentionMetadata, Forward, MaxBatchShape, build_metadata
@@ -55,7 +56,7 @@ class _Runners:
         *,
         tp_group: ProcessGroup | None = None,
     ) -> None:
-        self._weights = [weight for module in modules for weight in module.parameters()]
+        self._weights = weights_in_model_dtype(modules)
         self.device = self._weights[0].device
         self._dtype = compute_dtype(self.device, self._weights[0].dtype)
         self._forward = forward
@@ -92,13 +93,22 @@ def _forward_with_lora(forward: Forward, has_lora: bool, x: Tensor, batch: Forwa
     return forward(x, batch)
 
 
-def _forward_blocks(
-    model: GPT, blocks: range, embeds: bool, rope_tables: list[Tensor], x: Tensor, batch: ForwardBatch
-) -> Tensor:
-    batch = ops.with_rotary(batch, rope_tables)
-    if embeds:
-        x = model.embed(x, batch)
-    return model.forward_blocks(x, batch, blocks)
+class _ForwardBlocks:
+    """A stage's step, from token ids if it `embeds` and else from the output of the stage before."""
+
+    def __init__(self, model: GPT, device: torch.device, blocks: range, embeds: bool) -> None:
+        self._model = model
+        self._blocks = blocks
+        self._embeds = embeds
+        self._rope_tables = [transfer(table, device) for table in model.rotary_tables]
+        self._carried_in = carried.needed_by(model.blocks[blocks.start :])
+        self._carried_out = carried.needed_by(model.blocks[blocks.stop :])
+
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        batch = ops.with_rotary(batch, self._rope_tables)
+        x = self._model.embed(x, batch) if self._embeds else carried.unpack(x, batch, self._carried_in)
+        x = self._model.forward_blocks(x, batch, self._blocks)
+        return carried.pack(x, batch, self._carried_out)
 
 
 def _modules_outside_blocks(model: GPT) -> list[nn.Module]:
@@ -127,8 +137,7 @@ class BlockStage:
         modules: list[nn.Module] = [*model.blocks[blocks.start : blocks.stop]]
         if embeds:
             modules += _modules_outside_blocks(model)
-        rope_tables = [transfer(table, device) for table in model.rotary_tables]
-        forward = partial(_forward_blocks, model, blocks, embeds, rope_tables)
+        forward = _ForwardBlocks(model, device, blocks, embeds)
         tp_group = getattr(model.blocks[blocks[0]], "tp_group", None) if blocks else None
         self._run = _Runners(forward, modules, max_shape, tp_group=tp_group)
         self.device = self._run.device

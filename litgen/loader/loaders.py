@@ -25,7 +25,7 @@ from litgen.model import GPT, Config
 from litgen.model.decoder import Decoder
 from litgen.model.tensor_parallel import REPLICATED
 from litgen.model.weights import EMBEDDING, HEAD, Role, get_weight, named_weights, set_weight
-from litgen.ops.packed import Packed, QuantConfig, Weight
+from litgen.ops.packed import Packed, Weight
 from litgen.ops.transfer import transfer
 from litgen.planner.weight_spec import WeightSpec, WeightSpecs, weight_specs_of
 from litgen.source import Source
@@ -70,10 +70,8 @@ def forecast_specs(specs: WeightSpecs, dtype: torch.dtype, scheme: Scheme | None
     forecast = {name: spec.stored_as(dtype) for name, spec in specs.items()}
     if scheme is None:
         return forecast
-    scale_dtype = torch.float16 if dtype == torch.float16 and not scheme.block else torch.float32
     for name, spec in specs.items():
-        if len(spec.shape) > 1 and spec.layer is not None and not spec.role & Role.OPAQUE:
-            quant_config = QuantConfig(f"int{scheme.bits}", scheme.group or spec.shape[-1], scale_dtype)
+        if spec.layer is not None and (quant_config := scheme.forecast(spec.role, spec.shape, dtype)):
             forecast[name] = spec.stored_as(None, quant_config)
     return forecast
 

@@ -9,6 +9,7 @@ from litgen.checkpoints.native import MERGED, open_saved
 from litgen.checkpoints.quant_config import scheme_of
 from litgen.checkpoints.quantised import join_quantised
 from litgen.checkpoints.sharded_state import join_ranks
+from litgen.checkpoints.stacks import as_listed
 from litgen.checkpoints.tensors import open_tensors
 from litgen.errors import LitgenError
 from litgen.loader.weight_mapping import Stored
@@ -35,6 +36,8 @@ def _written_by_engine(source: Source, tensors: dict[str, StoredTensor], family:
 def _can_join_ranks(family: Family, config: Config) -> bool:
     if family is opt.FAMILY or family is gpt_neox.FAMILY:
         return True
+    if config.kv_lora_rank or config.scale_block_output:
+        return False
     return config.norm_class_name == "RMSNorm" and not config.n_expert and "recurrent" not in config.block_kinds
 
 
@@ -42,13 +45,14 @@ def open_checkpoint(source: Source, config: Config) -> tuple[Mapping[str, Stored
     """Return a checkpoint's whole tensors, and the family whose names they have."""
     if source.gguf is not None:
         return open_gguf(source.gguf, config)
-    family = family_of(source)[0]
+    family, settings = family_of(source)
     if source.manifest is not None:
         return {name: tensor for name, tensor in open_saved(source).items() if not name.endswith(MERGED)}, family
     ranks = [open_tensors(source, files) for files in source.rank_files()] or [open_tensors(source)]
     scheme = scheme_of(source)
     if len(ranks) == 1 and not _written_by_engine(source, ranks[0], family):
-        return (ranks[0] if scheme is None else join_quantised(ranks[0], scheme, source.name)), family
+        tensors = as_listed(ranks[0], family, settings, config)
+        return (tensors if scheme is None else join_quantised(tensors, scheme, source.name)), family
     if scheme is not None:
         raise LitgenError(f"{source.name} holds an engine's shards of quantised weights, which are not supported.")
     if not _can_join_ranks(family, config):

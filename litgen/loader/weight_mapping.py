@@ -32,6 +32,7 @@ class MappedWeight:
     slices: list[SourceSlice]  # the rows to take from each
     shape: tuple[int, ...]
     is_transposed: bool
+    has_own_dtype: bool = True  # if not, it takes that of the other weights
 
     @property
     def quantised(self) -> StoredQuantized | None:
@@ -45,7 +46,7 @@ class MappedWeight:
     @property
     def dtype(self) -> torch.dtype | None:
         dtypes = {part.dtype for part in self.parts if isinstance(part, StoredTensor)}
-        if not dtypes:
+        if not dtypes or not self.has_own_dtype:
             return None
         dtype = dtypes.pop()
         is_usable = not dtypes and dtype != torch.float64
@@ -113,6 +114,8 @@ def _are_quantised_alike(first: StoredQuantized, second: StoredQuantized) -> boo
 def _with_common_storage(mapped: MappedWeight, role: Role) -> MappedWeight:
     """Bring the parts of one weight to a common storage, or refuse them."""
     quantised = [part for part in mapped.parts if isinstance(part, StoredQuantized)]
+    if quantised and role & Role.LATENT_UP:
+        return replace(mapped, parts=[dequantised(part, torch.float32) for part in quantised], has_own_dtype=False)
     if len(quantised) < len(mapped.parts):  # the quantiser may have left out only some, such as one expert
         dtype = next(part.dtype for part in mapped.parts if isinstance(part, StoredTensor))
         assert isinstance(dtype, torch.dtype)  # a float, as was checked with the shapes

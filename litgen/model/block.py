@@ -5,12 +5,29 @@ from torch import Tensor, nn
 from litgen import ops
 from litgen.model.config import Config
 from litgen.model.forward_context import keep_logit_rows
-from litgen.model.mixers import build_mixer
+from litgen.model.latent_attention import LatentAttention
+from litgen.model.mixers import Attention, DeltaNet, Mixer, WideNormAttention
 from litgen.model.mlp import build_mlp
 from litgen.model.modules import Norm, add_norm, add_residual
+from litgen.model.shared_kv import KVLendingAttention, KVReusingAttention
 from litgen.model.tensor_parallel import ShardSpecs, TPGroup, with_prefix
 from litgen.ops.backend import ProcessGroup
 from litgen.ops.batch import ForwardBatch
+
+
+def build_mixer(config: Config, block_index: int) -> Mixer:
+    """Build the kind of mixer that the config gives this block."""
+    if config.is_recurrent(block_index):
+        return DeltaNet(config)
+    if config.kv_lora_rank:
+        return LatentAttention(config, config.kv_lora_rank)
+    if config.reuses_kv(block_index):
+        return KVReusingAttention(config, block_index)
+    if config.lends_kv(block_index):
+        return KVLendingAttention(config, block_index)
+    if config.norm_qk_across_heads:
+        return WideNormAttention(config, block_index)
+    return Attention(config, block_index)
 
 
 class Block(nn.Module):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
 from litgen import ops
-from litgen.model import block, mixers, mlp, modules
+from litgen.model import block, carried, gemma4_block, latent_attention, mixers, mlp, modules
 from litgen.model.kv_cache import KVCache
 from litgen.ops import reference
 from litgen.ops.lora import StackedLoRA
@@ -178,7 +178,10 @@ def _names_of_our_functions(namespace: ModuleType) -> set[str]:
 _OP_NAMES = _names_of_our_functions(ops) | _names_of_our_functions(reference)
 _FUNCTION_NAMES = {
     **{module: _OP_NAMES & vars(module).keys() for module in (ops, reference)},
-    **{module: _names_of_our_functions(module) for module in (block, mixers, mlp, modules)},
+    **{
+        module: _names_of_our_functions(module)
+        for module in (block, carried, gemma4_block, latent_attention, mixers, mlp, modules)
+    },
 }
 
 

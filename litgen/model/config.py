@@ -29,6 +29,10 @@ _SIZES = (
     "recurrent_key_size",
     "recurrent_value_size",
     "conv_size",
+    "query_scale_period",
+    "qk_rope_head_dim",
+    "n_expert_groups",
+    "n_topk_groups",
 )
 _OPTIONAL_SIZES = (
     "padded_vocab_size",
@@ -39,8 +43,33 @@ _OPTIONAL_SIZES = (
     "sliding_window_size",
     "moe_intermediate_size",
     "shared_expert_size",
+    "full_head_size",
+    "full_n_query_groups",
+    "kv_lora_rank",
+    "q_lora_rank",
+    "v_head_dim",
+    "shared_kv_intermediate_size",
+    "per_layer_embedding_size",
+    "per_layer_vocab_size",
 )
-_OPTIONAL_NUMBERS = ("attention_scores_scalar", "rope_local_base_freq")
+_NUMBERS = ("norm_eps", "rotary_percentage", "rope_base", "query_scale_beta", "routed_scaling_factor", "swiglu_alpha")
+_OPTIONAL_NUMBERS = ("attention_scores_scalar", "rope_local_base_freq", "swiglu_limit", "final_logit_softcapping")
+# A field that is set needs these other fields to be set, and cannot go with those.
+_NEEDS = {
+    "shared_attention_norm": ("parallel_residual",),
+    "norm_qk_across_heads": ("norm_qk",),
+    "norm_v": ("norm_qk",),
+    "parallel_experts": ("n_expert", "scale_block_output"),
+    "per_layer_embedding_size": ("scale_block_output",),
+}
+_EXCLUDES = {
+    "norm_qk_across_heads": ("norm_v", "norm_offset", "n_shared_kv_blocks"),
+    "scale_block_output": ("parallel_residual", "norm_after"),
+    "kv_lora_rank": (
+        "norm_qk", "attention_gate", "attention_sinks", "scale_attention_by_layer", "query_scale_beta", "alibi",
+        "sliding_window_size", "full_head_size", "n_shared_kv_blocks",
+    ),
+}  # fmt: skip
 _MAX_NUMBER = 1e18
 
 
@@ -68,12 +97,15 @@ class Config:
         embedding_size: Their width. If it is not `n_embd`, projections lead from one to the other.
         scale_embeddings: Multiply embeddings by the square root of `n_embd`.
         embedding_norm: Norm the embeddings.
+        per_layer_embedding_size: The width of a further embedding of each token for each block, as in Gemma 4.
+        per_layer_vocab_size: The rows of its table; by default `padded_vocab_size`.
         norm_class_name: "LayerNorm" or "RMSNorm".
         norm_eps: Added to the variance in every norm.
         norm_offset: Added to a norm's weights, as in Gemma.
         norm_after: Norm each residual sum, in place of each sublayer's input.
         post_attention_norm: Norm attention's output before it is added.
         post_mlp_norm: Norm the MLP's output before it is added.
+        scale_block_output: Multiply each block's output by a learned number, as in Gemma 4.
         final_norm: Norm the last block's output.
         parallel_residual: Attention and the MLP both read the block's input.
         shared_attention_norm: They also read it through one norm.
@@ -84,9 +116,23 @@ class Config:
         attn_bias: Give `qkv` a bias even without `bias`.
         proj_bias: Give attention's output a bias; by default as `bias`.
         norm_qk: Apply an RMS norm to each query and key.
+        norm_qk_across_heads: Make it one norm over all of a token's queries, and one over all its keys.
+        norm_v: Also apply an RMS norm, with no weight, to each value.
+        attention_sinks: Give each head a learned score that joins the softmax and has no value.
         attention_gate: Multiply attention's output by a sigmoid gate.
         attention_scores_scalar: Scores are divided by its square root; by default `head_size`.
         scale_attention_by_layer: Also divide them by the block's number, counted from 1.
+        query_scale_beta: Multiply queries by `1 + beta * log(1 + position // query_scale_period)`.
+        query_scale_period: See `query_scale_beta`.
+        full_head_size: The width of a head in blocks with full attention; by default `head_size`.
+        full_n_query_groups: Their key and value heads; by default `n_query_groups`.
+        full_k_eq_v: Their values come from the keys' projection. `qkv` then holds those rows twice.
+        n_shared_kv_blocks: So many blocks at the end take the keys and values of the last earlier one of their kind.
+        kv_lora_rank: The size of the latent that latent attention caches for each token, in place of keys and values.
+        q_lora_rank: The size of a bottleneck on the way to its queries.
+        qk_rope_head_dim: How many of its `head_size` values are rotated. They come last.
+        v_head_dim: The width of its value heads; by default `head_size`.
+        rope_interleave: It rotates neighbouring values, in place of halves.
         block_kinds: "full", "sliding" or "recurrent" for each block. By default all slide if there is a window.
         sliding_window_size: The tokens that a sliding block sees, its own included.
         recurrent_key_heads: The query and key heads of a recurrent (Gated DeltaNet) block.
@@ -104,13 +150,24 @@ class Config:
         intermediate_size: The MLP's hidden size; by default `4 * n_embd`.
         activation: By default "silu" in a gated MLP, and "gelu" in a plain one.
         mlp_bias: Give the MLP biases; by default as `bias`.
+        shared_kv_intermediate_size: The MLP's hidden size in the `n_shared_kv_blocks`; by default as in the others.
         n_expert: The routed experts in each block, or 0 for a dense model.
         n_expert_per_token: How many of them a token takes.
         moe_intermediate_size: An expert's hidden size; by default `intermediate_size`.
         norm_topk_prob: Scale the chosen experts' weights to add up to one.
+        router_scoring: "softmax", or "sigmoid" with a learned bias that steers only the choice.
+        router_bias: Give the router's linear layer a bias.
+        n_expert_groups: The groups that sigmoid routing divides the experts into.
+        n_topk_groups: How many of them a token chooses from.
+        routed_scaling_factor: Multiplies the chosen experts' weights.
+        swiglu_limit: Give the experts gpt-oss's activation, which clamps its inputs here.
+        swiglu_alpha: The slope of its sigmoid.
         shared_expert_size: The hidden size of an expert that every token takes.
+        shared_expert_gate: Weigh that expert by a sigmoid gate.
+        parallel_experts: Blocks have the experts beside an MLP, each with norms of its own, as in Gemma 4.
         dense_blocks: The indices of blocks that have an MLP in place of experts.
         lm_head_bias: Give the head a bias.
+        final_logit_softcapping: Squash the logits to within this, by `tanh`.
         tie_embeddings: The head uses the embedding's weight.
     """
 
@@ -176,13 +233,47 @@ class Config:
     lm_head_bias: bool = False
     tie_embeddings: bool = False
 
+    per_layer_embedding_size: int | None = None
+    per_layer_vocab_size: int | None = None
+    scale_block_output: bool = False
+    final_logit_softcapping: float | None = None
+
+    norm_qk_across_heads: bool = False
+    norm_v: bool = False
+    attention_sinks: bool = False
+    query_scale_beta: float = 0.0
+    query_scale_period: int = 8192
+    full_head_size: int | None = None
+    full_n_query_groups: int | None = None
+    full_k_eq_v: bool = False
+    n_shared_kv_blocks: int = 0
+    shared_kv_intermediate_size: int | None = None
+
+    kv_lora_rank: int | None = None
+    q_lora_rank: int | None = None
+    qk_rope_head_dim: int = 64
+    v_head_dim: int | None = None
+    rope_interleave: bool = False
+
+    router_scoring: str = "softmax"
+    router_bias: bool = False
+    n_expert_groups: int = 1
+    n_topk_groups: int = 1
+    routed_scaling_factor: float = 1.0
+    swiglu_limit: float | None = None
+    swiglu_alpha: float = 1.702
+    shared_expert_gate: bool = True
+    parallel_experts: bool = False
+
     def __post_init__(self) -> None:
         self._check_sizes()
         self._check_numbers()
         self._limit_context()
         self._fill_defaults()
         self._check_maths()
+        self._check_combinations()
         self._check_blocks()
+        self._check_experts()
 
     def _check_sizes(self) -> None:
         for name in _SIZES + _OPTIONAL_SIZES:
@@ -223,7 +314,7 @@ class Config:
         self.block_kinds = list(self.block_kinds)[: self.n_layer]
 
     def _check_numbers(self) -> None:
-        for name in ("norm_eps", "rotary_percentage", "rope_base", *_OPTIONAL_NUMBERS):
+        for name in _NUMBERS + _OPTIONAL_NUMBERS:
             value = getattr(self, name)
             if value is None and name in _OPTIONAL_NUMBERS:
                 continue
@@ -234,7 +325,7 @@ class Config:
         for name, value in (self.rope_scaling or {}).items():
             if isinstance(value, int | float) and not abs(value) < _MAX_NUMBER:
                 raise LitgenError(f"The config's rotary {name} must be of an ordinary size, not {value!r:.30}.")
-        for name in ("n_expert", "n_expert_per_token"):
+        for name in ("n_expert", "n_expert_per_token", "n_shared_kv_blocks"):
             value = getattr(self, name)
             if type(value) is not int or value < 0:
                 raise LitgenError(f"The config's {name} must be a count, not {value!r:.30}.")
@@ -244,25 +335,47 @@ class Config:
             "norm_class_name": ("LayerNorm", "RMSNorm"),
             "mlp_class_name": ("GptNeoxMLP", "LLaMAMLP"),
             "activation": tuple(ACTIVATIONS),
+            "router_scoring": ("softmax", "sigmoid"),
         }
         for name, supported in choices.items():
             value = getattr(self, name)
             if value not in supported:
                 raise UnsupportedSettingError(f"{name} {value!r} is not supported; it can be {', '.join(supported)}.")
-        if self.n_head % self.n_query_groups:
-            raise LitgenError(f"n_head ({self.n_head}) is not a multiple of n_query_groups ({self.n_query_groups}).")
-        if self.rotary_size % 2 or self.rotary_size > self.head_size:
-            raise LitgenError(
-                f"rotary_percentage {self.rotary_percentage} would rotate {self.rotary_size} of a head's "
-                f"{self.head_size} values; that must be an even number of them."
-            )
-        if self.shared_attention_norm and not self.parallel_residual:
-            raise LitgenError("shared_attention_norm needs parallel_residual.")
+        for name in ("n_query_groups", "full_n_query_groups"):
+            if self.n_head % (getattr(self, name) or 1):
+                raise LitgenError(f"n_head ({self.n_head}) is not a multiple of {name} ({getattr(self, name)}).")
+        for head_size in (self.head_size, self.full_head_size or self.head_size):
+            rotary_size = self.rotary_size_for(head_size)
+            if rotary_size % 2 or rotary_size > head_size:
+                setting = "qk_rope_head_dim" if self.kv_lora_rank else f"rotary_percentage {self.rotary_percentage}"
+                raise LitgenError(
+                    f"{setting} would rotate {rotary_size} of a head's {head_size} values; "
+                    "that must be an even number of them."
+                )
         if self.rope_scaling is not None:
             check_scaling(self.rope_scaling, self.rotary_size)
             self.check_dynamic_rope(self.block_size)
         if self.norm_qk and self.norm_class_name != "RMSNorm":
             raise LitgenError("norm_qk is supported only with RMSNorm.")
+
+    def _check_combinations(self) -> None:
+        for name, others in _NEEDS.items():
+            for other in others:
+                if getattr(self, name) and not getattr(self, other):
+                    raise LitgenError(f"{name} needs {other}.")
+        for name, others in _EXCLUDES.items():
+            for other in others:
+                if getattr(self, name) and getattr(self, other):
+                    raise UnsupportedSettingError(f"{name} is not supported together with {other}.")
+        if self.kv_lora_rank and self.qk_rope_head_dim == self.head_size:
+            raise LitgenError("Latent attention needs a head_size larger than qk_rope_head_dim.")
+        if self.full_head_size and "sliding" in self.block_kinds and not self.rope_local_base_freq:
+            raise LitgenError("full_head_size needs rope_local_base_freq, for the sliding blocks' own rotary tables.")
+        if self.padded_vocab_size > (self.per_layer_vocab_size or self.padded_vocab_size):
+            raise LitgenError(
+                f"The per-layer embedding has {self.per_layer_vocab_size} rows, "
+                f"too few for a vocabulary of {self.padded_vocab_size}."
+            )
 
     def check_dynamic_rope(self, length: int) -> None:
         """Refuse a context in which dynamic rotary scaling would take effect."""
@@ -281,12 +394,13 @@ class Config:
             raise LitgenError(f"The config gives the kinds of {len(self.block_kinds)} blocks, but has {self.n_layer}.")
         if "sliding" in self.block_kinds and not self.sliding_window_size:
             raise LitgenError("The config has sliding blocks, but no size for their window.")
-        if self.n_expert and not 1 <= self.n_expert_per_token <= self.n_expert:
+        first_shared = max(self.n_layer - self.n_shared_kv_blocks, 0)
+        sources = set(self.block_kinds[:first_shared]) - {"recurrent"}
+        if not sources.issuperset(self.block_kinds[first_shared:]):
             raise LitgenError(
-                f"n_expert_per_token is {self.n_expert_per_token}, but there are {self.n_expert} experts."
+                f"n_shared_kv_blocks is {self.n_shared_kv_blocks}, "
+                "but each of those needs an earlier attention block of its kind to share with."
             )
-        if self.n_expert and self.mlp_bias:
-            raise LitgenError("Experts with biases are not supported.")
         shape = self.recurrence
         if (
             shape.num_value_heads % shape.num_key_heads
@@ -298,6 +412,24 @@ class Config:
                 f"convolution of at most {MAX_CONV_KERNEL_SIZE} taps, but the config has {shape}."
             )
 
+    def _check_experts(self) -> None:
+        if not self.n_expert:
+            return
+        if self.n_expert_groups > 1:
+            if self.router_scoring != "sigmoid":
+                raise LitgenError("n_expert_groups is supported only with a router_scoring of sigmoid.")
+            if self.n_expert % self.n_expert_groups or self.n_expert < 2 * self.n_expert_groups:
+                raise LitgenError(
+                    f"{self.n_expert} experts do not make n_expert_groups ({self.n_expert_groups}) of two or more."
+                )
+        if self.n_topk_groups > self.n_expert_groups:
+            raise LitgenError(f"n_topk_groups is {self.n_topk_groups}, but there are {self.n_expert_groups} groups.")
+        num_eligible = self.n_expert // self.n_expert_groups * self.n_topk_groups
+        if not 1 <= self.n_expert_per_token <= num_eligible:
+            raise LitgenError(
+                f"n_expert_per_token is {self.n_expert_per_token}, but there are {num_eligible} experts to choose from."
+            )
+
     def is_recurrent(self, block_index: int) -> bool:
         """Tell whether a block keeps a recurrent state in place of keys and values."""
         return self.block_kinds[block_index] == "recurrent"
@@ -307,6 +439,34 @@ class Config:
         if self.block_kinds[block_index] != "sliding":
             return None
         return self.sliding_window_size
+
+    def head_size_of(self, block_index: int) -> int:
+        """Return the width of a block's heads."""
+        if self.full_head_size and self.block_kinds[block_index] == "full":
+            return self.full_head_size
+        return self.head_size
+
+    def kv_heads_of(self, block_index: int) -> int:
+        """Count a block's key and value heads."""
+        if self.full_n_query_groups and self.block_kinds[block_index] == "full":
+            return self.full_n_query_groups
+        return self.n_query_groups
+
+    def qkv_rows_of(self, block_index: int) -> list[int]:
+        """Count the rows of a block's `qkv` that make queries, keys and values."""
+        kv_heads = self.kv_heads_of(block_index)
+        return [heads * self.head_size_of(block_index) for heads in (self.n_head, kv_heads, kv_heads)]
+
+    def reuses_kv(self, block_index: int) -> bool:
+        """Tell whether a block takes its keys and values from an earlier one."""
+        return block_index >= self.n_layer - self.n_shared_kv_blocks
+
+    def lends_kv(self, block_index: int) -> bool:
+        """Tell whether later blocks take a block's keys and values."""
+        kind = self.block_kinds[block_index]
+        if self.reuses_kv(block_index) or kind not in self.block_kinds[block_index + 1 :]:
+            return False
+        return self.reuses_kv(self.block_kinds.index(kind, block_index + 1))
 
     @property
     def recurrence(self) -> GatedDeltaSpec:
@@ -321,7 +481,7 @@ class Config:
 
     @property
     def qkv_rows(self) -> list[int]:
-        """The rows of `qkv` that make queries, keys and values."""
+        """The rows of `qkv` that make queries, keys and values, where all blocks' heads are alike."""
         return [heads * self.head_size for heads in (self.n_head, self.n_query_groups, self.n_query_groups)]
 
     @property
@@ -334,8 +494,14 @@ class Config:
 
     @property
     def rotary_size(self) -> int:
-        """How many of a head's values are rotated."""
-        return int(self.rotary_percentage * self.head_size)
+        """How many of a head's values are rotated, in a block with full attention."""
+        return self.rotary_size_for(self.full_head_size or self.head_size)
+
+    def rotary_size_for(self, head_size: int) -> int:
+        """Count the values that are rotated in a head of this width."""
+        if self.kv_lora_rank:
+            return self.qk_rope_head_dim
+        return int(self.rotary_percentage * head_size)
 
     @classmethod
     def from_name(cls, name: str, **overrides: object) -> "Config":

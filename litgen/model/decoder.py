@@ -1,7 +1,7 @@
 """What the loader, planner and executor need of a model, whether it is a `GPT` or one of transformers'."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -70,16 +70,18 @@ class Decoder:
         """Free the cache."""
         self.check_cache_is_free()
 
-    def acquire_kv_cache(self, holder: object, num_pages: Mapping[str, int]) -> None:
-        """Allocate a cache for an engine, with so many pages for each cache group.
+    def acquire_kv_cache(
+        self, holder: object, num_pages: Mapping[str, int], stage_starts: Collection[int] = ()
+    ) -> None:
+        """Allocate a cache for an engine, with so many pages for each cache group, and stages from these blocks on.
 
         Nobody else may use the cache until `release_kv_cache`, or until `holder` is garbage.
         """
         self.clear_kv_cache()
-        self._allocate_kv_cache(num_pages)
+        self._allocate_kv_cache(num_pages, stage_starts)
         vars(self.module)["_cache_lease"] = _CacheLease(holder)
 
-    def rebuild_kv_cache(self, num_pages: Mapping[str, int]) -> None:
+    def rebuild_kv_cache(self, num_pages: Mapping[str, int], stage_starts: Collection[int]) -> None:
         """Allocate the engine's cache again, if a change to the blocks has disturbed it."""
 
     def release_kv_cache(self) -> None:
@@ -93,7 +95,7 @@ class Decoder:
         if lease is not None and lease.holder() is not None:
             raise LitgenError("An open LLM is using this model's cache. Call its close() first.")
 
-    def _allocate_kv_cache(self, num_pages: Mapping[str, int]) -> None:
+    def _allocate_kv_cache(self, num_pages: Mapping[str, int], stage_starts: Collection[int] = ()) -> None:
         """Do nothing, for a model that allocates its own cache."""
 
     def _build_rotary_tables(self) -> None:

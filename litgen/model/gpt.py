@@ -1,6 +1,6 @@
 """`GPT`, the one decoder that every native family is."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -13,13 +13,16 @@ from litgen.model.block import Block
 from litgen.model.config import Config
 from litgen.model.decoder import Decoder
 from litgen.model.forward_context import set_forward_context
+from litgen.model.gemma4_block import Gemma4Block
 from litgen.model.inputs import check_token_range, check_token_tensor
 from litgen.model.kv_cache import KVCacheSpec
 from litgen.model.kv_pools import KVPools, find_mixers
 from litgen.model.mlp import MoE
 from litgen.model.modules import Embedding, Linear, Norm, add_residual
+from litgen.model.per_layer_embedding import PerLayerEmbedding
 from litgen.model.replay_cache import ReplayCache
 from litgen.model.rotary import TABLE_NAMES, model_rotary_tables
+from litgen.model.shared_kv import KVReusingAttention
 from litgen.model.static_cache import StaticCacheState
 from litgen.model.weights import Role
 from litgen.ops.batch import ForwardBatch
@@ -47,7 +50,7 @@ class GPT(Decoder, nn.Module):
     Attributes:
         config: The model's shape.
         transformer: Holds the embedding `wte`, the blocks `h` and the final norm `ln_f`. Some families also have
-            `wpe`, `ln_e`, `project_in` or `project_out`.
+            `wpe`, `ln_e`, `per_layer`, `project_in` or `project_out`.
         lm_head: Turns hidden states into logits.
     """
 
@@ -73,7 +76,10 @@ class GPT(Decoder, nn.Module):
             self.transformer.wpe = Embedding(config.block_size, config.n_embd)
         if config.embedding_norm:
             self.transformer.ln_e = Norm(config)
-        self.transformer.h = nn.ModuleList(Block(config, index) for index in range(config.n_layer))
+        if config.per_layer_embedding_size:
+            self.transformer.per_layer = PerLayerEmbedding(config, config.per_layer_embedding_size)
+        block_class = Gemma4Block if config.scale_block_output else Block
+        self.transformer.h = nn.ModuleList(block_class(config, index) for index in range(config.n_layer))
         if config.final_norm:
             self.transformer.ln_f = Norm(config)
         if config.tie_embeddings:
@@ -137,6 +143,8 @@ class GPT(Decoder, nn.Module):
             if self.config.learned_positions:
                 positions = batch.device_metadata.positions.view(token_ids.shape)
                 x = ops.add(x, self.transformer.wpe(positions))
+            if self.config.per_layer_embedding_size:
+                self.transformer.per_layer(token_ids, x, batch)
             return self._optional_layer("ln_e", x)
 
     def forward_blocks(self, x: Tensor, batch: ForwardBatch, blocks: range) -> Tensor:
@@ -157,7 +165,10 @@ class GPT(Decoder, nn.Module):
         with set_forward_context(batch):
             x = self._optional_layer("ln_f", x)
             x = self._optional_layer("project_out", x)
-            return self.lm_head(x)
+            logits = self.lm_head(x)
+            if self.config.final_logit_softcapping:
+                logits = ops.softcap(logits, self.config.final_logit_softcapping)
+            return logits
 
     def _optional_layer(self, name: str, x: Tensor) -> Tensor:
         layer = getattr(self.transformer, name, None)
@@ -266,6 +277,7 @@ class GPT(Decoder, nn.Module):
             n_layer=len(block_kinds),
             block_kinds=block_kinds,
             dense_blocks=dense_blocks,
+            n_shared_kv_blocks=sum(isinstance(mixer, KVReusingAttention) for mixer in find_mixers(self.blocks)),
             tie_embeddings=self.is_tied,
         )
 
@@ -308,13 +320,13 @@ class GPT(Decoder, nn.Module):
         for mixer in find_mixers(self.transformer.h):
             mixer.kv_cache = None
 
-    def rebuild_kv_cache(self, num_pages: Mapping[str, int]) -> None:
+    def rebuild_kv_cache(self, num_pages: Mapping[str, int], stage_starts: Collection[int]) -> None:
         """Allocate the engine's cache again, if a change to the blocks has disturbed it."""
         if not self._pools_are_intact():
-            self._allocate_kv_cache(num_pages)
+            self._allocate_kv_cache(num_pages, stage_starts)
 
-    def _allocate_kv_cache(self, num_pages: Mapping[str, int]) -> None:
-        self._pools.allocate(find_mixers(self.transformer.h), num_pages)
+    def _allocate_kv_cache(self, num_pages: Mapping[str, int], stage_starts: Collection[int] = ()) -> None:
+        self._pools.allocate(find_mixers(self.transformer.h), num_pages, stage_starts)
 
     def _pools_are_intact(self) -> bool:
         return self._pools.are_intact(find_mixers(self.transformer.h))

@@ -6,14 +6,15 @@ engine picks a manager by it, so a new kind of cache is a new spec here and a ma
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from litgen.ops.batch import GatedDeltaSpec, Shape, page_shapes, pages_for, state_shapes
-from litgen.ops.memory import zeros
+from litgen.ops.batch import GatedDeltaSpec, Shape, latent_page_shapes, page_shapes, pages_for, state_shapes
+from litgen.ops.memory import compute_dtype, zeros
 from litgen.ops.quantized_kv import cache_dtype
 
 _TOKENS_PER_STATE = 1024  # each time that the pool has room for so many more tokens, one more sequence gets a state
@@ -57,6 +58,7 @@ class KVCacheSpec(ABC):
     group: ClassVar[str]  # layers of one group share a page table and an allocator
     page_table_column: ClassVar[int] = 0
     can_rewind: ClassVar[bool] = True  # whether a sequence can continue from an earlier position
+    is_shared: bool = False  # all such layers of a group keep the same values, so one stage needs only one copy
 
     @abstractmethod
     def dtype(self, device: torch.device, weights: torch.dtype) -> torch.dtype:
@@ -91,6 +93,7 @@ class FullAttentionSpec(KVCacheSpec):
 
     num_kv_heads: int
     head_size: int
+    is_shared: bool = field(default=False, kw_only=True, compare=False)
 
     def dtype(self, device: torch.device, weights: torch.dtype) -> torch.dtype:
         return cache_dtype(device, weights, self.head_size)
@@ -100,6 +103,19 @@ class FullAttentionSpec(KVCacheSpec):
 
     def num_pages(self, capacity: CacheCapacity) -> int:
         return capacity.num_pages
+
+
+@dataclass(frozen=True)
+class LatentAttentionSpec(FullAttentionSpec):
+    """Keeps each token's rotary key, and its latent as one head."""
+
+    rotary_size: int
+
+    def dtype(self, device: torch.device, weights: torch.dtype) -> torch.dtype:
+        return compute_dtype(device, weights)
+
+    def buffer_shapes(self, dtype: torch.dtype) -> tuple[Shape, Shape]:
+        return latent_page_shapes(self.rotary_size, self.head_size)
 
 
 @dataclass(frozen=True)
@@ -140,3 +156,9 @@ class RecurrentStateSpec(KVCacheSpec):
 
     def num_static_pages(self, batch_size: int, max_seq_length: int) -> int:
         return batch_size
+
+
+def cache_owners(specs: Sequence[KVCacheSpec]) -> list[int]:
+    """For each layer of one stage, return the index of the layer whose buffers it uses, which is most often its own."""
+    first_shared: dict[str, int] = {}
+    return [first_shared.setdefault(spec.group, index) if spec.is_shared else index for index, spec in enumerate(specs)]

@@ -1,13 +1,14 @@
 """Attach a cache to each block, and notice when a user has disturbed one."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from litgen.errors import LitgenError
 from litgen.model.block import Block
+from litgen.model.kv_cache import cache_owners
 from litgen.model.mixers import Mixer
 
 
@@ -29,12 +30,21 @@ class KVPools:
         self.buffers: list[Tensor] = []
         self._weight_dtypes: list[torch.dtype] = []
 
-    def allocate(self, mixers: Sequence[Mixer], num_pages: Mapping[str, int]) -> None:
-        """Give each mixer an empty cache, with the number of pages of its cache group."""
+    def allocate(
+        self, mixers: Sequence[Mixer], num_pages: Mapping[str, int], stage_starts: Collection[int] = ()
+    ) -> None:
+        """Give each mixer an empty cache, with the number of pages of its cache group.
+
+        Stages may be at different steps, so no cache is shared across the start of one.
+        """
         if len(set(mixers)) < len(mixers):
             raise LitgenError("A block occurs twice, and would share its cache. Use copy.deepcopy for the second.")
-        for mixer in mixers:
-            mixer.kv_cache = mixer.build_kv_cache(num_pages[mixer.kv_cache_spec.group])
+        for run in _runs(mixers, stage_starts):
+            for mixer, owner in zip(run, cache_owners([mixer.kv_cache_spec for mixer in run]), strict=True):
+                if run[owner] is mixer:
+                    mixer.kv_cache = mixer.build_kv_cache(num_pages[mixer.kv_cache_spec.group])
+                else:
+                    mixer.kv_cache = run[owner].kv_cache
         self.buffers = _buffers(mixers)
         self._weight_dtypes = _weight_dtypes(mixers)
 
@@ -51,8 +61,21 @@ class KVPools:
         return all(map(operator.is_, held, self.buffers))
 
 
+def _runs(mixers: Sequence[Mixer], stage_starts: Collection[int]) -> list[list[Mixer]]:
+    """Divide the mixers wherever a stage starts, or the device or dtype changes."""
+    runs: list[list[Mixer]] = []
+    previous = None
+    for index, mixer in enumerate(mixers):
+        weight = mixer.first_matrix()
+        if index in stage_starts or (weight.device, weight.dtype) != previous:
+            runs.append([])
+        runs[-1].append(mixer)
+        previous = (weight.device, weight.dtype)
+    return runs
+
+
 def _weight_dtypes(mixers: Sequence[Mixer]) -> list[torch.dtype]:
-    return [next(mixer.parameters()).dtype for mixer in mixers]
+    return [mixer.first_matrix().dtype for mixer in mixers]
 
 
 def _buffers(mixers: Sequence[Mixer]) -> list[Tensor]:

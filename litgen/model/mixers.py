@@ -12,6 +12,7 @@ from litgen.model.kv_cache import FullAttentionSpec, KVCache, KVCacheSpec, Recur
 from litgen.model.modules import Linear, ParameterHolder
 from litgen.model.tensor_parallel import ShardSpec, ShardSpecs, TPGroup, expand_indices
 from litgen.model.weights import Role
+from litgen.ops.backend import WideNormSpec
 from litgen.ops.batch import AttentionSpec, ForwardBatch
 
 
@@ -38,9 +39,15 @@ class Mixer(nn.Module):
         """What this layer keeps."""
         raise NotImplementedError
 
+    def first_matrix(self) -> Tensor:
+        """Return a tensor with the device and dtype of the layer's matrices. Its vectors may be more precise."""
+        return next(
+            weight for weight in self.parameters() if weight.dim() > 1 or not weight.numel()
+        )  # or `Packed.like`
+
     def build_kv_cache(self, num_pages: int) -> KVCache:
         """Allocate an empty cache beside the layer's weights."""
-        weight = next(self.parameters())
+        weight = self.first_matrix()
         return self.kv_cache_spec.allocate(num_pages, weight.device, weight.dtype)
 
     def shard(self, tp: TPGroup) -> ShardSpecs:
@@ -61,35 +68,51 @@ class Attention(Mixer):
     def __init__(self, config: Config, block_index: int) -> None:
         super().__init__()
         self.heads = _attention_spec(config, block_index)
-        self.head_size = config.head_size
+        self.head_size = config.head_size_of(block_index)
         self.eps = config.norm_eps
         self.offset = config.norm_offset
-        width = config.n_head * config.head_size
-        self.qkv = Linear(config.n_embd, sum(config.qkv_rows), bias=config.bias or config.attn_bias)
+        self.norm_values = config.norm_v
+        self.query_scale = (config.query_scale_beta, config.query_scale_period) if config.query_scale_beta else None
         self.norm_q: ParameterHolder | None = None
         self.norm_k: ParameterHolder | None = None
-        if config.norm_qk:
-            self.norm_q = ParameterHolder(config.head_size, fill=1 - config.norm_offset)
-            self.norm_k = ParameterHolder(config.head_size, fill=1 - config.norm_offset)
+        self._build_inputs(config, block_index)
+        width = config.n_head * self.head_size
+        self.sinks = ParameterHolder(config.n_head, fill=0) if config.attention_sinks else None
         self.gate = Linear(config.n_embd, width, bias=config.bias) if config.attention_gate else None
         self.proj = Linear(width, config.n_embd, bias=config.proj_bias)
 
+    def _build_inputs(self, config: Config, block_index: int) -> None:
+        self.qkv = Linear(config.n_embd, sum(config.qkv_rows_of(block_index)), bias=config.bias or config.attn_bias)
+        if config.norm_qk:
+            self.norm_q = ParameterHolder(self.head_size, fill=1 - config.norm_offset)
+            self.norm_k = ParameterHolder(self.head_size, fill=1 - config.norm_offset)
+
     def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        weight = next(self.parameters())
+        weight = self.first_matrix()
         heads = self.heads._replace(cache_dtype=self.kv_cache_spec.dtype(weight.device, weight.dtype))
-        qkv = self.qkv(x)  # all queries, then all keys, then all values
-        if self.norm_q is not None and self.norm_k is not None:
-            weights = (self.norm_q.weight, self.norm_k.weight)
-            qkv = ops.qk_norm(qkv, *weights, heads.num_heads, heads.num_kv_heads, self.eps, self.offset)
+        qkv = self._project(x, batch)
+        if self.query_scale is not None:
+            qkv = ops.scale_queries(qkv, batch, heads.num_heads * self.head_size, *self.query_scale)
         if heads.window and batch.local is not None:
             batch = batch.local  # sliding blocks have rotary tables of their own
-        out = ops.attention(qkv, batch, self._cache_buffers(batch), heads)  # rotates, caches and attends
+        sinks = None if self.sinks is None else self.sinks.weight
+        out = ops.attention(qkv, batch, self._cache_buffers(batch), heads, sinks)  # rotates, caches and attends
         if self.gate is not None:
             out = ops.activate(self.gate(x), "sigmoid", out)
         return self.proj(out)
 
+    def _project(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        """Return all queries, then all keys, then all values."""
+        return self._norm_heads(self.qkv(x), self.heads.num_kv_heads)
+
+    def _norm_heads(self, qkv: Tensor, num_kv_heads: int) -> Tensor:
+        if self.norm_q is None or self.norm_k is None:
+            return qkv
+        weights = (self.norm_q.weight, self.norm_k.weight)
+        return ops.qk_norm(qkv, *weights, self.heads.num_heads, num_kv_heads, self.eps, self.offset, self.norm_values)
+
     @property
-    def kv_cache_spec(self) -> KVCacheSpec:
+    def kv_cache_spec(self) -> FullAttentionSpec:
         if self.heads.cache_group == SlidingWindowSpec.page_table_column:
             return SlidingWindowSpec(self.heads.num_kv_heads, self.head_size, self.heads.window)
         return FullAttentionSpec(self.heads.num_kv_heads, self.head_size)
@@ -97,20 +120,53 @@ class Attention(Mixer):
     def shard(self, tp: TPGroup) -> ShardSpecs:
         whole = self.heads
         query_heads, kv_heads = tp.heads(whole.num_heads, whole.num_kv_heads)
+        query_rows = expand_indices(query_heads, self.head_size)
+        specs = self._shard_inputs(tp, query_rows, kv_heads)
+        specs["sinks.weight"] = ShardSpec(rows=expand_indices(query_heads, 1))
         slopes = whole.slopes[query_heads.start : query_heads.stop]
         self.heads = whole._replace(num_heads=len(query_heads), num_kv_heads=len(kv_heads), slopes=slopes)
-        query_rows = expand_indices(query_heads, self.head_size)
-        key_rows = expand_indices(kv_heads, self.head_size, start=whole.num_heads * self.head_size)
-        value_rows = key_rows + whole.num_kv_heads * self.head_size
-        qkv_rows = np.concatenate([query_rows, key_rows, value_rows])
-        return tp.colwise("qkv", qkv_rows) | tp.colwise("gate", query_rows) | tp.rowwise("proj", query_rows)
+        return specs | tp.colwise("gate", query_rows) | tp.rowwise("proj", query_rows)
+
+    def _shard_inputs(self, tp: TPGroup, query_rows: np.ndarray, kv_heads: range) -> ShardSpecs:
+        """Split what `_build_inputs` made. `self.heads` is still the whole layer's."""
+        key_rows = expand_indices(kv_heads, self.head_size, start=self.heads.num_heads * self.head_size)
+        value_rows = key_rows + self.heads.num_kv_heads * self.head_size
+        return tp.colwise("qkv", np.concatenate([query_rows, key_rows, value_rows]))
+
+
+class WideNormAttention(Attention):
+    """Norms all of a token's queries together, and all its keys, as in MiniMax M2."""
+
+    norm_q: ParameterHolder
+    norm_k: ParameterHolder
+
+    def _build_inputs(self, config: Config, block_index: int) -> None:
+        super()._build_inputs(config, block_index)
+        query_width, key_width, _ = config.qkv_rows_of(block_index)
+        self.norm_q = ParameterHolder(query_width, fill=1)
+        self.norm_k = ParameterHolder(key_width, fill=1)
+        self.norm_spec = WideNormSpec(config.norm_eps, query_width, key_width)
+
+    def _project(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        return ops.wide_qk_norm(self.qkv(x), self.norm_q.weight, self.norm_k.weight, self.norm_spec)
+
+    def _shard_inputs(self, tp: TPGroup, query_rows: np.ndarray, kv_heads: range) -> ShardSpecs:
+        shares = [
+            TPGroup(rank, tp.ranks).heads(self.heads.num_heads, self.heads.num_kv_heads) for rank in range(tp.ranks)
+        ]
+        num_holders = sum(held == kv_heads for _, held in shares)  # each of which adds these keys' squares
+        self.norm_spec = self.norm_spec._replace(k_divisor=self.norm_spec.k_divisor * num_holders, group=tp.group)
+        specs = super()._shard_inputs(tp, query_rows, kv_heads)
+        specs["norm_q.weight"] = ShardSpec(rows=query_rows)
+        specs["norm_k.weight"] = ShardSpec(rows=expand_indices(kv_heads, self.head_size))
+        return specs
 
 
 def _attention_spec(config: Config, block_index: int) -> AttentionSpec:
-    scale = 1 / math.sqrt(config.attention_scores_scalar or config.head_size)
+    scale = 1 / math.sqrt(config.attention_scores_scalar or config.head_size_of(block_index))
     if config.scale_attention_by_layer:
         scale /= block_index + 1
-    spec = AttentionSpec(config.n_head, config.n_query_groups, scale)
+    spec = AttentionSpec(config.n_head, config.kv_heads_of(block_index), scale)
     if config.alibi:
         spec = spec._replace(slopes=alibi_slopes(config.n_head))
     if window := config.window_of(block_index):
@@ -165,10 +221,3 @@ class DeltaNet(Mixer):
             specs[f"{name}.weight"] = ShardSpec(rows=expand_indices(value_heads, 1))
         specs["conv.weight"] = ShardSpec(columns=channels)
         return specs | tp.rowwise("out_proj", values)
-
-
-def build_mixer(config: Config, block_index: int) -> Mixer:
-    """Build the kind of mixer that the config gives this block."""
-    if config.is_recurrent(block_index):
-        return DeltaNet(config)
-    return Attention(config, block_index)

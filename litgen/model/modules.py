@@ -1,5 +1,7 @@
 """The layers that hold weights: linear, embedding and norm. Each applies the step's LoRA adapters by itself."""
 
+from collections.abc import Callable, Iterable
+
 import torch
 from torch import Tensor, nn
 
@@ -80,11 +82,33 @@ def _as_projection(layer: nn.Module, x: Tensor) -> ops.Projection | None:
     """Describe all that a layer does to `x`, for a fused op. Return `None` if it must run as a module."""
     if not forward_context.fuse_layers or not isinstance(layer, Linear):
         return None
+    return _projection_of(layer, x)
+
+
+def _projection_of(layer: Linear, x: Tensor) -> ops.Projection | None:
     if not layer.applies_adapters:
         return ops.Projection(layer.weight, layer.bias, layer.merged)
     if layer.merged is not None or layer.modules_to_save is not None:
         return None
     return ops.Projection(layer.weight, layer.bias, layer.adapters, _lora_ids_for(x))
+
+
+def absorbed(layer: nn.Module, x: Tensor) -> ops.Projection:
+    """Describe a linear layer with no bias, for an op that never forms its output for `x`.
+
+    If the layer has hooks or was replaced, it is called on an identity matrix, which gives the weight that it acts as.
+    """
+    if isinstance(layer, Linear) and (forward_context.fuse_layers or _is_plain_linear(layer)):
+        projection = _projection_of(layer, x)
+        if projection is not None:
+            return projection
+    return ops.Projection(layer(torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)).T)
+
+
+def _is_plain_linear(layer: nn.Module) -> bool:
+    """Tell whether calling a module would run `Linear.forward` and nothing else."""
+    has_hooks = bool(layer._forward_hooks or layer._forward_pre_hooks)
+    return type(layer) is Linear and not has_hooks and "forward" not in vars(layer)
 
 
 def gated(gate: nn.Module, up: nn.Module, x: Tensor, activation: str) -> Tensor:
@@ -122,15 +146,33 @@ class ParameterHolder(nn.Module):
             nn.init.constant_(self.weight, fill)
 
 
-class Norm(LoRALayer, ParameterHolder):
-    """Layer norm or RMS norm, as the config says."""
+class Float32Holder(ParameterHolder):
+    """Holds a vector that stays float32 when the model is cast."""
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config.n_embd, fill=1 - config.norm_offset)
-        self.eps = config.norm_eps
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Float32Holder":
+        def without_casting(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            return converted if converted.dtype == tensor.dtype else tensor.to(converted.device)
+
+        return super()._apply(without_casting, recurse)
+
+
+def weights_in_model_dtype(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """List the parameters whose dtype decides the backend."""
+    holders = (child for module in modules for child in module.modules() if not isinstance(child, Float32Holder))
+    return [weight for holder in holders for weight in holder.parameters(recurse=False)]
+
+
+class Norm(LoRALayer, ParameterHolder):
+    """Layer norm or RMS norm, as the config says. Its size and `eps` are by default the config's too."""
+
+    def __init__(self, config: Config, size: int | None = None, eps: float | None = None) -> None:
+        size = size or config.n_embd
+        super().__init__(size, fill=1 - config.norm_offset)
+        self.eps = eps or config.norm_eps
         self.centre = config.norm_class_name == "LayerNorm"
         self.offset = config.norm_offset
-        self.bias = nn.Parameter(torch.zeros(config.n_embd)) if self.centre else None
+        self.bias = nn.Parameter(torch.zeros(size)) if self.centre else None
 
     # The engine takes the second of these two in place of the first, so they must do the same maths.
     def _apply_weights(self, x: Tensor) -> Tensor:

@@ -13,15 +13,15 @@ TABLE_NAMES = ("cos", "sin", "local_cos", "local_sin")  # the local ones are for
 
 def model_rotary_tables(config: Config, length: int, device: torch.device) -> dict[str, Tensor]:
     """Build a model's tables for sequences up to `length`, by the names of their buffers."""
-    variants = [(config.rope_base, config.rope_scaling)]
+    variants = [(config.rotary_size, config.rope_base, config.rope_scaling)]
     if config.rope_local_base_freq:
-        variants.append((config.rope_local_base_freq, None))
+        variants.append((config.rotary_size_for(config.head_size), config.rope_local_base_freq, None))
     tables: list[Tensor] = []
-    for base, scaling in variants:
+    for size, base, scaling in variants:
         if device.type == "meta":
-            tables += [torch.empty(length, config.rotary_size // 2, device="meta")] * 2
+            tables += [torch.empty(length, size // 2, device="meta")] * 2
         else:
-            tables += rotary_tables(length, config.rotary_size, base, scaling)
+            tables += rotary_tables(length, size, base, scaling)
     return {name: table.to(device) for name, table in zip(TABLE_NAMES, tables, strict=False)}
 
 
@@ -32,6 +32,9 @@ def rotary_tables(length: int, size: int, base: float, scaling: Settings | None)
     # Dynamic scaling changes nothing within the trained context, and `Config` allows no longer one.
     if scaling is None or scaling["rope_type"] == "dynamic":
         angles = _angles(length, inv_freq)
+    elif scaling["rope_type"] == "proportional":  # the slower pairs stand still
+        inv_freq[int(scaling["partial_rotary_factor"] * size // 2) :] = 0
+        angles = _angles(length, inv_freq / scaling["factor"])
     elif scaling["rope_type"] == "longrope":
         angles = _longrope_angles(length, inv_freq, scaling)
         attention_factor = _longrope_attention_factor(scaling)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from litgen.model import Config
-from litgen.model.kv_cache import KVCacheSpec
+from litgen.model.kv_cache import KVCacheSpec, cache_owners
 from litgen.model.weights import Role
 from litgen.ops.memory import compute_dtype
 from litgen.ops.packed import DEQUANT_CHUNK
@@ -30,14 +30,17 @@ def process_bytes(config: Config) -> int:
 
 
 def _activations_per_token(config: Config, tp_size: int) -> int:
-    mixer = (7 * config.n_head + 2 * config.n_query_groups) * config.head_size
+    mixer = (7 * config.n_head + 2 * config.n_query_groups) * max(config.head_size, config.full_head_size or 0)
+    if config.kv_lora_rank:  # each head attends in the latent's width
+        mixer = config.n_head * (5 * (config.kv_lora_rank + config.qk_rope_head_dim) + 3 * config.head_size)
     if "recurrent" in config.block_kinds:
         mixer += 4 * config.recurrence.channels
     if config.n_expert:
         mlp = config.n_expert_per_token * (2 * config.n_embd + 3 * config.moe_intermediate_size)
     else:
-        mlp = 3 * config.intermediate_size
-    return 5 * config.n_embd + math.ceil(mixer / tp_size) + mlp
+        mlp = 3 * max(config.intermediate_size, config.shared_kv_intermediate_size or 0)
+    per_layer_embeddings = 5 * config.n_layer * (config.per_layer_embedding_size or 0)
+    return 5 * config.n_embd + math.ceil(mixer / tp_size) + mlp + per_layer_embeddings
 
 
 class MemoryEstimate:
@@ -85,13 +88,31 @@ class MemoryEstimate:
             num_values += min(DEQUANT_CHUNK, max(math.prod(spec.local_shape) for spec in weights.values()))
         self._step_bytes = num_values * self._dtype.itemsize
 
-    def cache_bytes(self, block: int, num_pages: Mapping[str, int]) -> int:
+    def cache_bytes(self, blocks: range, num_pages: Mapping[str, int]) -> int:
+        """Count the caches of one stage's blocks."""
+        specs = self._caches[blocks.start : blocks.stop]
+        return sum(self._pool_bytes(blocks[owner], num_pages) for owner in set(cache_owners(specs)))
+
+    def own_cache_bytes(self, block: int, num_pages: Mapping[str, int]) -> int:
+        """Count a block's cache, unless it shares one."""
+        return 0 if self._caches[block].is_shared else self._pool_bytes(block, num_pages)
+
+    def shared_cache_bytes(self, num_pages: Mapping[str, int]) -> int:
+        """Count one copy of each shared cache, which is the most that a stage holds."""
+        by_group = {spec.group: block for block, spec in enumerate(self._caches) if spec.is_shared}
+        return sum(self._pool_bytes(block, num_pages) for block in by_group.values())
+
+    def _pool_bytes(self, block: int, num_pages: Mapping[str, int]) -> int:
         spec = self._caches[block]
         return num_pages[spec.group] * spec.page_bytes(self._device, self._mixer_dtypes[block])
 
     def working_bytes(self, max_seq_length: int) -> int:
         """Count a step's activations and the rotary tables, for a stage that has blocks."""
-        return self._step_bytes + max_seq_length * self._config.rotary_size * 4
+        config = self._config
+        rotary_width = config.rotary_size
+        if config.rope_local_base_freq:
+            rotary_width += config.rotary_size_for(config.head_size)
+        return self._step_bytes + max_seq_length * rotary_width * 4
 
     @property
     def min_prompt_logits(self) -> int:

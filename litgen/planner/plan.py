@@ -40,6 +40,11 @@ class Plan:
         return self.stages[0].device
 
     @property
+    def stage_starts(self) -> set[int]:
+        """The first block of each stage."""
+        return {stage.blocks.start for stage in self.stages}
+
+    @property
     def block_devices(self) -> list[torch.device]:
         return [stage.device for stage in self.stages for _ in stage.blocks]
 

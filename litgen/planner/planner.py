@@ -170,11 +170,13 @@ class Planner:
             budget = budgets[index]
             estimate = self._estimates[index]
             free_bytes = budget.num_bytes - root_bytes if budget.pool == budgets[0].pool else budget.num_bytes
-            blocks = [size + estimate.cache_bytes(block, num_pages) for block, size in enumerate(estimate.block_bytes)]
+            blocks = [
+                size + estimate.own_cache_bytes(block, num_pages) for block, size in enumerate(estimate.block_bytes)
+            ]
             capacity = StageCapacity(
                 free_bytes=free_bytes // num_sharers[budget.pool],
                 block_bytes=blocks,
-                overhead_bytes=estimate.working_bytes(length),
+                overhead_bytes=estimate.working_bytes(length) + estimate.shared_cache_bytes(num_pages),
                 extra_work=root.head_read_bytes if index == 0 else 0,
                 is_last_resort=has_gpu and budget.device.type == "cpu",
             )
@@ -198,7 +200,7 @@ class Planner:
                 device=budget.device,
                 blocks=blocks,
                 weight_bytes=weight_bytes,
-                cache_bytes=sum(estimate.cache_bytes(block, pages) for block in blocks),
+                cache_bytes=estimate.cache_bytes(blocks, pages),
                 working_bytes=working_bytes,
                 usable_bytes=budget.num_bytes,
             )

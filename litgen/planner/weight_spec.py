@@ -17,7 +17,7 @@ from litgen.options import LoadOptions
 from litgen.planner.devices import weight_dtype
 
 # Small, or read otherwise than by a product, or deciding a choice.
-_NEVER_QUANTISED = Role.POSITION_EMBEDDING | Role.RECURRENT_GATE | Role.ROUTER | Role.OPAQUE
+_NEVER_QUANTISED = Role.POSITION_EMBEDDING | Role.RECURRENT_GATE | Role.ROUTER | Role.OPAQUE | Role.LATENT_UP
 _ALWAYS_INT8 = Role.EMBEDDING | Role.LOOKUP_TABLE | Role.HEAD  # four bits here would add a quarter to the error
 _COARSE_GROUPS = Role.ATTENTION_OUTPUT | Role.GATE_PROJECTION  # these lose little from larger groups
 
@@ -140,5 +140,6 @@ def specs_on(device: torch.device, stored: WeightSpecs, options: LoadOptions) ->
         wanted = quant_config_for(spec.shape, spec.role, options.quantize)
         if is_prequantised and options.quantize and _kind(wanted) != _kind(spec.quant_config):
             raise LitgenError(f"These weights are quantised already, so leave out quantize={options.quantize}.")
-        specs[name] = replace(spec, dtype=dtypes[spec.dtype], quant_config=spec.quant_config or wanted, device=device)
+        dtype = torch.float32 if spec.role & Role.FLOAT32 else dtypes[spec.dtype]
+        specs[name] = replace(spec, dtype=dtype, quant_config=spec.quant_config or wanted, device=device)
     return specs

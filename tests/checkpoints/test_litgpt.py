@@ -48,8 +48,8 @@ def edit_config(folder, **changes):
 
 
 def test_bookkeeping_keys_load_with_a_notice(pythia):
-    edit_config(pythia, run_id="a1", max_grad_norm=1.0, attention_sinks=None, sliding_window_layer_placing=None)
-    with pytest.warns(UserWarning, match="attention_sinks, max_grad_norm, run_id"):
+    edit_config(pythia, run_id="a1", max_grad_norm=1.0, attention_chunk_size=None, sliding_window_layer_placing=None)
+    with pytest.warns(UserWarning, match="attention_chunk_size, max_grad_norm, run_id"):
         check(pythia)
 
 
@@ -60,7 +60,7 @@ def test_the_earlier_names_of_fields_are_followed(tmp_path):
     check(folder)
 
 
-@pytest.mark.parametrize("change", [{"attention_sinks": True}, {"sliding_window_layer_placing": "interleaved"}])
+@pytest.mark.parametrize("change", [{"attention_chunk_size": True}, {"sliding_window_layer_placing": "interleaved"}])
 def test_an_unknown_key_about_the_architecture_is_refused(pythia, change):
     edit_config(pythia, **change)
     with pytest.raises(LitgenError, match=next(iter(change))):

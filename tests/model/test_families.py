@@ -68,6 +68,10 @@ def test_int8(checkpoint, name):
 def _as_version_4(settings):
     rope = settings.pop("rope_parameters", None)
     settings["torch_dtype"] = settings.pop("dtype")
+    if "gemma4" in settings["model_type"]:  # which came with version 5, and has had two spellings there
+        full = settings.pop("per_layer_config").popitem()[1]
+        heads = {"global_head_dim": full["head_dim"], "num_global_key_value_heads": full.get("num_key_value_heads")}
+        return settings | heads | {"rope_parameters": rope}
     if "gemma3" in settings["model_type"]:
         settings |= {"rope_local_base_freq": rope["sliding_attention"]["rope_theta"], "sliding_window_pattern": 2}
         rope = rope["full_attention"]
@@ -76,6 +80,8 @@ def _as_version_4(settings):
     if rope:
         base, share = ("rotary_emb_base", "rotary_pct") if settings["model_type"] == "gpt_neox" else _USUAL
         settings |= {base: rope.pop("rope_theta"), share: rope.pop("partial_rotary_factor", 1.0)}
+        if "rotary_dim" in settings and settings["model_type"] == "minimax_m2":
+            del settings[share]
         kind = rope.pop("rope_type")
         settings["rope_scaling"] = None if kind == "default" else {"type": kind, **rope}
     return settings
@@ -121,7 +127,7 @@ def test_unsupported_settings_are_named(folder, change, named):
         Config.from_checkpoint(folder)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_5_moe", "glm4_moe", "minimax_m2"])
 def test_experts_that_are_stored_stacked(checkpoint, name, tmp_path):
     save_file(theirs(str(checkpoint(name))).state_dict(), tmp_path / "model.safetensors")
     shutil.copy(checkpoint(name) / "config.json", tmp_path)
@@ -150,13 +156,15 @@ _QWEN_VISION = dict(hidden_size=16, intermediate_size=16, depth=1, num_heads=2, 
         ("gemma3", "gemma3", _VISION),
         ("mistral3", "mistral", _VISION),
         ("llava", "llama", _VISION),
+        ("mistral3", "ministral3", _VISION),
+        ("gemma4", "gemma4", None),
         ("qwen3_5", "qwen3_5", _QWEN_VISION),
         ("qwen3_5_moe", "qwen3_5_moe", _QWEN_VISION),
     ],
 )
 def test_a_multimodal_checkpoint_loads_its_text_decoder(checkpoint, tmp_path, kind, name, vision):
     text = json.loads((checkpoint(name) / "config.json").read_text())
-    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=dict(vision))
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision and dict(vision))
     model = randomise(transformers.AutoModelForImageTextToText.from_config(config))
     ids = random_ids(1, 20).clamp(min=11)
     model.save_pretrained(tmp_path)

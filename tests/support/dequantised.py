@@ -50,8 +50,8 @@ def copy_dequantised_weights(model, base, saved):
     places = {}
     for weight in model.parameters():
         if weight.dim() > 1:
-            matrix = weight.data.flatten(0, -2)
-            places |= {vector.numpy().tobytes(): vector for vector in (*matrix, *matrix.T)}
+            matrices = [weight.data.flatten(0, -2), *(weight.data if weight.dim() == 3 else ())]
+            places |= {vector.numpy().tobytes(): vector for matrix in matrices for vector in (*matrix, *matrix.T)}
     originals = base_weights(load(base))
     matrices = dict(_read_quantised_matrices(saved))
     assert matrices

@@ -30,6 +30,32 @@ _HYBRID = dict(
     linear_num_value_heads=4, linear_key_head_dim=12, linear_value_head_dim=40, **_GROUPED,
 )  # fmt: skip
 _GEMMA = dict(head_dim=24, query_pre_attn_scalar=20, sliding_window_pattern=2, **_WINDOW)
+_MINISTRAL_ROPE = dict(
+    rope_type="yarn", factor=16.0, rope_theta=500.0, original_max_position_embeddings=32, mscale=1.0,
+    mscale_all_dim=1.0, llama_4_scaling_beta=0.3,
+)  # fmt: skip
+_SIGMOID = dict(
+    n_routed_experts=12, num_experts_per_tok=3, n_group=4, topk_group=2, routed_scaling_factor=2.5, n_shared_experts=2,
+    moe_intermediate_size=32, first_k_dense_replace=1,
+)  # fmt: skip
+_LATENT = _SIGMOID | dict(
+    kv_lora_rank=40, q_lora_rank=24, qk_nope_head_dim=12, qk_rope_head_dim=8, v_head_dim=16, num_key_value_heads=4,
+)  # fmt: skip
+_DEEPSEEK_ROPE = dict(rope_type="yarn", factor=8.0, rope_theta=500.0, mscale=0.8, mscale_all_dim=1.0, **_SHORT)
+_OSS = dict(
+    num_local_experts=5, num_experts_per_tok=2, intermediate_size=64, head_dim=16, swiglu_limit=1.5, swiglu_alpha=1.6,
+    rope_parameters=dict(rope_type="yarn", factor=8.0, rope_theta=500.0, truncate=False, **_SHORT), **_WINDOW,
+)  # fmt: skip
+_GEMMA4 = dict(
+    head_dim=8, global_head_dim=16, final_logit_softcapping=5.0, vocab_size_per_layer_input=VOCABULARY,
+    hidden_size_per_layer_input=16, use_bidirectional_attention="vision", use_double_wide_mlp=True, pad_token_id=0,
+    **_WINDOW,
+)  # fmt: skip
+_GEMMA4_EXPERTS = dict(
+    enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=32, hidden_size_per_layer_input=0,
+    attention_k_eq_v=True, num_global_key_value_heads=1,
+)  # fmt: skip
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 # By name: a `model_type` and the settings that differ from the shape above.
 MODELS = {
@@ -58,6 +84,28 @@ MODELS = {
     "qwen3_moe-normalised": ("qwen3_moe", dict(norm_topk_prob=True, **_EXPERTS)),
     "qwen3_5": ("qwen3_5_text", _HYBRID),
     "qwen3_5_moe": ("qwen3_5_moe_text", _HYBRID | _EXPERTS | dict(shared_expert_intermediate_size=40)),
+    "ministral3": ("ministral3", dict(head_dim=24, rope_parameters=_MINISTRAL_ROPE, **_GROUPED)),
+    "glm4_moe": ("glm4_moe", dict(head_dim=24, use_qk_norm=True, attention_bias=True, **_SIGMOID, **_GROUPED)),
+    "glm4_moe-lite": (
+        "glm4_moe_lite",
+        _LATENT | dict(n_group=1, topk_group=1, mlp_layer_types=["sparse", "dense", "sparse"]),
+    ),
+    "minimax_m2": (
+        "minimax_m2",
+        dict(head_dim=16, rotary_dim=8, num_local_experts=6, num_experts_per_tok=2, **_GROUPED),
+    ),
+    "gpt_oss": ("gpt_oss", _OSS),
+    "deepseek_v3": ("deepseek_v3", _LATENT | dict(rope_parameters=_DEEPSEEK_ROPE)),
+    "deepseek_v3-plain": (
+        "deepseek_v3",
+        _LATENT | dict(q_lora_rank=None, rope_interleave=False, attention_bias=True, norm_topk_prob=False),
+    ),
+    "gemma4": ("gemma4_text", _GEMMA4 | dict(layer_types=[_FULL, _SLIDING, _FULL], num_kv_shared_layers=1)),
+    "gemma4-shared": (
+        "gemma4_text",
+        _GEMMA4 | dict(num_hidden_layers=6, layer_types=[_SLIDING, _SLIDING, _FULL] * 2, num_kv_shared_layers=3),
+    ),
+    "gemma4_moe": ("gemma4_text", _GEMMA4 | _GEMMA4_EXPERTS | dict(layer_types=[_SLIDING, _SLIDING, _FULL])),
 }
 
 
@@ -78,8 +126,11 @@ def randomise(model):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
-            is_gain = weight.dim() == 1 and bool(weight.all()) and name.endswith("weight")
+            is_gain = weight.dim() == 1 and bool(weight.all()) and name.endswith(("weight", "scale"))
             weight.copy_(noise * 0.15 + is_gain - 3 * name.endswith("A_log"))  # a state that fades slowly
+        for name, buffer in model.named_buffers():
+            if name.endswith(("e_score_correction_bias", "layer_scalar")):
+                buffer += torch.randn(buffer.shape, generator=generator) * 0.15
     return model.eval()
 
 

@@ -38,7 +38,7 @@ class DistributedExecutor(LocalExecutor):
             self._init_groups(ranks)
             ranks = self._query_memory(ranks[0].device)  # now that NCCL has its buffers
             plan = plan_and_download(resolved, distributed_topology(ranks, resolved.options))
-            self._ring = Ring(self.workers, plan, self._load(resolved, plan))
+            self._ring = Ring(self.workers, plan, self._load(resolved, plan), resolved.model.config.n_embd)
             super().__init__(self._shard.model.require_native("processes").eval(), plan, sampler)
         except BaseException:
             self._stop_workers()

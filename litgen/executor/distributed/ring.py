@@ -32,14 +32,16 @@ class Ring:
         workers: The other ranks.
         plan: Which stage has which blocks.
         dtypes: What each rank that has blocks computes in.
+        width: The hidden size.
     """
 
-    def __init__(self, workers: WorkerGroup, plan: Plan, dtypes: Mapping[int, torch.dtype]) -> None:
+    def __init__(self, workers: WorkerGroup, plan: Plan, dtypes: Mapping[int, torch.dtype], width: int) -> None:
         self._workers = workers
         self._communicator = workers.communicator
         self._tp_size = workers.communicator.tp.ranks
         self._plan = plan
         self._dtypes = dtypes
+        self._width = width
         self._leaves_first_stage = any(stage.blocks for stage in plan.stages[1:])
         self._in_flight: deque[_InFlightStep] = deque()
         self._last_finished: _InFlightStep | None = None
@@ -60,7 +62,7 @@ class Ring:
             if self._leaves_first_stage:
                 step.sent = communicator.start_send(x.to(self._dtypes.get(0, x.dtype), copy=True))
                 num_rows = len(model_input.metadata.logits_indices)
-                step.received = communicator.start_receive((num_rows, x.shape[1]), returned_dtype)
+                step.received = communicator.start_receive((num_rows, self._width), returned_dtype)
         except Exception as error:
             raise self._workers.attribute_failure(error) from None
         return x

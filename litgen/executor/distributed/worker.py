@@ -23,7 +23,7 @@ from litgen.loader.resolve import ResolvedModel
 from litgen.loader.threads import limit_threads
 from litgen.lora.apply import prepare_lora
 from litgen.lora.reader import read_adapter
-from litgen.model import GPT, Config
+from litgen.model import GPT, Config, carried
 from litgen.ops.batch import AttentionMetadata, unpack
 from litgen.ops.memory import OOM_HINT, compute_dtype, memory_errors, peak_memory
 from litgen.ops.streams import Stream, wait_for_queued
@@ -86,6 +86,8 @@ class Worker:
         self._shard = load_stages(self._resolved, self._plan, [index], tp_group=tp, device=self._device)
         self._model = self._shard.model.require_native("processes")
         self._model.acquire_kv_cache(self, self._plan.num_pages)
+        carried_widths = carried.needed_by(self._model.blocks[self._blocks.start :])
+        self._input_width = self._model.config.n_embd + sum(carried_widths.values())
         self._resolved.release_adapters()
         self._stream = Stream(self._device)
         self._dtype = activation_dtype(self._model, self._blocks)
@@ -143,7 +145,7 @@ class Worker:
         num_rows = len(metadata.positions)
         if self._blocks.start == len(self._model.blocks):  # the last block passed on only the rows that need logits
             num_rows = len(metadata.logits_indices)
-        shape = (num_rows, self._model.config.n_embd)
+        shape = (num_rows, self._input_width)
         if not communicator.is_leader:
             x = torch.empty(shape, dtype=dtype, device=self._device)
             with communicator.blocked():

@@ -3,19 +3,25 @@
 from litgen.errors import LitgenError
 from litgen.model.families import (
     bloom,
+    deepseek_v3,
     gemma3,
+    gemma4,
+    glm4_moe,
     gpt2,
     gpt_neo,
     gpt_neox,
+    gpt_oss,
     gptj,
     litgpt,
     llama,
+    minimax_m2,
     mistral,
     opt,
     phi3,
     qwen,
     qwen3_5,
     qwen3_moe,
+    qwen_vl,
 )
 from litgen.model.families.family import Family, Settings
 from litgen.model.families.limits import check_sizes
@@ -23,30 +29,51 @@ from litgen.source import ADAPTER_CONFIG, LITGPT_CONFIG, Source, read_settings
 
 FAMILIES = {  # by `model_type`
     "bloom": bloom.FAMILY,
+    "deepseek_v3": deepseek_v3.FAMILY,
     "gemma3_text": gemma3.FAMILY,
+    "gemma4_text": gemma4.FAMILY,
+    "gemma4_unified_text": gemma4.UNIFIED,
+    "glm4_moe": glm4_moe.FAMILY,
+    "glm4_moe_lite": glm4_moe.LITE,
+    "glm4v_moe_text": glm4_moe.VISION,
     "gpt2": gpt2.FAMILY,
     "gpt_neo": gpt_neo.FAMILY,
     "gpt_neox": gpt_neox.FAMILY,
+    "gpt_oss": gpt_oss.FAMILY,
     "gptj": gptj.FAMILY,
     "llama": llama.FAMILY,
+    "minimax_m2": minimax_m2.FAMILY,
+    "ministral3": mistral.MINISTRAL3,
     "mistral": mistral.FAMILY,
     "mixtral": mistral.MIXTRAL,
     "opt": opt.FAMILY,
     "phi3": phi3.FAMILY,
     "qwen2": qwen.QWEN2,
+    "qwen2_5_vl_text": qwen_vl.QWEN2,
+    "qwen2_vl_text": qwen_vl.QWEN2,
     "qwen3": qwen.QWEN3,
     "qwen3_5_moe_text": qwen3_5.MOE,
     "qwen3_5_text": qwen3_5.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
+    "qwen3_vl_moe_text": qwen_vl.QWEN3_MOE,
+    "qwen3_vl_text": qwen_vl.QWEN3,
 }
 # Multimodal models whose text decoder runs unchanged, each with the decoder that it has by default.
 MULTIMODAL = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "glm4v_moe": "glm4v_moe_text",
     "llava": "llama",
     "mistral3": "mistral",
+    "qwen2_5_vl": "qwen2_5_vl_text",
+    "qwen2_vl": "qwen2_vl_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
 }
+_ONCE_FLAT = ("qwen2_5_vl", "qwen2_vl")  # their first configs have the decoder's settings at the top
 
 
 def _decoder_settings(source: Source) -> Settings:
@@ -69,6 +96,8 @@ def _decoder_settings(source: Source) -> Settings:
     kind = str(settings.get("model_type"))
     if kind not in MULTIMODAL:
         return settings
+    if kind in _ONCE_FLAT:
+        text_config = (text_config or settings) | {"model_type": MULTIMODAL[kind]}
     decoder = {"model_type": MULTIMODAL[kind], **text_config}
     if settings.get("tie_word_embeddings", kind == "mistral3"):  # a stored head that differs is kept all the same
         decoder["tie_word_embeddings"] = True

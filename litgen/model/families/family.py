@@ -1,7 +1,7 @@
 """What a model family is made of, and readers for the settings that Hugging Face configs share."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -56,6 +56,11 @@ class Family:
     aliases: Mapping[str, WeightMapping] = field(default_factory=dict)  # tried where a checkpoint lacks the usual name
     prefixes: tuple[str, ...] = ()  # dropped from stored names, wherever one starts a component
     ignore_suffixes: tuple[str, ...] = ()  # endings of stored names to pass over
+    # From a checkpoint's settings, the stored modules that never run, by their names without `prefixes`.
+    unused_modules: Callable[[Settings], Iterable[str]] | None = None
+    # From a config and a block's number, the mappings in which that block differs from `modules`.
+    block_overrides: Callable[["Config", int], Mapping[str, WeightMapping]] | None = None
+    has_transposed_stacks: bool = False  # its stacks of experts are `(experts, inputs, outputs)`
 
 
 def in_blocks(prefix: str, modules: BlockMappings) -> dict[str, WeightMapping]:
@@ -106,6 +111,13 @@ def refuse(settings: Settings, *names: str) -> None:
     """Raise if any of these settings is turned on."""
     for name in names:
         if settings.get(name):
+            raise unsupported(name, settings[name])
+
+
+def require(settings: Settings, **supported: object) -> None:
+    """Raise if any of these settings is given, with another value than the one that we follow."""
+    for name, value in supported.items():
+        if settings.get(name) not in (None, value):
             raise unsupported(name, settings[name])
 
 

@@ -21,6 +21,11 @@ DEFAULTS: Settings = dict(
     query_pre_attn_scalar=256,
     tie_word_embeddings=True,
 )
+NORMS = {
+    "post_attention_norm": "post_attention_layernorm",
+    "norm_2": "pre_feedforward_layernorm",
+    "post_mlp_norm": "post_feedforward_layernorm",
+}
 
 
 def read_config(settings: Settings) -> Settings:
@@ -46,11 +51,4 @@ def read_config(settings: Settings) -> Settings:
     )
 
 
-FAMILY = llama.family(
-    read_config,
-    {
-        "post_attention_norm": "post_attention_layernorm",
-        "norm_2": "pre_feedforward_layernorm",
-        "post_mlp_norm": "post_feedforward_layernorm",
-    },
-)
+FAMILY = llama.family(read_config, NORMS)

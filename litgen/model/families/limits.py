@@ -11,7 +11,15 @@ MAX_CONTEXT = 1 << 24  # float32 cannot tell later positions apart
 
 # By the names of both `Config` and Hugging Face's configs.
 _NAMES_BY_LIMIT = {
-    MAX_LAYERS: ("n_layer", "n_layers", "num_layers", "num_hidden_layers", "decoder_layers"),
+    MAX_LAYERS: (
+        "n_layer",
+        "n_layers",
+        "num_layers",
+        "num_hidden_layers",
+        "decoder_layers",
+        "num_nextn_predict_layers",
+        "num_mtp_layers",
+    ),
     MAX_HEADS_OR_EXPERTS: (
         "n_head",
         "n_query_groups",
@@ -26,6 +34,12 @@ _NAMES_BY_LIMIT = {
         "num_experts",
         "num_local_experts",
         "n_routed_experts",
+        "n_expert_groups",
+        "full_head_size",
+        "full_n_query_groups",
+        "kv_lora_rank",
+        "v_head_dim",
+        "per_layer_embedding_size",
     ),
     MAX_WIDTH: (
         "n_embd",
@@ -34,8 +48,16 @@ _NAMES_BY_LIMIT = {
         "intermediate_size",
         "moe_intermediate_size",
         "shared_expert_size",
+        "shared_kv_intermediate_size",
+        "q_lora_rank",
     ),
-    MAX_VOCABULARY: ("vocab_size", "padded_vocab_size", "padding_multiple"),
+    MAX_VOCABULARY: (
+        "vocab_size",
+        "padded_vocab_size",
+        "padding_multiple",
+        "per_layer_vocab_size",
+        "query_scale_period",
+    ),
 }
 
 

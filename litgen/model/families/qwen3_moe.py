@@ -21,17 +21,21 @@ EXPERTS = {
 }
 
 
-def _gate_or_up(index: int) -> SourceTensor:
-    rows = split_fused(index, lambda config: (config.n_expert, config.moe_intermediate_size))
-    return SourceTensor("mlp.experts.gate_up_proj", rows, is_bare=True)
+def fused_experts(ours: str, theirs: str) -> dict[str, SourceTensor]:
+    """Map a block's experts to the two tensors in which transformers 5 stores them all."""
+
+    def gate_or_up(index: int) -> SourceTensor:
+        rows = split_fused(index, lambda config: (config.n_expert, config.moe_intermediate_size))
+        return SourceTensor(f"{theirs}.gate_up_proj", rows, is_bare=True)
+
+    return {
+        f"{ours}.fc_1": gate_or_up(0),
+        f"{ours}.fc_2": gate_or_up(1),
+        f"{ours}.proj": SourceTensor(f"{theirs}.down_proj", is_bare=True),
+    }
 
 
-# Transformers 5 stores all of a block's experts in two tensors.
-FUSED_EXPERTS = {
-    "mlp.experts.fc_1": _gate_or_up(0),
-    "mlp.experts.fc_2": _gate_or_up(1),
-    "mlp.experts.proj": SourceTensor("mlp.experts.down_proj", is_bare=True),
-}
+FUSED_EXPERTS = fused_experts("mlp.experts", "mlp.experts")
 
 
 def experts(settings: Settings) -> Settings:

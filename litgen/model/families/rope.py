@@ -9,6 +9,7 @@ SCALING_KEYS: dict[str, tuple[set[str], set[str]]] = {
     "linear": ({"factor"}, {ORIGINAL_MAX_POSITIONS}),
     "llama3": ({"factor", "low_freq_factor", "high_freq_factor", ORIGINAL_MAX_POSITIONS}, set()),
     "longrope": ({"factor", ORIGINAL_MAX_POSITIONS}, {"attention_factor", "short_factor", "long_factor"}),
+    "proportional": ({"factor", "partial_rotary_factor"}, set()),
     "yarn": (
         {"factor", ORIGINAL_MAX_POSITIONS},
         {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"},
@@ -78,6 +79,9 @@ def rotary(settings: Settings, base: float, fraction: float) -> Settings:
         scaling.setdefault("factor", max_positions / scaling[ORIGINAL_MAX_POSITIONS])
     if kind == "dynamic":  # transformers starts to scale here, whatever else the config says
         scaling[ORIGINAL_MAX_POSITIONS] = max_positions
+    if kind == "proportional":  # its pairs span the whole head, and the fraction says how many of them turn
+        scaling = {"factor": 1.0, "partial_rotary_factor": fraction} | scaling
+        fraction = 1.0
     scaling = without_unused_keys(scaling)
     return {
         "block_size": context_length(max_positions, scaling),
