@@ -8,6 +8,7 @@ from litgen.model.families.litgpt import STORED_RECURRENT_NAMES
 from litgen.ops.packed import QuantConfig
 from litgen.source.manifest import Packing
 
+ROW_TENSORS = ("words", "scales", "zeros", "offsets", "sub_scales")  # the fields of `QuantizedRows`
 _OUR_RECURRENT_NAMES = {stored: ours for ours, stored in STORED_RECURRENT_NAMES.items()}
 _MIXER_CHILD = re.compile(r"(?<=\.attn\.)\w+")
 
@@ -33,6 +34,10 @@ def to_packing(config: QuantConfig) -> Packing:
     }
     if config.num_orders > 1:
         packing["num_orders"] = config.num_orders
+    if config.zero != "stored":
+        packing["zero"] = config.zero
+    if config.sub_group:
+        packing["sub_group"] = config.sub_group
     return packing
 
 
@@ -45,4 +50,6 @@ def from_packing(packing: Packing) -> QuantConfig:
         desc_act=packing["ordered"],
         smoothed=packing["balanced"],
         num_orders=packing.get("num_orders", 1),
+        zero=packing.get("zero", "stored"),
+        sub_group=packing.get("sub_group", 0),
     )

@@ -1,7 +1,8 @@
 """Read a checkpoint that litgen saved. `tutorials/saving.md` specifies the format."""
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -14,12 +15,15 @@ from litgen.checkpoints.merge_shards import TensorShard, merge_shards, read_merg
 from litgen.checkpoints.quantised import StoredQuantized
 from litgen.checkpoints.tensors import open_file
 from litgen.errors import LitgenError
-from litgen.ops.packed import BITS, QuantConfig, QuantizedRows, unpack_words
+from litgen.ops.packed import BITS, QuantConfig, QuantizedRows, stacked_config, unpack_words
 from litgen.source import MANIFEST, Source
 from litgen.source.manifest import Piece, WeightEntry
 
 MERGED = (".merged.down", ".merged.up")  # the endings of an adapter's update that stayed beside a packed matrix
 _CHECKED_AT_ONCE = 16 << 20  # bytes
+
+type Ranks = list[dict[str, StoredTensor]]  # each rank's tensors, by their stored names
+type ReadQuantised = Callable[[slice], QuantizedRows]
 
 
 def checksum(tensor: Tensor, so_far: int = 0) -> int:
@@ -81,7 +85,7 @@ def _read_view(
     return storage.read()[offset:].as_strided(shape, strides)[which]
 
 
-def _open_plain(entry: WeightEntry, ranks: list[dict[str, StoredTensor]]) -> StoredTensor:
+def _open_plain(entry: WeightEntry, ranks: Ranks) -> StoredTensor:
     shape = tuple(entry["shape"])
     sources = []
     shards = []
@@ -104,37 +108,73 @@ def _codes_shard(piece: Piece, words: StoredTensor, *, num_rows: int, config: Qu
     return shard._replace(read=lambda which: unpack_words(words.rows(which), BITS[config.kind])[:, :num_columns])
 
 
-def _groups_shard(piece: Piece, values: StoredTensor, *, num_rows: int, config: QuantConfig) -> TensorShard:
-    """Place a rank's scales or zero points, dividing its groups into the smaller ones that all ranks have in common."""
+def _groups_shard(piece: Piece, values: StoredTensor, *, num_rows: int, size: int, own_size: int) -> TensorShard:
+    """Place a rank's values, one for each `own_size` columns, as one for each `size`, which divides every rank's."""
     shard = _shard(piece, values.rows, num_rows)
     if shard.columns is None:
         return shard
-    own_groups = torch.arange(0, len(shard.columns), config.group, device="cpu") // piece["group"]
-    common_groups = shard.columns[:: config.group] // config.group
+    own_groups = torch.arange(0, len(shard.columns), size, device="cpu") // own_size
+    common_groups = shard.columns[::size] // size
     return TensorShard(lambda which: values.rows(which)[:, own_groups], shard.rows, common_groups)
 
 
-def _open_quantised(entry: WeightEntry, ranks: list[dict[str, StoredTensor]]) -> StoredQuantized:
+def _tensor_of(ranks: Ranks, piece: Piece, kind: str) -> StoredTensor:
+    return ranks[piece["rank"]][f"{piece['key']}.{kind}"]
+
+
+def _rows_reader(shape: Sequence[int], pieces: list[Piece], config: QuantConfig, ranks: Ranks) -> ReadQuantised:
+    """Return what reads the rows that these pieces hold."""
+    num_rows, num_inputs = shape
+
+    def reader(kind: str) -> Callable[[slice], Tensor]:
+        size = config.sub_group if kind == "sub_scales" else config.group
+        shards = []
+        for piece in pieces:
+            own_size = size if kind == "sub_scales" else piece.get("group", size)
+            values = _tensor_of(ranks, piece, kind)
+            shards.append(_groups_shard(piece, values, num_rows=num_rows, size=size, own_size=own_size))
+        return partial(read_merged_rows, shards, row_shape=[math.ceil(num_inputs / size)])
+
+    words = [_tensor_of(ranks, piece, "words") for piece in pieces]
+    codes = [_codes_shard(*pair, num_rows=num_rows, config=config) for pair in zip(pieces, words, strict=True)]
+    codes_width = num_inputs if "columns" in pieces[0] else words[0].shape[1]
+    scales = reader("scales")
+    optional = [
+        reader("zeros") if config.zero == "stored" else None,
+        reader("offsets") if config.zero == "offset" else None,
+        reader("sub_scales") if config.sub_group else None,
+    ]
+
+    def read(which: slice) -> QuantizedRows:
+        more = (None if read_more is None else read_more(which) for read_more in optional)
+        return QuantizedRows(read_merged_rows(codes, which, [codes_width]), scales(which), *more)
+
+    return read
+
+
+def _mixed_reader(entry: WeightEntry, ranks: Ranks) -> tuple[QuantConfig, ReadQuantised]:
+    """Return a mixed weight's layout, and what reads rows that all belong to one of its parts."""
+    pieces_by_config = defaultdict(list)
+    config_of_row: dict[int, QuantConfig] = {}
+    for piece in entry["pieces"]:
+        config = from_packing(piece["packing"])
+        pieces_by_config[config].append(piece)
+        config_of_row |= {row: config for bounds in piece["rows"] for row in range(*bounds)}
+    readers = {config: _rows_reader(entry["shape"], own, config, ranks) for config, own in pieces_by_config.items()}
+    whole = stacked_config((1, config_of_row[row]) for row in range(entry["shape"][0]))
+    return whole, lambda which: readers[config_of_row[which.start]](which)
+
+
+def _open_quantised(entry: WeightEntry, ranks: Ranks) -> StoredQuantized:
     num_rows, num_inputs = entry["shape"]
     pieces = entry["pieces"]
     config = from_packing(entry["packing"])
-
-    def part(piece: Piece, kind: str) -> StoredTensor:
-        return ranks[piece["rank"]][f"{piece['key']}.{kind}"]
-
-    codes = [_codes_shard(piece, part(piece, "words"), num_rows=num_rows, config=config) for piece in pieces]
-    scales = [_groups_shard(piece, part(piece, "scales"), num_rows=num_rows, config=config) for piece in pieces]
-    zeros = [_groups_shard(piece, part(piece, "zeros"), num_rows=num_rows, config=config) for piece in pieces]
+    if config.kind == "mixed":
+        config, read = _mixed_reader(entry, ranks)
+    else:
+        read = _rows_reader(entry["shape"], pieces, config, ranks)
+    part = partial(_tensor_of, ranks)
     first = part(pieces[0], "words")
-    codes_width = num_inputs if "columns" in pieces[0] else first.shape[1]
-    num_groups = math.ceil(num_inputs / config.group)
-
-    def read(which: slice) -> QuantizedRows:
-        return QuantizedRows(
-            read_merged_rows(codes, which, [codes_width]),
-            read_merged_rows(scales, which, [num_groups]),
-            read_merged_rows(zeros, which, [num_groups]),
-        )
 
     order = None
     if config.desc_act:
@@ -152,6 +192,7 @@ def _open_quantised(entry: WeightEntry, ranks: list[dict[str, StoredTensor]]) ->
         order=order,
         rows=read,
         channel_scales=channel_scales,
+        dtype=getattr(torch, entry["dtype"]) if "dtype" in entry else None,
     )
 
 
@@ -160,7 +201,7 @@ def open_saved(source: Source) -> dict[str, StoredTensor | StoredQuantized]:
     manifest = source.manifest
     assert manifest is not None
     try:
-        ranks: list[dict[str, StoredTensor]] = [{} for _ in range(manifest["tensor_parallel"])]
+        ranks: Ranks = [{} for _ in range(manifest["tensor_parallel"])]
         paths = source.to_read(list(manifest["files"]))
         for path, info in zip(paths, manifest["files"].values(), strict=True):
             file = open_file(path, source.key, verify=False)

@@ -41,6 +41,7 @@ class StoredQuantized:
     order: Tensor | None
     rows: Callable[[slice], QuantizedRows]  # with their columns in `order`
     channel_scales: Tensor | None = None
+    dtype: torch.dtype | None = None  # that it stands for, if the checkpoint's plain weights do not show it
 
 
 class _Matrix:

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from litgen.checkpoints.format_names import stored_name, to_packing
+from litgen.checkpoints.format_names import ROW_TENSORS, stored_name, to_packing
 from litgen.checkpoints.native import checksum
 from litgen.checkpoints.tensorized import write_tensorized
 from litgen.errors import LitgenError
@@ -36,16 +36,30 @@ def _ranges(indices: np.ndarray) -> list[list[int]]:
     return [[int(run[0]), int(run[-1]) + 1] for run in np.split(indices, breaks)]
 
 
-def _quantised_tensors(weight: Packed) -> dict[str, Tensor]:
+def _quantised_tensors(key: str, weight: Packed) -> dict[str, Tensor]:
     """Return a quantised weight's tensors by their stored names, row by row and not in the kernels' panels."""
-    if weight.zeros is None:
-        raise LitgenError("Weights in GGML's types cannot be saved.")
-    panelled = {"words": weight.qweight, "scales": weight.scales, "zeros": weight.zeros}
-    tensors = {kind: panels.transpose(1, 2).flatten(0, 1)[: len(weight)] for kind, panels in panelled.items()}
+    tensors = {
+        kind: panels.transpose(1, 2).flatten(0, 1)[: len(weight)]
+        for kind, panels in zip(ROW_TENSORS, weight.panels, strict=True)
+        if panels is not None
+    }
     if weight.order is not None:
         tensors["order"] = weight.order
     if weight.channel_scales is not None:
         tensors["gains"] = weight.channel_scales
+    return {f"{key}.{kind}": tensor for kind, tensor in tensors.items()}
+
+
+def _add_parts(pieces: list[Piece], weight: Packed, rows: np.ndarray) -> dict[str, Tensor]:
+    """Replace the last piece, which is of a mixed weight, with one for each of its parts. Return their tensors."""
+    whole = pieces.pop()
+    tensors: dict[str, Tensor] = {}
+    for index, part in enumerate(weight.parts):
+        own_rows, rows = np.split(rows, [len(part)])
+        key = f"{whole['key']}.part_{index}"
+        packing = to_packing(part.quant_config)
+        pieces.append({**whole, "key": key, "rows": _ranges(own_rows), "packing": packing})
+        tensors |= _quantised_tensors(key, part)
     return tensors
 
 
@@ -100,11 +114,17 @@ class Writer:
         pieces.append(piece)
 
         if isinstance(weight, Packed):
-            piece["group"] = weight.quant_config.group
             packing = described.setdefault("packing", to_packing(weight.quant_config))
+            if any(part.zeros is None for part in weight.parts or [weight]):  # GGUF's plain weights are all float32
+                described["dtype"] = str(weight.dtype).removeprefix("torch.")
+            if weight.parts:
+                return key, _add_parts(
+                    pieces, weight, np.arange(shape[0]) if shard_spec.rows is None else shard_spec.rows
+                )
+            piece["group"] = weight.quant_config.group
             if len(pieces) > 1 and "columns" in pieces[0]:
                 packing["group"] = _common_group_size(name, pieces)
-            return key, {f"{key}.{kind}": tensor for kind, tensor in _quantised_tensors(weight).items()}
+            return key, _quantised_tensors(key, weight)
         if storage_name:
             piece["offset"] = int(weight.storage_offset())
             piece["strides"] = weight.stride()

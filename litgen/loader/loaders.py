@@ -134,7 +134,7 @@ class CheckpointLoader:
         if (quantised := mapped.quantised) is None:
             return spec.stored_as(mapped.dtype)
         # GGUF keeps small tensors in float32, whatever the model was trained in, so they do not show its precision.
-        dtype = None if self._source.gguf is None else torch.bfloat16
+        dtype = quantised.dtype if self._source.gguf is None else torch.bfloat16
         return spec.stored_as(dtype, quantised.quant_config)
 
     def load_weights(self, model: Decoder, specs: WeightSpecs, check_health: Callable[[], None]) -> None:

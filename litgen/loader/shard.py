@@ -20,7 +20,7 @@ def _check_can_cut(name: str, spec: WeightSpec) -> None:
     if not spec.is_prequantised or spec.sliced_quant_config is not None:
         return
     assert spec.quant_config is not None and spec.shard.columns is not None
-    how = f"in groups that a cut at {spec.shard.columns[0]} breaks"
+    how = f"in groups that a cut to columns {spec.shard.columns[0]} to {spec.shard.columns[-1]} breaks"
     if spec.quant_config.desc_act:
         how = "with its inputs reordered (desc_act)"
     raise LitgenError(f"{name} is quantised {how}, so tensor_parallel cannot cut it. Use processes instead.")

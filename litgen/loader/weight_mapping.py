@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -82,8 +83,12 @@ class MappedWeight:
                 is_in_part = (part_start <= rows) & (rows < part_start + source.num_rows)
                 stored_rows = stored_rows[rows[is_in_part] - part_start]
             part_start += source.num_rows
-            for first in range(0, len(stored_rows), rows_per_chunk):
-                wanted = stored_rows[first : first + rows_per_chunk]
+            cuts = {*range(0, len(stored_rows), rows_per_chunk), len(stored_rows)}
+            if isinstance(part, StoredQuantized):  # a chunk of a mixed weight has to have one layout
+                ends = np.cumsum([num_rows for num_rows, _ in part.quant_config.parts])
+                cuts.update(np.searchsorted(stored_rows, ends).tolist())
+            for first, end in pairwise(sorted(cuts)):
+                wanted = stored_rows[first:end]
                 span = slice(int(wanted.min()), int(wanted.max()) + 1)
                 is_whole_span = (np.diff(wanted) == 1).all()
                 yield num_done, part, span, None if is_whole_span else torch.from_numpy(wanted - span.start)

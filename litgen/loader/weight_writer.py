@@ -9,7 +9,7 @@ from torch import Tensor
 from litgen.errors import LitgenError
 from litgen.loader.quantise import Chunks, check_finite, compute_channel_scales, quantise_chunks
 from litgen.loader.weight_mapping import MappedWeight
-from litgen.ops.packed import BITS, Packed, QuantConfig, QuantizedRows, Weight, unpack_words
+from litgen.ops.packed import Packed, QuantizedRows, Weight
 from litgen.planner.weight_spec import WeightSpec
 
 ReadRows = Callable[[np.ndarray | None], Chunks]  # reads these rows of the whole weight, or all, with every column
@@ -65,24 +65,6 @@ def _copy(name: str, chunks: Chunks, target: Tensor) -> None:
             raise LitgenError(f"{name} has values too large for float16. Use precision bf16-true or 32-true.")
 
 
-def _select_quantised_columns(
-    rows: QuantizedRows, columns: np.ndarray, whole: QuantConfig, group: int
-) -> QuantizedRows:
-    """Cut columns out of rows. Each new group of `group` inputs lies within one of the whole's, and takes its scale."""
-
-    def of_groups(values: Tensor | None, size: int, whole_size: int) -> Tensor | None:
-        return None if values is None else values[:, torch.from_numpy(columns[::size] // whole_size)]
-
-    codes = unpack_words(rows.codes, BITS[whole.kind]) if rows.codes.dtype == torch.int32 else rows.codes
-    return QuantizedRows(
-        codes=select_columns(codes, columns),
-        scales=rows.scales[:, torch.from_numpy(columns[::group] // whole.group)],
-        zeros=of_groups(rows.zeros, group, whole.group),
-        offsets=of_groups(rows.offsets, group, whole.group),
-        sub_scales=of_groups(rows.sub_scales, whole.sub_group, whole.sub_group),
-    )
-
-
 def _write_codes(
     chunks: Iterable[tuple[int, QuantizedRows]], channel_scales: Tensor | None, spec: WeightSpec, target: Packed
 ) -> None:
@@ -91,7 +73,7 @@ def _write_codes(
     columns = spec.shard.columns
     for start, rows in chunks:
         if columns is not None:
-            rows = _select_quantised_columns(rows, columns, spec.quant_config, target.quant_config.group)
+            rows = rows.take_columns(columns, spec.quant_config, target.quant_config.group)
         target.write(start, rows)
     if target.channel_scales is not None and channel_scales is not None:
         target.channel_scales.copy_(select_columns(channel_scales[None], columns)[0])

@@ -92,6 +92,22 @@ class QuantizedRows(NamedTuple):
         more = (None if values is None else values[rows] for values in self[2:])
         return QuantizedRows(self.codes[rows], self.scales[rows], *more)
 
+    def take_columns(self, columns: np.ndarray, config: QuantConfig, group: int) -> "QuantizedRows":
+        """Select or reorder columns. Each new `group` must lie within one of `config`'s, whose scale it takes."""
+
+        def of_groups(values: Tensor, size: int, old_size: int) -> Tensor:
+            return values[:, torch.from_numpy(columns[::size] // old_size)]
+
+        codes = unpack_words(self.codes, BITS[config.kind]) if self.codes.dtype == torch.int32 else self.codes
+        is_one_run = (np.diff(columns) == 1).all()
+        return QuantizedRows(
+            codes=codes[:, columns[0] : columns[-1] + 1] if is_one_run else of_groups(codes, 1, 1),
+            scales=of_groups(self.scales, group, config.group),
+            zeros=None if self.zeros is None else of_groups(self.zeros, group, config.group),
+            offsets=None if self.offsets is None else of_groups(self.offsets, group, config.group),
+            sub_scales=None if self.sub_scales is None else of_groups(self.sub_scales, *[config.sub_group] * 2),
+        )
+
 
 def _ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b

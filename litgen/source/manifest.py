@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NotRequired, TypedDict, cast
+from typing import Literal, NotRequired, TypedDict, cast
 
 from litgen.errors import LitgenError
 from litgen.source.file_names import MANIFEST
@@ -29,6 +29,7 @@ class Piece(TypedDict):
     rows: NotRequired[list[list[int]]]  # the [start, end) ranges of the whole that it holds; absent means all
     columns: NotRequired[list[list[int]]]
     group: NotRequired[int]  # this rank's group size, if it is quantised
+    packing: NotRequired["Packing"]  # of these rows, if the weight's is "mixed"
     offset: NotRequired[int]  # with `strides`, its place in a storage that other weights share
     strides: NotRequired[Sequence[int]]
 
@@ -42,6 +43,8 @@ class Packing(TypedDict):
     ordered: bool
     balanced: bool
     num_orders: NotRequired[int]
+    zero: NotRequired[Literal["stored", "symmetric", "offset"]]
+    sub_group: NotRequired[int]
 
 
 class WeightEntry(TypedDict):
@@ -50,6 +53,7 @@ class WeightEntry(TypedDict):
     shape: Sequence[int]
     pieces: list[Piece]
     packing: NotRequired[Packing]
+    dtype: NotRequired[str]  # that a quantised weight stands for, if the plain weights may not show it
 
 
 class Manifest(TypedDict):
