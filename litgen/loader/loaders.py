@@ -133,9 +133,7 @@ class CheckpointLoader:
     def _as_stored(self, spec: WeightSpec, mapped: MappedWeight) -> WeightSpec:
         if (quantised := mapped.quantised) is None:
             return spec.stored_as(mapped.dtype)
-        # GGUF keeps small tensors in float32, whatever the model was trained in, so they do not show its precision.
-        dtype = quantised.dtype if self._source.gguf is None else torch.bfloat16
-        return spec.stored_as(dtype, quantised.quant_config)
+        return spec.stored_as(quantised.dtype, quantised.quant_config)
 
     def load_weights(self, model: Decoder, specs: WeightSpecs, check_health: Callable[[], None]) -> None:
         in_file_order = sorted(specs, key=lambda name: str(self._mapping[name].parts[0].file.path))

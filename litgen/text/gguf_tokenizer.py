@@ -21,12 +21,16 @@ class GgufTokenizer(NamedTuple):
     last: str | None  # and after it
 
 
-def _stored_merges(model: GgufModel) -> list[tuple[str, str]]:
-    merges = model.strings("tokenizer.ggml.merges")
+def _stored_merges(model: GgufModel, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    """Read the merges, leaving out those of tokens that the quantiser lost."""
     if "tokenizer.ggml.merges" not in model.metadata:
         raise LitgenError(f"{model.name} has no tokenizer.ggml.merges. {_CURE}")
-    spaces = (merge.index(" ", 1) for merge in merges)
-    return [(merge[:space], merge[space + 1 :]) for merge, space in zip(merges, spaces, strict=True)]
+    merges = []
+    for merge in model.strings("tokenizer.ggml.merges"):
+        left, _, right = merge.partition(" ")
+        if left in vocabulary and right in vocabulary and left + right in vocabulary:
+            merges.append((left, right))
+    return merges
 
 
 def _byte_level(model: GgufModel, vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
@@ -37,7 +41,7 @@ def _byte_level(model: GgufModel, vocabulary: dict[str, int]) -> tuple[Tokenizer
     if name not in PRE_TOKENIZERS:
         raise LitgenError(f"{model.name} has the pre-tokenizer {name!r}, which is not supported. {_CURE}")
     rule = PRE_TOKENIZERS[name]
-    backend = Tokenizer(models.BPE(vocabulary, _stored_merges(model), ignore_merges=rule.whole_words))
+    backend = Tokenizer(models.BPE(vocabulary, _stored_merges(model, vocabulary), ignore_merges=rule.whole_words))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
@@ -121,7 +125,8 @@ def build_gguf_tokenizer(model: GgufModel) -> GgufTokenizer:
     size = len(tokens)
     while size and types[size - 1] == TokenType.UNUSED:  # the converter pads it to the rows of the embedding
         size -= 1
-    vocabulary = {token: index for index, token in enumerate(tokens[:size])}
+    # The quantiser cuts a token short at a NUL character. llama.cpp gives such names to those that are then empty.
+    vocabulary = {token or f"[EMPTY_{index}]": index for index, token in enumerate(tokens[:size])}
     if not vocabulary or len(vocabulary) < size:
         raise LitgenError(f"The vocabulary of {model.name} is empty, or has a token twice. {_CURE}")
 
@@ -130,7 +135,7 @@ def build_gguf_tokenizer(model: GgufModel) -> GgufTokenizer:
     elif kind == "llama":
         backend, adds_start_token = _sentencepiece(model, vocabulary, types), True
     else:
-        backend = _with_escaped_spaces(model, vocabulary, _stored_merges(model), has_prefix=False)
+        backend = _with_escaped_spaces(model, vocabulary, _stored_merges(model, vocabulary), has_prefix=False)
         adds_start_token = True
     backend.add_tokens(_added_tokens(model, tokens, types))
     if kind != "gemma4":  # whose early files turn it off by mistake

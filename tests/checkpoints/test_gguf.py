@@ -1,5 +1,6 @@
 """GGUF files that llama.cpp's converter and quantiser wrote, against llama.cpp, `gguf` and transformers."""
 
+import json
 import shutil
 
 import gguf
@@ -8,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from litgen import LLM, Config, LitgenError, sequential
+from litgen import LLM, Config, LitgenError, SamplingParams, Tokenizer, sequential
 from litgen.checkpoints.ggml_types import GGML_TYPES
 from litgen.cli.main import main
 from litgen.model.weights import base_weights
@@ -19,6 +20,8 @@ from tests.support.gguf_files import FOLDER, IDS, NUM_LOGITS, dequantised, path_
 from tests.support.tiny import assert_close, edit_json, load
 
 NAMES = sorted(path.stem for path in FOLDER.glob("*.npy"))
+GREEDY = SamplingParams(temperature=0, max_new_tokens=4, ignore_eos=True, logprobs=5)
+PROMPT = [IDS[:20]]
 
 
 def logits(checkpoint, **options):
@@ -35,19 +38,27 @@ def test_the_files_cover_every_type_and_every_way_of_reading_an_architecture():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_logits_are_llama_cpps(name):
+def test_logits_are_llama_cpps(name, tmp_path):
+    path = path_of(name)
+    if name == "gpt_oss":  # this build of llama.cpp rounds the ends of YaRN's ramp, which the model does not
+        assert Config.from_checkpoint(path).rope_scaling["truncate"] is False
+        path = rewrite(name, tmp_path / "truncated.gguf", {"gpt-oss.rope.scaling.yarn_truncate": True})
     # llama.cpp looks GELU up in a table of float16, in a form that is only close to GPT-NeoX's.
-    tolerance = 5e-3 if name in ("bloom", "gemma3", "gpt2", "gpt_neox") else 1e-4
-    assert_close(logits(path_of(name))[:, :NUM_LOGITS], torch.from_numpy(np.load(FOLDER / f"{name}.npy")), tolerance)
+    tolerance = 5e-3 if name in ("bloom", "gemma3", "gemma4", "gemma4_moe", "gpt2", "gpt_neox") else 1e-4
+    assert_close(logits(path)[:, :NUM_LOGITS], torch.from_numpy(np.load(FOLDER / f"{name}.npy")), tolerance)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_matrices_stay_packed_and_hold_exactly_the_files_values(name):
     """The logits show that each value is in its place."""
-    weights = [weight for weight in base_weights(load(path_of(name))).values() if isinstance(weight, Packed)]
+    loaded = base_weights(load(path_of(name), precision="32-true"))
+    weights = [weight for weight in loaded.values() if isinstance(weight, Packed)]
+    unpacked = [weight for key, weight in loaded.items() if "kv_up" in key]  # as latent attention needs it
     stored = [tensor for tensor in gguf.GGUFReader(path_of(name)).tensors if tensor.tensor_type.name in GGML_TYPES]
+    if name == "gemma4_moe":  # its last block's keys are its values too
+        stored += [tensor for tensor in stored if tensor.name == "blk.1.attn_k.weight"]
     values = dequantised(path_of(name))
-    ours = np.concatenate([weight.dequantise().numpy().ravel() for weight in weights])
+    ours = torch.cat([weight.flatten() for weight in [*map(Packed.dequantise, weights), *unpacked]]).numpy()
     theirs = np.concatenate([values[tensor.name].ravel() for tensor in stored])
     assert np.array_equal(np.sort(ours), np.sort(theirs))
     assert sum(weight.nbytes for weight in weights) <= 1.15 * sum(tensor.n_bytes for tensor in stored)
@@ -131,10 +142,13 @@ def test_adapters_apply_in_transformers_layout(unpacked, tmp_path):
 
 def test_model_config_replaces_the_files_own(unpacked, tmp_path):
     shutil.copy(unpacked / "config.json", tmp_path)
-    edit_json(tmp_path / "config.json", max_position_embeddings=99)
+    edit_json(tmp_path / "config.json", max_position_embeddings=99, rms_norm_eps=0.1)
     with LLM(path_of("mistral"), model_config=tmp_path, tokenizer=path_of("mistral"), precision="32-true") as llm:
         assert llm.max_seq_length == 99
-        assert_close(llm.model(torch.tensor([IDS]))[0], logits(path_of("mistral")))
+        with torch.enable_grad():
+            found = llm.model(torch.tensor([IDS]))[0].detach()
+    edited = rewrite("mistral", tmp_path / "edited.gguf", {"llama.attention.layer_norm_rms_epsilon": 0.1})
+    assert_close(found, logits(edited))
 
 
 def test_a_model_of_transformers_does_not_take_it(unpacked):
@@ -142,6 +156,26 @@ def test_a_model_of_transformers_does_not_take_it(unpacked):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(unpacked))
     with pytest.raises(LitgenError, match=r"only into litgen\.GPT"):
         sequential(model, "cpu", 32, 1, checkpoint=path_of("mistral"))
+
+
+def test_processes_give_the_bits_of_one(ranks_as_threads):
+    with LLM(path_of("llama"), devices="cpu") as one, LLM(path_of("llama"), devices="cpu", processes=2) as many:
+        assert many.generate(PROMPT, GREEDY) == one.generate(PROMPT, GREEDY)
+
+
+def test_reordered_heads_can_be_cut_for_tensor_parallelism(tmp_path):
+    assert not main(["save", str(path_of("qwen3_5")), "--output", str(tmp_path / "saved"), "--tensor_parallel=2"])
+    assert torch.equal(logits(tmp_path / "saved"), logits(path_of("qwen3_5")))
+
+
+@pytest.mark.parametrize("name", ["llama-every-type", "phi3"])
+def test_saving_keeps_the_model_and_its_text(tmp_path, name):
+    assert not main(["save", str(path_of(name)), "--output", str(tmp_path / "saved")])
+    assert torch.equal(logits(tmp_path / "saved"), logits(path_of(name)))
+    assert load(tmp_path / "saved").lm_head.weight.dtype == load(path_of(name)).lm_head.weight.dtype
+    messages = [{"role": "user", "content": " a  b"}]
+    assert Tokenizer(tmp_path / "saved").encode_chat(messages) == Tokenizer(path_of(name)).encode_chat(messages)
+    assert json.loads((tmp_path / "saved" / "generation_config.json").read_text())["temperature"] == 0.6
 
 
 def test_a_batch_job_notices_another_file(tmp_path, capsys):

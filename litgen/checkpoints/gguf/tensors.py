@@ -15,12 +15,14 @@ from litgen.checkpoints.ggml_types import GGML_TYPES
 from litgen.checkpoints.quantised import StoredQuantized
 from litgen.checkpoints.weight_names import format_names
 from litgen.errors import LitgenError
-from litgen.ops.packed import QuantizedRows, dequantise_rows
+from litgen.ops.packed import RUN, QuantizedRows, dequantise_rows
 from litgen.source.gguf.header import TensorInfo
 from litgen.source.gguf.model import GgufModel
 from litgen.source.stores import Folder, reading
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# What a model with quantised weights runs in. Its small tensors are always float32, so they show nothing of that.
+PACKED_DTYPE = torch.bfloat16
 _WINDOW_BYTES = 128 << 20  # what one read of a remote file fetches, within a tensor
 
 
@@ -116,24 +118,30 @@ class GgufTensor:
 
     def as_stored(self) -> StoredTensor | StoredQuantized:
         """Present it as the loader reads any checkpoint's. A quantised matrix stays quantised."""
-        file = _FloatsFile(self)
+        file = FloatsFile(self)
         ggml_type = GGML_TYPES.get(self.info.ggml_type)
-        if ggml_type is None or self.change is not None:
-            dtype = torch.float32 if self.change is not None else FLOAT_TYPES[self.info.ggml_type]
+        if ggml_type is None or self.change is not None or self._run_length() % RUN:
+            dtype = FLOAT_TYPES.get(self.info.ggml_type, torch.float32) if self.change is None else torch.float32
             return StoredTensor(self.name, self.shape, dtype, file)
-        config = ggml_type.quant_config
-        order = None
-        if self.columns is not None:
-            config = config._replace(desc_act=True)
-            order = torch.from_numpy(self.columns.argsort())
+        # Columns that move in parts of a block make smaller groups, which repeat its scales.
+        stored_config = ggml_type.quant_config
+        config = stored_config._replace(group=math.gcd(stored_config.group, self._run_length()))
 
         def read(which: slice) -> QuantizedRows:
-            return ggml_type.rows(self.read_bytes(which))
+            rows = ggml_type.rows(self.read_bytes(which))
+            return rows if self.columns is None else rows.take_columns(self.columns, stored_config, config.group)
 
-        return StoredQuantized(self.name, self.shape, file, config, order, read)
+        return StoredQuantized(self.name, self.shape, file, config, order=None, rows=read, dtype=PACKED_DTYPE)
+
+    def _run_length(self) -> int:
+        """Return how many columns stay together, at the least."""
+        if self.columns is None:
+            return self.shape[-1]
+        run_starts = np.flatnonzero(np.diff(self.columns) != 1) + 1
+        return math.gcd(len(self.columns), *run_starts.tolist())
 
 
-class _FloatsFile(TensorFile):
+class FloatsFile(TensorFile):
     """Presents one tensor as a file that holds it in floats."""
 
     def __init__(self, tensor: GgufTensor) -> None:

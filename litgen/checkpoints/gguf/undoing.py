@@ -1,20 +1,27 @@
-"""Undo what llama.cpp's converter does to an architecture's tensors, so that they are as transformers has them.
+"""Undo what llama.cpp's converter does to an architecture's tensors, so that they are as transformers has them."""
 
-Each step changes a dict of one block's tensors, which are by their names within the block.
-"""
-
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
+from litgen.checkpoints.gguf.latent import LatentUp
 from litgen.checkpoints.gguf.tensors import GgufTensor
 from litgen.errors import LitgenError
 from litgen.model import Config
 
-Block = dict[str, GgufTensor]
-Step = Callable[[Block, Config], None]
+
+class Block(dict[str, GgufTensor]):
+    """A block's tensors by their names within it. Those that are in no block have the index None."""
+
+    def __init__(self, index: int | None) -> None:
+        super().__init__()
+        self.index = index
+
+
+type Step = Callable[[Block, Config], None]
 
 
 def _split(block: Block, fused: str, sizes: dict[str, int]) -> None:
@@ -35,9 +42,9 @@ def _reorder(block: Block, module: str, rows: np.ndarray) -> None:
 
 def split_attention(block: Block, config: Config) -> None:
     """Separate queries, keys and values. Some architectures always have them fused, and any other may."""
-    if "ssm_out.weight" in block:  # a recurrent block has its own `attn_qkv`
+    if block.index is None or block.index >= config.n_layer or config.is_recurrent(block.index):
         return
-    queries, keys, values = config.qkv_rows
+    queries, keys, values = config.qkv_rows_of(block.index)
     if config.attention_gate:  # it is stored beside each head's query
         queries *= 2
     _split(block, "attn_qkv", {"attn_q": queries, "attn_k": keys, "attn_v": values})
@@ -107,6 +114,32 @@ def restore_delta_net(block: Block, config: Config) -> None:
     _reorder(block, "ssm_conv1d", channels)
     _reorder(block, "attn_gate", values)
     block["ssm_out.weight"] = block["ssm_out.weight"].reorder_columns(values)
+
+
+def flatten_expert_biases(block: Block, config: Config) -> None:
+    for name, tensor in block.items():
+        if name.endswith("_exps.bias"):
+            block[name] = replace(tensor, shape=(math.prod(tensor.shape),))
+
+
+def restore_latent_attention(block: Block, config: Config) -> None:
+    """Separate the latent from the rotary key, and join the two halves of the matrix that expands the latent."""
+    _split(block, "attn_kv_a_mqa", {"attn_kv_a": config.kv_lora_rank or 0, "attn_k_rope": config.qk_rope_head_dim})
+    if "attn_k_b.weight" in block and "attn_v_b.weight" in block:
+        keys = block.pop("attn_k_b.weight")
+        values = block.pop("attn_v_b.weight")
+        block.setdefault("attn_kv_b.weight", LatentUp.join(keys, values))  # some files have the whole as well
+
+
+def restore_shared_kv(block: Block, config: Config) -> None:
+    """Give a block whose keys are also its values both, and take them from one that uses an earlier block's."""
+    if block.index is None or block.index >= config.n_layer:
+        return
+    if config.reuses_kv(block.index):
+        for name in ("attn_k.weight", "attn_v.weight", "attn_k_norm.weight"):
+            block.pop(name, None)
+    elif config.full_k_eq_v and config.block_kinds[block.index] == "full" and "attn_k.weight" in block:
+        block.setdefault("attn_v.weight", block["attn_k.weight"])
 
 
 def restore_shared_gate(block: Block, config: Config) -> None:

@@ -6,104 +6,126 @@ A family then reads it as it reads any other. What GGUF does not record is as ll
 from collections.abc import Callable
 
 from litgen.errors import LitgenError
+from litgen.source.gguf.common import (
+    biases,
+    dense_mlp,
+    like_llama,
+    read_layer_types,
+    read_shape,
+    routed_experts,
+    sliding_window,
+)
+from litgen.source.gguf.gemma import gemma3, gemma4
 from litgen.source.gguf.hyperparameters import Hyperparameters
 from litgen.source.gguf.model import GgufModel
 from litgen.source.gguf.rope import rope_parameters
 from litgen.source.reading import Settings
 
-_EMBEDDING = "token_embd.weight"
-_GEMMA3_27B_BLOCKS = 62
-
-
-def _shape(keys: Hyperparameters) -> Settings:
-    """Read what every architecture has."""
-    if not keys.has_tensor(_EMBEDDING):
-        raise LitgenError(f"{keys.model.name} is not a whole model: it has no {_EMBEDDING}.")
-    return dict(
-        vocab_size=keys.model.tensors[_EMBEDDING].shape[0],
-        max_position_embeddings=keys.size("context_length"),
-        num_hidden_layers=keys.size("block_count") - keys.get("nextn_predict_layers", 0),  # less the draft head's
-        hidden_size=keys.size("embedding_length"),
-        num_attention_heads=keys.size("attention.head_count"),
-        tie_word_embeddings=not keys.has_tensor("output.weight"),
-    )
-
-
-def _like_llama(keys: Hyperparameters, model_type: str) -> Settings:
-    shape = _shape(keys)
-    num_heads = shape["num_attention_heads"]
-    head_size = keys.size("attention.key_length", shape["hidden_size"] // num_heads)
-    keys.expect("attention.value_length", head_size)
-    return shape | dict(
-        model_type=model_type,
-        num_key_value_heads=keys.size("attention.head_count_kv", num_heads),
-        head_dim=head_size,
-        rms_norm_eps=keys.require("attention.layer_norm_rms_epsilon", float),
-        rope_parameters=rope_parameters(keys, head_size),
-    )
-
-
-def _dense(keys: Hyperparameters) -> Settings:
-    return dict(intermediate_size=keys.size("feed_forward_length"))
-
-
-def _experts(keys: Hyperparameters) -> Settings:
-    return dict(num_local_experts=keys.size("expert_count"), num_experts_per_tok=keys.size("expert_used_count"))
-
-
-def _biases(keys: Hyperparameters) -> Settings:
-    return dict(
-        attention_bias=keys.has_tensor("blk.0.attn_output.bias"), mlp_bias=keys.has_tensor("blk.0.ffn_down.bias")
-    )
-
-
-def _layer_types(keys: Hyperparameters, *, listed: str, period: str, default_period: int, kind: str) -> list[str]:
-    """Read which blocks are of `kind` and not full: those flagged in a list, or all but the last of each period."""
-    if keys.is_list(listed):
-        flags = [bool(flag) for flag in keys.numbers(listed)]
-        if listed != period:
-            keys.find(period, int)
-    else:
-        length = keys.size(period, default_period)
-        flags = [(index + 1) % length > 0 for index in range(min(keys.size("block_count"), len(keys.model.tensors)))]
-    return [kind if flag else "full_attention" for flag in flags]
-
-
-def _sliding_window(keys: Hyperparameters, default_period: int) -> Settings:
-    window = keys.get("attention.sliding_window", 0)
-    key = "attention.sliding_window_pattern"
-    kind = "sliding_attention" if window else "full_attention"
-    layer_types = _layer_types(keys, listed=key, period=key, default_period=default_period, kind=kind)
-    return dict(sliding_window=window or None, layer_types=layer_types)
+_SIGMOID = 2  # as `expert_gating_func`
 
 
 def _llama(keys: Hyperparameters) -> Settings:
     """Read Llama, Mistral or Mixtral, which llama.cpp does not tell apart."""
     if keys.get("expert_count", 0):
-        return _like_llama(keys, "mixtral") | _dense(keys) | _experts(keys)
-    return _like_llama(keys, "llama") | _dense(keys) | _biases(keys)
+        return like_llama(keys, "mixtral") | dense_mlp(keys) | routed_experts(keys)
+    return like_llama(keys, "llama") | dense_mlp(keys) | biases(keys)
+
+
+def _mistral3(keys: Hyperparameters) -> Settings:
+    """Read Ministral 3, or an earlier Mistral from inside the same multimodal wrapper."""
+    config = _llama(keys)
+    rope = config["rope_parameters"]
+    if config["model_type"] == "mixtral" or rope["rope_type"] != "yarn":
+        return config
+    if multiplier := keys.get("rope.scaling.yarn_log_multiplier", 0.0):
+        rope |= dict(mscale=1.0, mscale_all_dim=multiplier)
+    rope["llama_4_scaling_beta"] = keys.get("attention.temperature_scale", 0.0)
+    return config | dict(model_type="ministral3")
+
+
+def _gpt_oss(keys: Hyperparameters) -> Settings:
+    config = like_llama(keys, "gpt_oss") | routed_experts(keys) | sliding_window(keys, default_period=2)
+    if config["rope_parameters"]["rope_type"] == "yarn":
+        config["rope_parameters"].setdefault("truncate", False)  # as it was trained; the first files do not say
+    return config | dict(intermediate_size=keys.size("expert_feed_forward_length"))
+
+
+def _sigmoid_experts(keys: Hyperparameters) -> Settings:
+    """Read DeepSeek V3's kind of routing. V2 has the same architecture's name, and takes a softmax."""
+    keys.expect("expert_gating_func", _SIGMOID)
+    if not any(name.endswith(".exp_probs_b.bias") for name in keys.model.tensors):
+        raise LitgenError(f"{keys.model.name} does not route to experts as DeepSeek V3 does, so it is not supported.")
+    return routed_experts(keys) | dict(
+        moe_intermediate_size=keys.size("expert_feed_forward_length"),
+        n_shared_experts=keys.get("expert_shared_count", 0),
+        first_k_dense_replace=keys.get("leading_dense_block_count", 0),
+        n_group=keys.get("expert_group_count", 0) or 1,
+        topk_group=keys.get("expert_group_used_count", 0) or 1,
+        routed_scaling_factor=keys.get("expert_weights_scale", 0.0) or 1.0,
+        norm_topk_prob=keys.get("expert_weights_norm", False),
+    )
+
+
+def _glm4_moe(keys: Hyperparameters) -> Settings:
+    attention = dict(
+        attention_bias=keys.has_tensor("blk.0.attn_q.bias") or keys.has_tensor("blk.0.attn_qkv.bias"),
+        use_qk_norm=keys.has_tensor("blk.0.attn_q_norm.weight"),
+    )
+    return like_llama(keys, "glm4_moe") | dense_mlp(keys) | _sigmoid_experts(keys) | attention
+
+
+def _minimax_m2(keys: Hyperparameters) -> Settings:
+    keys.expect("expert_gating_func", _SIGMOID)
+    size = keys.size("expert_feed_forward_length")
+    return like_llama(keys, "minimax_m2") | routed_experts(keys) | dict(intermediate_size=size)
+
+
+def _deepseek2(keys: Hyperparameters) -> Settings:
+    """Read DeepSeek V3 or GLM 4.7 Flash."""
+    keys.find("attention.head_count_kv", int)  # 1 or all, by how llama.cpp caches the latent
+    # Later files give these two keys the latent's sizes, and have others for a head's.
+    head_size = keys.size("attention.key_length_mla", keys.size("attention.key_length"))
+    value_size = keys.size("attention.value_length_mla", keys.size("attention.value_length"))
+    rotary_size = keys.size("rope.dimension_count")
+    rope = rope_parameters(keys, rotary_size)
+    multiplier = keys.get("rope.scaling.yarn_log_multiplier", 0.0)
+    if multiplier and rope["rope_type"] == "yarn":
+        rope |= dict.fromkeys(("mscale", "mscale_all_dim"), multiplier * 10)  # the converter stores a tenth
+    attention = dict(
+        model_type="deepseek_v3",
+        rms_norm_eps=keys.require("attention.layer_norm_rms_epsilon", float),
+        q_lora_rank=keys.get("attention.q_lora_rank", 0) or None,
+        kv_lora_rank=keys.size("attention.kv_lora_rank"),
+        qk_nope_head_dim=head_size - rotary_size,
+        qk_rope_head_dim=rotary_size,
+        v_head_dim=value_size,
+        rope_parameters=rope,
+    )
+    return read_shape(keys) | dense_mlp(keys) | _sigmoid_experts(keys) | attention
 
 
 def _qwen2(keys: Hyperparameters) -> Settings:
-    return _like_llama(keys, "qwen2") | _dense(keys)
+    return like_llama(keys, "qwen2") | dense_mlp(keys)
 
 
 def _qwen3(keys: Hyperparameters) -> Settings:
-    return _like_llama(keys, "qwen3") | _dense(keys) | _biases(keys)
+    return like_llama(keys, "qwen3") | dense_mlp(keys) | biases(keys)
 
 
 def _qwen_experts(keys: Hyperparameters) -> Settings:
-    return _experts(keys) | dict(moe_intermediate_size=keys.size("expert_feed_forward_length"), norm_topk_prob=True)
+    return routed_experts(keys) | dict(
+        moe_intermediate_size=keys.size("expert_feed_forward_length"), norm_topk_prob=True
+    )
 
 
 def _qwen3_moe(keys: Hyperparameters) -> Settings:
     keys.expect("expert_shared_feed_forward_length", 0)
-    return _like_llama(keys, "qwen3_moe") | _qwen_experts(keys) | _biases(keys)
+    return like_llama(keys, "qwen3_moe") | _qwen_experts(keys) | biases(keys)
 
 
 def _gated_delta_net(keys: Hyperparameters) -> Settings:
     num_value_heads = keys.size("ssm.time_step_rank")
-    layer_types = _layer_types(
+    layer_types = read_layer_types(
         keys,
         listed="attention.recurrent_layers",
         period="full_attention_interval",
@@ -117,32 +139,20 @@ def _gated_delta_net(keys: Hyperparameters) -> Settings:
         linear_key_head_dim=keys.size("ssm.state_size"),
         linear_value_head_dim=keys.size("ssm.inner_size") // num_value_heads,
         linear_conv_kernel_dim=keys.size("ssm.conv_kernel"),
-        partial_rotary_factor=1.0,  # unless the rotary settings have another
     )
 
 
 def _qwen3_5(keys: Hyperparameters) -> Settings:
-    return _like_llama(keys, "qwen3_5_text") | _gated_delta_net(keys) | _dense(keys)
+    return like_llama(keys, "qwen3_5_text") | _gated_delta_net(keys) | dense_mlp(keys)
 
 
 def _qwen3_5_moe(keys: Hyperparameters) -> Settings:
     shared = dict(shared_expert_intermediate_size=keys.size("expert_shared_feed_forward_length"))
-    return _like_llama(keys, "qwen3_5_moe_text") | _gated_delta_net(keys) | _qwen_experts(keys) | shared
-
-
-def _gemma3(keys: Hyperparameters) -> Settings:
-    config = _like_llama(keys, "gemma3_text") | _dense(keys) | _sliding_window(keys, default_period=6)
-    local_rope = dict(rope_type="default", rope_theta=keys.get("rope.freq_base_swa", 10000.0))
-    config["rope_parameters"] = dict(full_attention=config["rope_parameters"], sliding_attention=local_rope)
-    # The file does not record this. It is the size of a head in all but the largest model.
-    config["query_pre_attn_scalar"] = config["head_dim"]
-    if config["num_hidden_layers"] == _GEMMA3_27B_BLOCKS:
-        config["query_pre_attn_scalar"] = config["hidden_size"] // config["num_attention_heads"]
-    return config
+    return like_llama(keys, "qwen3_5_moe_text") | _gated_delta_net(keys) | _qwen_experts(keys) | shared
 
 
 def _phi3(keys: Hyperparameters) -> Settings:
-    config = _like_llama(keys, "phi3") | _dense(keys)
+    config = like_llama(keys, "phi3") | dense_mlp(keys)
     return config | dict(
         sliding_window=keys.get("attention.sliding_window", 0) or None,
         original_max_position_embeddings=config["rope_parameters"].get("original_max_position_embeddings"),
@@ -151,10 +161,10 @@ def _phi3(keys: Hyperparameters) -> Settings:
 
 def _with_layer_norm(keys: Hyperparameters, model_type: str) -> Settings:
     """Read GPT-2, BLOOM or GPT-NeoX, under the names that any of their configs has."""
-    shape = _shape(keys)
+    shape = read_shape(keys)
     keys.expect("attention.head_count_kv", shape["num_attention_heads"])
     eps = keys.require("attention.layer_norm_epsilon", float)
-    return shape | _dense(keys) | dict(model_type=model_type, layer_norm_eps=eps, layer_norm_epsilon=eps)
+    return shape | dense_mlp(keys) | dict(model_type=model_type, layer_norm_eps=eps, layer_norm_epsilon=eps)
 
 
 def _gpt2(keys: Hyperparameters) -> Settings:
@@ -186,11 +196,16 @@ def _gpt_neox(keys: Hyperparameters) -> Settings:
 
 ARCHITECTURES: dict[str, Callable[[Hyperparameters], Settings]] = {  # by `general.architecture`
     "bloom": _bloom,
-    "gemma3": _gemma3,
+    "deepseek2": _deepseek2,
+    "gemma3": gemma3,
+    "gemma4": gemma4,
+    "glm4moe": _glm4_moe,
+    "gpt-oss": _gpt_oss,
     "gpt2": _gpt2,
     "gptneox": _gpt_neox,
     "llama": _llama,
-    "mistral3": _llama,
+    "minimax-m2": _minimax_m2,
+    "mistral3": _mistral3,
     "phi3": _phi3,
     "qwen2": _qwen2,
     "qwen2vl": _qwen2,

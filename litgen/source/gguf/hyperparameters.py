@@ -18,7 +18,7 @@ _NEUTRAL: dict[str, object] = {
 }  # fmt: skip
 # These describe other modalities or uses, or repeat what the tensors show.
 _HARMLESS = (
-    "vocab_size", "feed_forward_length", "expert_used_count", "rope.dimension_sections", "rope.scaling.",
+    "vocab_size", "feed_forward_length", "expert_used_count", "rope.dimension_sections", "rope.scaling.finetuned",
     "n_deepstack_layers", "pooling_type", "classifier.", "vision.", "audio.", "mm.",
 )  # fmt: skip
 

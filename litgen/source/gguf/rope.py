@@ -5,17 +5,17 @@ from litgen.source.gguf.hyperparameters import Hyperparameters
 from litgen.source.reading import Settings
 
 # llama.cpp stores some kinds of scaling as tensors, with a divisor for each frequency.
-_FACTORS = "rope_freqs.weight"  # Llama 3's
+FACTORS = "rope_freqs.weight"  # Llama 3's
 _SHORT_FACTORS = "rope_factors_short.weight"  # LongRoPE's
 _LONG_FACTORS = "rope_factors_long.weight"
-ROPE_TENSORS = (_FACTORS, _SHORT_FACTORS, _LONG_FACTORS)
+ROPE_TENSORS = (FACTORS, _SHORT_FACTORS, _LONG_FACTORS)
 
 
 def _by_factors(keys: Hyperparameters, context: int, trained_context: int) -> Settings:
     """Describe stored divisors as LongRoPE, which with only one set of them is the same at any length."""
     model = keys.model
-    if keys.has_tensor(_FACTORS):
-        short = long = model.vector(_FACTORS)
+    if keys.has_tensor(FACTORS):
+        short = long = model.vector(FACTORS)
         trained_context = context
     elif keys.has_tensor(_SHORT_FACTORS) and keys.has_tensor(_LONG_FACTORS):
         short = model.vector(_SHORT_FACTORS)
@@ -38,7 +38,6 @@ def _yarn(keys: Hyperparameters, factor: float, trained_context: int) -> Setting
         rope_type="yarn",
         factor=factor,
         original_max_position_embeddings=trained_context,
-        attention_factor=keys.find("rope.scaling.yarn_attn_factor", float),
         beta_fast=keys.find("rope.scaling.yarn_beta_fast", float),
         beta_slow=keys.find("rope.scaling.yarn_beta_slow", float),
         truncate=keys.find("rope.scaling.yarn_truncate", bool),
