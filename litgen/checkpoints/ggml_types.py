@@ -3,13 +3,17 @@
 A block is one group of the layout. Nothing is rounded, so the weights are exactly those that GGML defines.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from litgen.ops.packed import EXPONENT, QuantConfig, QuantizedRows
+from litgen.ops.forking import kernel_setup_lock
+from litgen.ops.packed import BITS, EXPONENT, QuantConfig, QuantizedRows, pack_words
+
+_FEWEST_BYTES_TO_COMPILE = 1 << 19
 
 
 def _halves(octets: Tensor) -> Tensor:
@@ -107,13 +111,30 @@ class GGMLType(NamedTuple):
 
     quant_config: QuantConfig
     block_bytes: int
-    split: Callable[[Tensor], QuantizedRows]  # takes (rows, blocks, bytes), and keeps the first two dimensions
+    split: Callable[[Tensor], QuantizedRows]  # takes (blocks, bytes). It may only move and flip bits: see `BitMover`.
+
+    def convert(self, blocks: Tensor) -> QuantizedRows:
+        """Make each block a row of its own, with packed codes."""
+        rows = self.split(blocks)
+        return rows._replace(codes=pack_words(rows.codes, BITS[self.quant_config.kind]))
 
     def rows(self, raw: Tensor) -> QuantizedRows:
         """Convert rows of blocks, given as a `(rows, bytes in a row)` uint8 tensor."""
-        codes, scales, *more = self.split(raw.unflatten(1, (-1, self.block_bytes)))
-        flat = (None if values is None else values.flatten(1) for values in more)
-        return QuantizedRows(codes.flatten(1), scales.flatten(1), *flat)
+        convert = _compiled(self) if raw.is_cpu and raw.numel() >= _FEWEST_BYTES_TO_COMPILE else self.convert
+        converted = convert(raw.reshape(-1, self.block_bytes))
+        codes, scales, *more = (None if values is None else values.reshape(len(raw), -1) for values in converted)
+        assert codes is not None and scales is not None
+        return QuantizedRows(codes, scales, *more)
+
+
+@cache
+def _compiled(ggml_type: GGMLType) -> Callable[[Tensor], Sequence[Tensor | None]]:
+    try:
+        with kernel_setup_lock:
+            from litgen.ops.cpu.bit_moves import BitMover
+    except ImportError:  # as for the other kernels, PyTorch serves without Numba
+        return ggml_type.convert
+    return BitMover(ggml_type.convert, ggml_type.block_bytes)
 
 
 MXFP4 = QuantConfig("fp4", 32, EXPONENT, zero="symmetric")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from litgen.checkpoints import ggml_types
 from litgen.checkpoints.ggml_types import GGML_TYPES, MXFP4
 from litgen.ops import cpu, reference
 from litgen.ops.packed import dequantise_rows, pack_words, packed_shapes, split_bits, unpack_words
@@ -16,6 +17,14 @@ from tests.support.ggml import ggml_case, gguf_values, mixed_case, random_blocks
 @pytest.mark.parametrize("outputs", [5, 32])
 def test_weights_equal_those_of_the_gguf_package(name, outputs):
     packed, values = ggml_case(name, outputs, 768)
+    assert torch.equal(packed.dequantise(), values)
+
+
+@pytest.mark.parametrize("name", GGML_TYPES)
+def test_a_large_matrix_is_converted_by_a_kernel_to_the_same_weights(name):
+    calls = ggml_types._compiled.cache_info()
+    packed, values = ggml_case(name, 401, 4096)
+    assert ggml_types._compiled.cache_info() != calls
     assert torch.equal(packed.dequantise(), values)
 
 
