@@ -10,7 +10,7 @@ from torch import Tensor
 
 from litgen.checkpoints.files import StoredTensor
 from litgen.checkpoints.merge_shards import TensorShard, merge_shards
-from litgen.checkpoints.weight_names import prefix_stripper
+from litgen.checkpoints.weight_names import prefix_stripper, unused_prefixes
 from litgen.model import Config
 from litgen.model.families.family import Family, Settings
 
@@ -46,9 +46,7 @@ def _is_transposed(name: str, stack: StoredTensor, config: Config) -> bool:
 
 
 def _without_unused(tensors: Tensors, family: Family, settings: Settings) -> Tensors:
-    if family.unused_modules is None:
-        return dict(tensors)
-    unused = tuple(f"{module}." for module in family.unused_modules(settings))
+    unused = unused_prefixes(family, settings)
     strip_prefixes = prefix_stripper(family)
     return {name: tensor for name, tensor in tensors.items() if not strip_prefixes(name).startswith(unused)}
 

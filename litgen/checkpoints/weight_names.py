@@ -8,7 +8,7 @@ import numpy as np
 
 from litgen.checkpoints.names import strip_wrapper_prefixes
 from litgen.model import Config
-from litgen.model.families.family import Family, stored
+from litgen.model.families.family import Family, Settings, stored
 
 _BLOCK_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _MAX_NAMES_SHOWN = 6
@@ -46,6 +46,18 @@ def prefix_stripper(family: Family) -> Callable[[str], str]:
     """Return a function that drops wrappers' and the family's prefixes from a stored name."""
     prefixes = re.compile(rf"(?:^|(?<=\.))(?:{'|'.join(map(re.escape, family.prefixes))})")
     return lambda name: prefixes.sub("", strip_wrapper_prefixes(name))
+
+
+def count_unlisted(names: Iterable[str], family: Family) -> int:
+    """Count those of our weights whose modules a family has no name for."""
+    return sum(_BLOCK_NUMBER.sub("{}", name.rpartition(".")[0]) not in family.modules for name in names)
+
+
+def unused_prefixes(family: Family, settings: Settings) -> tuple[str, ...]:
+    """Return how the names of a checkpoint's modules that never run begin, after `prefix_stripper`."""
+    if family.unused_modules is None:
+        return ()
+    return tuple(f"{module}." for module in family.unused_modules(settings))
 
 
 def candidate_names(name: str, shape: tuple[int, ...], family: Family, config: Config) -> list[Candidate]:

@@ -15,7 +15,14 @@ from litgen.checkpoints.format_names import our_name
 from litgen.checkpoints.names import is_unused_part
 from litgen.checkpoints.native import MERGED, open_saved
 from litgen.checkpoints.peft import PeftAdapter
-from litgen.checkpoints.weight_names import SourceSlice, candidate_names, format_names, prefix_stripper
+from litgen.checkpoints.weight_names import (
+    SourceSlice,
+    candidate_names,
+    count_unlisted,
+    format_names,
+    prefix_stripper,
+    unused_prefixes,
+)
 from litgen.errors import LitgenError
 from litgen.model import GPT
 from litgen.model.decoder import Decoder
@@ -62,10 +69,11 @@ class _Target(NamedTuple):
 class _Reader:
     """Reads an adapter on the assumption that it has the tensor names of one family."""
 
-    def __init__(self, model: GPT, peft: PeftAdapter, family: Family) -> None:
+    def __init__(self, model: GPT, peft: PeftAdapter, family: Family, never_run: tuple[str, ...] = ()) -> None:
         self._model = model
         self._peft = peft
         self._family = family
+        self._never_run = never_run  # prefixes of modules that the base model stores and does not use
         shorten = prefix_stripper(family)
         tensors = peft.tensors()
         self._full_names = {shorten(name): name for name in tensors}
@@ -226,7 +234,8 @@ class _Reader:
     def _check_complete(self) -> None:
         """Refuse an adapter that has a tensor left over, or lacks one that its config promises."""
         unused = sorted(self._full_names[name] for name in self._unused)
-        unexplained = [name for name in unused if not is_unused_part(name)]
+        suspects = sorted(self._full_names[name] for name in self._unused if not name.startswith(self._never_run))
+        unexplained = [name for name in suspects if not is_unused_part(name)]
         if unexplained:
             raise self._refuse(f"has tensors that apply to nothing here: {format_names(unexplained)}")
         if self._missing or not self.adapter.modules:
@@ -266,16 +275,21 @@ def saved_adapter(source: Source | None) -> Adapter | None:
 
 
 def _readers(model: Decoder, base: Source | None, source: Source) -> Iterator[_Reader]:
-    """Yield a reader for the base's family, or for each family if that is unknown, since the names tell the layout."""
+    """Yield a reader for the base's family, or if that is unknown for each family that the model could be of."""
     gpt = model.require_native("adapters")
     peft = PeftAdapter(source)
-    families = list(FAMILIES.values())
     if base is not None:
         peft.check_base(base)
         if not base.is_litgpt and not base.manifest and is_native(base):
-            families = [family_of(base)[0]]
-    for family in families:
-        yield _Reader(gpt, peft, family)
+            family, settings = family_of(base)
+            yield _Reader(gpt, peft, family, unused_prefixes(family, settings))
+            return
+    # One stored name can mean different modules in two families, so a family must have names for all the model's.
+    names = list(base_weights(gpt))
+    num_unlisted = [count_unlisted(names, family) for family in FAMILIES.values()]
+    for family, count in zip(FAMILIES.values(), num_unlisted, strict=True):
+        if count == min(num_unlisted):
+            yield _Reader(gpt, peft, family)
 
 
 def trained_vocab_size(model: Decoder, base: Source, source: Source) -> int | None:

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from litgen import LLM, Config, LitgenError, SamplingParams
+from litgen.cli.main import main
 from litgen.errors import UnsupportedSettingError
 from litgen.model.weights import base_weights
 from litgen.ops.packed import Packed
@@ -170,8 +171,10 @@ def test_mxfp4_stays_packed(mxfp4, monkeypatch):
     assert_close(model(IDS), their_logits(plain, IDS), 1e-3)  # the CPU's packed products round their inputs to 16 bits
 
 
-def test_mxfp4_is_cut_for_two_ranks(mxfp4, ranks_as_threads):
+def test_mxfp4_is_saved_and_cut_for_two_ranks(mxfp4, ranks_as_threads, tmp_path):
     packed, plain = mxfp4
+    assert not main(["save", str(packed), f"--output={tmp_path / 'saved'}", "--tensor_parallel=2"])
+    assert torch.equal(load(tmp_path / "saved")(IDS), load(packed)(IDS))
     with LLM(packed, devices="cpu", tensor_parallel=2) as llm:
         assert_follows(llm.generate(IDS[0], GREEDY)[0], theirs(str(plain)), 1e-3)
 

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from litgen import LLM, LitgenError, SamplingParams
+from litgen.cli.main import main
 from tests.support.adapters import assert_follows, write_adapter
 from tests.support.tiny import assert_close, load, random_ids, their_logits, theirs
 
@@ -120,3 +122,35 @@ def test_gradients(checkpoint, name, ours, their_name):
         expected(IDS).logits.square().mean().backward()
     gradient = expected.model.layers[0].get_parameter(their_name).grad
     assert_close(model.blocks[0].get_parameter(ours).grad, gradient, 1e-3 * gradient.abs().max())
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gemma3", dict(modules_to_save=["post_attention_layernorm"])),  # which is another norm in Llama
+        ("gemma4_moe", {}),  # whose k_proj makes values too
+    ],
+)
+def test_an_adapter_for_a_save_is_read_as_the_models_own_family(checkpoint, tmp_path, name, settings):
+    expected = write_adapter(tmp_path / "a", checkpoint(name), target_modules=["k_proj"], **settings)
+    assert not main(["save", str(checkpoint(name)), f"--output={tmp_path / 'saved'}"])
+    with LLM(tmp_path / "saved", devices="cpu", merge_adapter=tmp_path / "a") as llm:
+        assert_follows(llm.generate(PROMPTS[2], GREEDY)[0], expected)
+
+
+def test_an_adapter_with_tensors_for_keys_that_are_never_made(checkpoint, tmp_path):
+    expected = write_adapter(tmp_path, checkpoint("gemma4"), target_modules=["k_proj"])
+    tensors = load_file(tmp_path / "adapter_model.safetensors")
+    tensors |= {name.replace(".0.", ".2."): tensor.clone() for name, tensor in tensors.items() if ".0." in name}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    with pytest.warns(UserWarning, match="not run"), LLM(checkpoint("gemma4"), merge_adapter=tmp_path) as llm:
+        assert_follows(llm.generate(PROMPTS[2], GREEDY)[0], expected)
+
+
+@pytest.mark.parametrize("name", ["ministral3", "deepseek_v3", "gpt_oss", "gemma4-shared"])
+def test_left_padding(checkpoint, name):
+    ids = random_ids(2, 50)
+    mask = torch.ones_like(ids)
+    mask[1, :9] = 0
+    found = load(checkpoint(name))(ids, attention_mask=mask)
+    assert_close(found[1:, 9:], their_logits(checkpoint(name), ids[1:, 9:]))
