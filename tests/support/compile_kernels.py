@@ -10,6 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from litgen.checkpoints.ggml_types import GGML_TYPES
 from litgen.ops import cuda, reference
 from litgen.ops.backend import Gate, Projection, RouterConfig
 from litgen.ops.cuda import adapters, launch, matmul, mixture, packed, paged, recurrent, rowwise, sampling, tiles
@@ -41,6 +42,8 @@ def launch_all(dtype):
     for quant_config in (PACKINGS[2], PACKINGS[4]) if dtype == torch.float16 else PACKINGS[:1]:
         matmul.gemm(x, Projection(Packed((64, 4096), quant_config, dtype, x.device)), None, few)
     if dtype == torch.float16:
+        for name in ("Q3_K", "Q4_K", "MXFP4"):
+            matmul.gemm(x, Projection(Packed((64, 4096), GGML_TYPES[name].quant_config, dtype, x.device)), None, few)
         matmul.gemm(x, Projection(Packed((128, 4096), PACKINGS[2], dtype, x.device)), None, many)
         experts = Packed((128 * 128, 128), PACKINGS[0], dtype, x.device)
         mixture.fused_moe(blank(2, 128), blank(2, 128), experts, experts, experts, RouterConfig(8, True, "silu"), many)

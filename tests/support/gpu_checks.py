@@ -8,6 +8,7 @@ import torch
 import yaml
 
 from litgen import GPT, LLM, Config, SamplingParams
+from litgen.checkpoints.ggml_types import GGML_TYPES
 from litgen.generate.bench import write_number_tokenizer
 from litgen.generate.sequentially import chunk_sizes
 from litgen.ops import reference
@@ -15,7 +16,7 @@ from litgen.ops.backend import Gate, Projection
 from litgen.ops.cuda import adapters, matmul, mixture, packed, paged, recurrent, rowwise, tiles
 from litgen.ops.lora import LoRAWeights, StackedLoRA
 from litgen.ops.packed import Packed
-from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, experts_case, packed_case
+from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, experts_case, packed_case, random_packed
 from tests.support.paging import assert_nan_is_causal, attention_case, recurrence_case
 
 # Of the largest value: four roundings of the dtype, and float32's error in sums.
@@ -89,6 +90,21 @@ def check_packed(device, dtype):
             close(matmul.gemm(x, Projection(weight, bias), None, height), expected, dtype)
         if not quant_config.desc_act:
             close(packed.embedding(weight, torch.tensor([[20, -1]], device=device)), values[[20, 0]][None], dtype)
+
+
+def check_ggml_types(device, dtype):
+    """Each is looked up and multiplied. Those with small groups have a ragged last tile."""
+    noise = _noise(device, dtype)
+    for name, ggml_type in GGML_TYPES.items():
+        inputs = 512 if ggml_type.quant_config.group > 32 else 352
+        weight = random_packed(ggml_type.quant_config, 21, inputs, dtype, device)
+        values = weight.dequantise().cpu().double()
+        try:
+            close(packed.embedding(weight, torch.arange(5, 21, device=device)), values[5:], dtype)
+            x = noise(3, inputs)
+            close(matmul.gemm(x, Projection(weight), None, tiles.height_for(x, 16)), x.cpu().double() @ values.T, dtype)
+        except AssertionError as error:
+            raise AssertionError(name) from error
 
 
 def check_fused_linear(device, dtype):

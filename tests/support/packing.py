@@ -42,6 +42,21 @@ def packed_case(quant_config, outputs, inputs, dtype=torch.float32, device="cpu"
     return packed, values
 
 
+def random_packed(quant_config, outputs, inputs, dtype=torch.float32, device="cpu"):
+    """A matrix in which every code and sub-scale can occur."""
+    weight = Packed((outputs, inputs), quant_config, dtype, torch.device(device))
+    for name, buffer in weight.panels._asdict().items():
+        if buffer is None:
+            continue
+        if buffer.is_floating_point():
+            buffer.copy_(torch.randn(buffer.shape) / 2**weight.bits / (64 if quant_config.sub_group else 4))
+        elif name == "scales":  # exponents
+            buffer.copy_(torch.randint(120, 124, buffer.shape))
+        else:
+            buffer.view(torch.uint8).copy_(torch.randint(256, buffer.view(torch.uint8).shape))
+    return weight
+
+
 def experts_case(quant_config, rows, dtype=torch.float32, device="cpu"):
     """Arguments for five experts whose rows do not fill whole panels."""
     shapes = [(5 * 24, 40), (5 * 24, 40), (5 * 40, 24)]

@@ -65,7 +65,7 @@ _activate = self_check.checked(rowwise.activate, reference.activate)
 
 
 def embedding(table: Weight, ids: Tensor) -> Tensor:
-    if not table.shape[1] or not ids.numel() or not packed.has_kernels(table):
+    if not table.shape[1] or not ids.numel() or packed.is_mixed(table):
         return reference.embedding(table, ids)
     kernel = _packed_embedding if isinstance(table, Packed) else _embedding
     return kernel(table, ids.view(*ids.shape, 1)).squeeze(-2)  # so that the count of ids makes no new variant

@@ -52,8 +52,6 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     if isinstance(weight, Packed) and weight.parts:
         out = torch.cat([linear(x, part, None) for part in weight.parts], -1)
         return out if bias is None else out + bias
-    if not packed.has_kernels(weight):
-        return reference.linear(x, weight, bias)
     height = _gemm_height(x, weight)
     if height is not None and _gemm_applies(x, weight, bias, height, time_ratio=1):
         return matmul.gemm(x, Projection(weight, bias), None, height)
@@ -94,7 +92,7 @@ def _can_share_tiles(weight: Weight, gate: Weight, height: int) -> bool:
 
 def fused_linear(x: Tensor, projection: Projection, gate: Gate | None) -> Tensor | None:
     weight = projection.weight
-    if not packed.has_kernels(weight) or (gate is not None and not packed.has_kernels(gate.projection.weight)):
+    if packed.is_mixed(weight) or (gate is not None and packed.is_mixed(gate.projection.weight)):
         return None
     height = _gemm_height(x, weight)
     if height is None or (gate is not None and not _can_share_tiles(weight, gate.projection.weight, height)):
@@ -138,8 +136,6 @@ def fused_moe(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weigh
     if not x.numel():
         return x
     matrices = (fc_1, fc_2, proj)
-    if not all(map(packed.has_kernels, matrices)):
-        return reference.fused_moe(x, logits, *matrices, router)
     num_pairs = x.shape[:-1].numel() * router.top_k
     height = tiles.height_for(x, 2 * num_pairs // logits.shape[-1])  # the busier experts get twice the mean
 
