@@ -13,9 +13,11 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from litgen.checkpoints.ggml_types import GGML_TYPES
 from litgen.ops import cuda, reference
 from litgen.ops.backend import Gate, Projection, RouterConfig
-from litgen.ops.cuda import adapters, launch, matmul, mixture, packed, paged, recurrent, rowwise, sampling, tiles
+from litgen.ops.cuda import adapters, launch, matmul, mixture, packed, recurrent, rowwise, sampling, tiles
 from litgen.ops.lora import LoRAWeights, StackedLoRA
 from litgen.ops.packed import Packed
+from tests.support.attention_kernels import latent_attention, paged_attention
+from tests.support.latent import latent_case, routed_case
 from tests.support.packing import PACKINGS
 from tests.support.paging import attention_case, recurrence_case
 
@@ -46,7 +48,11 @@ def launch_all(dtype):
             matmul.gemm(x, Projection(Packed((64, 4096), GGML_TYPES[name].quant_config, dtype, x.device)), None, few)
         matmul.gemm(x, Projection(Packed((128, 4096), PACKINGS[2], dtype, x.device)), None, many)
         experts = Packed((128 * 128, 128), PACKINGS[0], dtype, x.device)
-        mixture.fused_moe(blank(2, 128), blank(2, 128), experts, experts, experts, RouterConfig(8, True, "silu"), many)
+        mixture.fused_moe(
+            blank(2, 128), blank(2, 128), experts, experts, experts, RouterConfig(8, True, "silu"), height=many
+        )
+        for name in ("grouped", "clamped"):
+            mixture.fused_moe(*routed_case(name, 2, dtype), height=few)
         updates = StackedLoRA({1: LoRAWeights(x, x)}, 2, x, is_embedding=False)
         adapters.add_lora(x, x, updates, None, many)
         adapted = Projection(blank(4096, 4096), None, updates, torch.zeros(2, dtype=torch.int32))
@@ -58,7 +64,10 @@ def launch_all(dtype):
     for *heads, window in shapes.get(dtype, [(12, 12, 64, 0, 0)]):
         for splits in (0, 2):
             case = attention_case(*heads, [(0, 2)], window, sloped=bool(window))
-            case.run(lambda *arguments: paged.attention(*arguments, splits), dtype)  # noqa: B023
+            case.run(paged_attention(splits, blank(heads[0]) if window else None), dtype)
+    if dtype == torch.float16:
+        attention_case(8, 1, 512, 256, [(0, 2)]).run(paged_attention(2), dtype)
+        latent_case(20, 512, 192, 64, 256, [(0, 2)]).run(latent_attention(2), dtype)
 
 
 def compile_for(capability):

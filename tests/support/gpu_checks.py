@@ -12,10 +12,13 @@ from litgen.checkpoints.ggml_types import GGML_TYPES
 from litgen.generate.bench import write_number_tokenizer
 from litgen.generate.sequentially import chunk_sizes
 from litgen.ops import reference
-from litgen.ops.backend import Gate, Projection
-from litgen.ops.cuda import adapters, matmul, mixture, packed, paged, recurrent, rowwise, tiles
+from litgen.ops.backend import Gate, Projection, RouterConfig
+from litgen.ops.cuda import adapters, matmul, mixture, packed, recurrent, rowwise, tiles
+from litgen.ops.cuda.routing import route
 from litgen.ops.lora import LoRAWeights, StackedLoRA
 from litgen.ops.packed import Packed
+from tests.support.attention_kernels import latent_attention, paged_attention
+from tests.support.latent import ROUTERS, latent_case, routed_case
 from tests.support.packing import ORDER_PER_EXPERT, PACKINGS, experts_case, packed_case, random_packed
 from tests.support.paging import assert_nan_is_causal, attention_case, recurrence_case
 
@@ -55,7 +58,8 @@ def check_rowwise(device, dtype):
         close(fused, reference.norm(total.float(), *norming), dtype)
     x = noise(2, 11 * 24)
     norming = (noise(24), noise(24), 7, 2, 1e-2, 1.0)
-    close(rowwise.qk_norm(x, *norming), reference.qk_norm(x.float(), *norming), dtype)
+    for norm_values in (False, True):
+        close(rowwise.qk_norm(x, *norming, norm_values), reference.qk_norm(x.float(), *norming, norm_values), dtype)
     for kind in reference.ACTIVATIONS:
         x = noise(2, 1100) * 4
         for times in (None, noise(2, 1100)):
@@ -141,7 +145,9 @@ def check_routing(device, dtype):
     logits = torch.randint(4, (40, 6)).to(dtype)
     logits[7] = torch.nan
     logits[9, 1:] = -torch.inf
-    counts, pairs, expert_ids, weights = (part.cpu() for part in mixture.route(logits.to(device), 2))
+    counts, pairs, expert_ids, weights, _ = (
+        part.cpu() for part in route(logits.to(device), RouterConfig(2, True, "silu"))
+    )
     expected_ids = logits.float().nan_to_num().argsort(descending=True, stable=True)[:, :2]
     assert expert_ids.tolist() == expected_ids.tolist()
     close(weights, logits.float().softmax(-1).gather(1, expected_ids), torch.float32)
@@ -149,11 +155,11 @@ def check_routing(device, dtype):
         assert pairs[expert, : counts[expert]].tolist() == (expected_ids.flatten() == expert).nonzero()[:, 0].tolist()
 
 
-def _experts_in_float32(x, logits, *rest):
+def _experts_in_float32(x, logits, fc_1, fc_2, proj, *options):
     """The reference's result, without the roundings that it makes in a 16-bit dtype."""
-    *matrices, router = rest
+    matrices = (fc_1, fc_2, proj)
     matrices = [matrix.dequantise() if isinstance(matrix, Packed) else matrix.float() for matrix in matrices]
-    return reference.fused_moe(x.float(), logits, *matrices, router)
+    return reference.fused_moe(x.float(), logits, *matrices, *options)
 
 
 def check_experts(device, dtype):
@@ -161,7 +167,27 @@ def check_experts(device, dtype):
     for quant_config, rows, rows_per_expert in cases:
         arguments = experts_case(quant_config, rows, dtype, device)
         height = tiles.height_for(arguments[0], rows_per_expert)
-        close(mixture.fused_moe(*arguments, height), _experts_in_float32(*arguments), dtype)
+        close(mixture.fused_moe(*arguments, height=height), _experts_in_float32(*arguments), dtype)
+
+
+def check_routers(device, dtype):
+    for name in ROUTERS:
+        arguments = routed_case(name, 3, dtype, device)
+        found = mixture.fused_moe(*arguments, height=tiles.height_for(arguments[0], 16))
+        close(found, _experts_in_float32(*arguments), dtype)
+
+
+def check_grouped_routing(device, dtype):
+    """Many tokens choose as the reference's do. One whose logits are not numbers still makes its pairs."""
+    _, logits, *_, router, vectors = routed_case("grouped", 40, dtype, device)
+    logits[7] = torch.nan
+    logits[9, 3] = torch.nan
+    routing = route(logits, router, vectors)
+    expert_ids, weights = reference.route(logits, router, vectors)
+    is_finite = logits.isfinite().all(1)
+    assert routing.counts.sum() == routing.weights.numel()
+    assert torch.equal(routing.expert_ids[is_finite].long(), expert_ids[is_finite])
+    close(routing.scaled_weights, weights, torch.float32)
 
 
 def check_grouped_experts(device, dtype):
@@ -200,14 +226,39 @@ def check_attention(device, dtype, cases=ATTENTION_CASES):
         case = attention_case(*shape)
         expected, expected_pool = case.run(reference.attention)
         for splits in (0, 1, 3):
-            out, pool = case.run(lambda *arguments: paged.attention(*arguments, splits), dtype, device)  # noqa: B023
+            out, pool = case.run(paged_attention(splits), dtype, device)
             for found, wanted in zip((out, *pool), (expected, *expected_pool), strict=True):
                 close(found, wanted, dtype)
 
 
+def check_sinks(device, dtype):
+    case = attention_case(4, 2, 16, 8, [(100, 3), (0, 2)], 70)
+    sinks = torch.tensor([3.0, -torch.inf, 0.5, 60.0])
+    expected, _ = case.run(lambda *arguments: reference.attention(*arguments, sinks))
+    for splits in (0, 3):
+        close(case.run(paged_attention(splits, sinks.to(device, dtype)), dtype, device)[0], expected, dtype)
+
+
+def check_latent_attention(device, dtype):
+    cases = [
+        latent_case(20, 40, 12, 8, 24, [(70, 1), (31, 2)]),
+        latent_case(3, 32, 16, 20, 8, [(0, 5), (40, 1)], interleaved=False),
+    ]
+    for case in cases:
+        expected, expected_pool = case.run(reference.latent_attention)
+        for splits in (0, 2):
+            out, pool = case.run(latent_attention(splits), dtype, device)
+            for found, wanted in zip((out, *pool), (expected, *expected_pool), strict=True):
+                close(found, wanted, dtype)
+    clean = out
+    case.inputs[2][3, 5] = torch.nan  # a latent reaches its own token and its sequence's later ones alone
+    out, _ = case.run(latent_attention(2), dtype, device)
+    assert out[3:5].isnan().all() and torch.equal(out[[0, 1, 2, 5, 6]], clean[[0, 1, 2, 5, 6]])
+
+
 def check_nan_in_attention(device, dtype):
     def attend(case):
-        return case.run(lambda *arguments: paged.attention(*arguments, 0), dtype, device)[0]
+        return case.run(paged_attention(0), dtype, device)[0]
 
     assert_nan_is_causal(attend)
     case = attention_case(1, 1, 8, 0, [(0, 3)])

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from litgen.ops import reference
-from litgen.ops.backend import NO_VECTORS, CachePool, ExpertVectors, Projection, RouterConfig, Runner
-from litgen.ops.batch import AttentionSpec, Forward, ForwardBatch, LatentSpec, MaxBatchShape
+from litgen.ops.backend import Runner
+from litgen.ops.batch import Forward, ForwardBatch, MaxBatchShape
 from litgen.ops.cuda import mixers, packed, products, rowwise, sampling, self_check
 from litgen.ops.cuda.replay import CUDAGraphRunner
 from litgen.ops.packed import Packed, Weight
@@ -25,7 +25,10 @@ all_reduce = reference.all_reduce
 
 linear = products.linear
 fused_linear = products.fused_linear
+fused_moe = products.fused_moe
 add_lora = products.add_lora
+attention = mixers.attention
+latent_attention = mixers.latent_attention
 gated_delta_rule = mixers.gated_delta_rule
 sample = sampling.sample
 
@@ -106,50 +109,10 @@ def qk_norm(
     offset: float,
     norm_values: bool = False,
 ) -> Tensor:
-    if norm_values:
-        return reference.qk_norm(x, q_weight, k_weight, num_q_heads, num_k_heads, eps, offset, norm_values)
-    return _qk_norm(x, q_weight, k_weight, num_q_heads, num_k_heads, float(eps), float(offset))
+    return _qk_norm(x, q_weight, k_weight, num_q_heads, num_k_heads, float(eps), float(offset), norm_values)
 
 
 def activate(x: Tensor, kind: str, times: Tensor | None) -> Tensor:
     if times is not None:
         times = times.expand_as(x)
     return _activate(x, kind, times)
-
-
-def _note_missing_kernel(name: str, device: torch.device) -> None:
-    """Keep steps out of CUDA graphs, since the reference for this op reads their metadata on the host."""
-    if name not in self_check.fallbacks(device):
-        self_check._fall_back(name, device, "does not exist")
-
-
-def attention(
-    qkv: Tensor, batch: ForwardBatch, pool: CachePool | None, spec: AttentionSpec, sinks: Tensor | None = None
-) -> Tensor:
-    if sinks is None:
-        return mixers.attention(qkv, batch, pool, spec)
-    _note_missing_kernel("attention with sinks", qkv.device)
-    return reference.attention(qkv, batch, pool, spec, sinks)
-
-
-def latent_attention(
-    inputs: Sequence[Tensor], up: Projection, batch: ForwardBatch, pool: CachePool | None, spec: LatentSpec
-) -> Tensor:
-    _note_missing_kernel("latent attention", inputs[0].device)
-    return reference.latent_attention(inputs, up, batch, pool, spec)
-
-
-def fused_moe(
-    x: Tensor,
-    logits: Tensor,
-    fc_1: Weight,
-    fc_2: Weight,
-    proj: Weight,
-    router: RouterConfig,
-    vectors: ExpertVectors = NO_VECTORS,
-) -> Tensor:
-    is_plain = router == RouterConfig(router.top_k, router.normalise, router.activation)
-    if is_plain and all(vector is None for vector in vectors):
-        return products.fused_moe(x, logits, fc_1, fc_2, proj, router)
-    _note_missing_kernel("extended fused_moe", x.device)
-    return reference.fused_moe(x, logits, fc_1, fc_2, proj, router, vectors)

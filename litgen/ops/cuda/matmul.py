@@ -95,7 +95,7 @@ def _sum_parts(
         if weights is not None:
             total_weight += tl.load(weights + row * PARTS + index)
     if weights is not None:
-        sums /= total_weight
+        sums /= total_weight + 1e-20  # sigmoids may all be zero
     tl.store(out + row * WIDTH + i, sums, i < WIDTH)
 
 

@@ -1,10 +1,10 @@
 """A mixture of experts whose shapes do not depend on the choices, so that the host never has to read them.
 
-A pair is one of a token's choices, numbered `token * top_k + choice`. Four kernels do the work: one lists each expert's
-pairs, two products gather those rows, and one sums each token's results.
+Four kernels do the work: one lists each expert's pairs (`routing.py`), two products gather those rows, and one sums
+each token's results.
 """
 
-from typing import NamedTuple
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -13,84 +13,26 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from litgen.ops.backend import RouterConfig
+from litgen.ops import reference
+from litgen.ops.backend import NO_VECTORS, ClampedSwiGLU, ExpertVectors, Gate, Projection, RouterConfig
 from litgen.ops.cuda import launch as launching
 from litgen.ops.cuda.launch import launch
 from litgen.ops.cuda.matmul import sum_parts
 from litgen.ops.cuda.packed import Matrix, as_matrix, has_order
+from litgen.ops.cuda.routing import Routing, route
 from litgen.ops.cuda.rowwise import activate, apply_activation
 from litgen.ops.cuda.tiles import choose_expert_tile, product_tile, tile_outputs
 from litgen.ops.packed import Packed, Weight
 
-_LOGITS_PER_TILE = 2048
 _MIN_GROUPED_TOKENS = 257  # more than any captured step has
 _MAX_GROUPS = 1023  # PyTorch's limit
 
 
-class Routing(NamedTuple):
-    """Where each token goes."""
-
-    counts: Tensor  # (experts,) how many pairs each has
-    pairs: Tensor  # (experts, tokens) each one's pairs, in order, and then rubbish
-    expert_ids: Tensor  # (tokens, top_k)
-    weights: Tensor  # (tokens, top_k) float32, not yet normalised
-
-
-@triton.jit(do_not_specialize=["num_tokens"])
-def _route(
-    counts: tensor,
-    pairs: tensor,
-    expert_ids: tensor,
-    weights: tensor,
-    logits: tensor,
-    num_tokens: tensor,
-    EXPERTS: constexpr,
-    TOP_K: constexpr,
-    E: constexpr,
-    T: constexpr,
-) -> None:
-    """List the tokens that choose one expert: those for which fewer than `TOP_K` others come before it."""
-    expert = tl.program_id(0)
-    other = tl.arange(0, E)[None, :]
-    count = 0
-    for first in range(0, num_tokens, T):
-        token = first + tl.arange(0, T)
-        is_live = token < num_tokens
-        row = logits + tl.minimum(token, num_tokens - 1) * EXPERTS
-        scores = tl.load(row[:, None] + other, other < EXPERTS, other=-float("inf")).to(tl.float32)
-        own = tl.load(row + expert).to(tl.float32)
-        largest = tl.max(scores, 1)
-        probability = tl.exp(own - largest) / tl.sum(tl.exp(scores - largest[:, None]), 1)
-
-        # A tie goes to the lower expert and NaN comes last, so that every token makes exactly `TOP_K` pairs.
-        scores = tl.where(scores == scores, scores, -float("inf"))
-        own = tl.where(own == own, own, -float("inf"))[:, None]
-        comes_before = (scores > own) | ((scores == own) & (other < expert))
-        choice = tl.sum(comes_before.to(tl.int32), 1)
-        is_chosen = is_live & (choice < TOP_K)
-
-        pair = token * TOP_K + choice
-        place = count + tl.cumsum(is_chosen.to(tl.int32), 0) - 1
-        tl.store(pairs + expert * num_tokens + place, pair, is_chosen)
-        tl.store(expert_ids + pair, expert, is_chosen)
-        tl.store(weights + pair, probability, is_chosen)
-        count += tl.sum(is_chosen.to(tl.int32))
-    tl.store(counts + expert, count)
-
-
-def route(logits: Tensor, top_k: int) -> Routing:
-    """Choose each token's experts from `(tokens, experts)` logits."""
-    num_tokens, num_experts = logits.shape
-    routing = Routing(
-        counts=logits.new_empty(num_experts, dtype=torch.int32),
-        pairs=logits.new_empty(num_experts, num_tokens, dtype=torch.int32),
-        expert_ids=logits.new_empty(num_tokens, top_k, dtype=torch.int32),
-        weights=logits.new_empty(num_tokens, top_k, dtype=torch.float32),
-    )
-    padded_experts = triton.next_power_of_2(num_experts)
-    tile = {"E": padded_experts, "T": min(max(_LOGITS_PER_TILE // padded_experts, 2), 32)}
-    launch(_route, (num_experts,), *routing, logits, num_tokens, EXPERTS=num_experts, TOP_K=top_k, **tile)
-    return routing
+@triton.jit
+def _add_bias(sums: tensor, bias: tensor, n: tensor) -> tensor:
+    if bias is not None:
+        sums += tl.load(bias + n).to(tl.float32)[:, None]
+    return sums
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -99,11 +41,15 @@ def _expert_gemm(
     x: tensor,
     matrix: Matrix,
     gate: Matrix,
+    bias: tensor,
+    gate_bias: tensor,
     counts: tensor,
     pairs: tensor,
     weights: tensor,
     num_tokens: tensor,
     ACTIVATION: constexpr,  # `None` if there is no gate
+    ALPHA: constexpr,  # with `LIMIT`, a `ClampedSwiGLU`, or `None`
+    LIMIT: constexpr,
     PAIRS_PER_ROW: constexpr,  # of `x`
     OUTPUTS: constexpr,
     EXPERTS: constexpr,
@@ -128,8 +74,16 @@ def _expert_gemm(
         stacked_n = expert * OUTPUTS + n
         if ACTIVATION is not None:
             factor = product_tile(gate, stacked_n, x, m, is_live, 0, matrix.INPUTS, K)
-            factor = apply_activation(factor, ACTIVATION).to(x.dtype.element_ty)
-        sums = product_tile(matrix, stacked_n, x, m, is_live, 0, matrix.INPUTS, K)
+            factor = _add_bias(factor, gate_bias, stacked_n)
+            if LIMIT is None:
+                factor = apply_activation(factor, ACTIVATION)
+            else:
+                factor = tl.where(factor > LIMIT, LIMIT, factor)  # which keeps a NaN
+                factor *= tl.sigmoid(ALPHA * factor)
+            factor = factor.to(x.dtype.element_ty)
+        sums = _add_bias(product_tile(matrix, stacked_n, x, m, is_live, 0, matrix.INPUTS, K), bias, stacked_n)
+        if LIMIT is not None:
+            sums = tl.where(sums > LIMIT, LIMIT, tl.where(sums < -LIMIT, -LIMIT, sums)) + 1
         if ACTIVATION is not None:
             sums *= factor
         if weights is not None:
@@ -147,15 +101,16 @@ def _in_stored_order(x: Tensor, weight: Packed, routing: Routing) -> Tensor:
 
 def _expert_product(
     x: Tensor,
-    weight: Weight,
+    layer: Projection,
     routing: Routing,
     height: int,
     *,
-    gate: Weight | None = None,
-    activation: str | None = None,
+    gate: Gate | None = None,
+    clamp: ClampedSwiGLU | None = None,
     weigh: bool = False,
 ) -> Tensor:
     """Multiply each pair's row of `x`, which has one for each token or each pair, by its expert's part of a matrix."""
+    weight = layer.weight
     num_experts, num_tokens = routing.pairs.shape
     num_pairs = routing.weights.numel()
     num_outputs = len(weight) // num_experts
@@ -170,12 +125,16 @@ def _expert_product(
         out,
         x,
         as_matrix(weight),
-        None if gate is None else as_matrix(gate),
+        None if gate is None else as_matrix(gate.projection.weight),
+        layer.bias,
+        None if gate is None else gate.projection.bias,
         routing.counts,
         routing.pairs,
-        routing.weights if weigh else None,
+        routing.scaled_weights if weigh else None,
         num_tokens,
-        ACTIVATION=activation,
+        ACTIVATION=None if gate is None else gate.activation,
+        ALPHA=None if clamp is None else float(clamp.alpha),
+        LIMIT=None if clamp is None else float(clamp.limit),
         PAIRS_PER_ROW=num_pairs // len(x),
         OUTPUTS=num_outputs,
         EXPERTS=num_experts,
@@ -191,33 +150,59 @@ def _sum_choices(results: Tensor, routing: Routing, router: RouterConfig) -> Ten
     return sum_parts(parts, results.dtype, routing.weights if router.normalise else None)
 
 
+def _activate(gate: Tensor, up: Tensor, router: RouterConfig) -> Tensor:
+    if router.clamp is None:
+        return activate(gate, router.activation, up)
+    return reference.activate_experts(gate, up, router)
+
+
 def fused_moe(
-    x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, router: RouterConfig, height: int
+    x: Tensor,
+    logits: Tensor,
+    fc_1: Weight,
+    fc_2: Weight,
+    proj: Weight,
+    router: RouterConfig,
+    vectors: ExpertVectors = NO_VECTORS,
+    *,
+    height: int,
 ) -> Tensor:
     """Run the experts with our own products, in tiles of `height` rows."""
     rows = x.flatten(0, -2)
-    routing = route(logits.flatten(0, -2), router.top_k)
+    routing = route(logits.flatten(0, -2), router, vectors)
+    product = partial(_expert_product, routing=routing, height=height)
+    gate = Projection(fc_1, vectors.fc_1_bias)
+    up = Projection(fc_2, vectors.fc_2_bias)
     if has_order(fc_1) or has_order(fc_2):  # each needs the inputs in an order of its own
-        gate = _expert_product(rows, fc_1, routing, height)
-        hidden = activate(gate, router.activation, _expert_product(rows, fc_2, routing, height))
+        hidden = _activate(product(rows, gate), product(rows, up), router)
     else:
-        hidden = _expert_product(rows, fc_2, routing, height, gate=fc_1, activation=router.activation)
-    results = _expert_product(hidden, proj, routing, height, weigh=True)
+        hidden = product(rows, up, gate=Gate(gate, router.activation), clamp=router.clamp)
+    results = product(hidden, Projection(proj, vectors.proj_bias), weigh=True)
     return _sum_choices(results, routing, router).view(x.shape)
 
 
-def suits_grouped_mm(x: Tensor, logits: Tensor, matrices: tuple[Weight, ...]) -> bool:
+def suits_grouped_mm(x: Tensor, logits: Tensor, matrices: tuple[Weight, ...], vectors: ExpertVectors) -> bool:
     """Say whether this is a prompt that PyTorch's grouped product takes. On other cards it waits for the device."""
     if x.dtype != torch.bfloat16 or launching.capability(x.device) != (9, 0):
         return False
     if x.shape[:-1].numel() < _MIN_GROUPED_TOKENS or logits.shape[-1] > _MAX_GROUPS:
         return False
+    if any(bias is not None for bias in (vectors.fc_1_bias, vectors.fc_2_bias, vectors.proj_bias)):
+        return False
     return all(isinstance(matrix, Tensor) and matrix.shape[-1] % 8 == 0 for matrix in matrices)
 
 
-def grouped_moe(x: Tensor, logits: Tensor, fc_1: Tensor, fc_2: Tensor, proj: Tensor, router: RouterConfig) -> Tensor:
-    """Run the experts with PyTorch's grouped product, on rows that are sorted by expert."""
-    routing = route(logits.flatten(0, -2), router.top_k)
+def grouped_moe(
+    x: Tensor,
+    logits: Tensor,
+    fc_1: Tensor,
+    fc_2: Tensor,
+    proj: Tensor,
+    router: RouterConfig,
+    vectors: ExpertVectors = NO_VECTORS,
+) -> Tensor:
+    """Run the experts with PyTorch's grouped product, on rows that are sorted by expert. It takes no biases."""
+    routing = route(logits.flatten(0, -2), router, vectors)
     ends = routing.counts.cumsum(0, dtype=torch.int32)
     sorted_pairs = routing.expert_ids.flatten().argsort(stable=True)
 
@@ -225,7 +210,7 @@ def grouped_moe(x: Tensor, logits: Tensor, fc_1: Tensor, fc_2: Tensor, proj: Ten
         return F.grouped_mm(rows, stacked.contiguous().unflatten(0, (len(ends), -1)).mT, offs=ends)
 
     rows = x.flatten(0, -2).index_select(0, sorted_pairs // router.top_k)
-    hidden = activate(product(rows, fc_1), router.activation, product(rows, fc_2))
-    results = product(hidden, proj).mul_(routing.weights.view(-1, 1).index_select(0, sorted_pairs))
+    hidden = _activate(product(rows, fc_1), product(rows, fc_2), router)
+    results = product(hidden, proj).mul_(routing.scaled_weights.view(-1, 1).index_select(0, sorted_pairs))
     by_pair = torch.empty_like(results).index_copy_(0, sorted_pairs, results)
     return _sum_choices(by_pair, routing, router).view(x.shape)

@@ -197,7 +197,7 @@ def _load_scales(matrix: Matrix, n: tensor, block: tensor, IS_WHOLE: constexpr) 
     if matrix.offsets is not None:
         intercept = _load_panels(matrix.offsets, n, group, NUM_GROUPS, IS_WHOLE).to(tl.float32)
         if matrix.sub_scales is not None:
-            HALF: tl.constexpr = matrix.sub_scales.dtype.element_ty.primitive_bitwidth // 2
+            HALF: tl.constexpr = 4 if BITS == 2 else 8  # see `QuantConfig.sub_scale_dtype`
             intercept *= ((sub_scale >> HALF) & (2**HALF - 1)).to(tl.float32)
             scale *= (sub_scale & (2**HALF - 1)).to(tl.float32)
     else:

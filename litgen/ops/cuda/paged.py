@@ -16,9 +16,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from litgen.ops.backend import CachePool
 from litgen.ops.batch import PAGE_SIZE, AttentionSpec, ForwardBatch
 from litgen.ops.cuda import launch
-from litgen.ops.runs import Run, split_runs
+from litgen.ops.runs import Run
 from litgen.ops.runs import is_decoding as is_decoding
 from litgen.ops.transfer import constant, upload
 
@@ -157,8 +158,10 @@ def _attend(
     log_sums: tensor,
     num_finished: tensor,
     queries: tensor,
+    latent_queries: tensor,  # if the values are latents, they are also part of the keys
     tiles: tensor,
     slopes: tensor,
+    sinks: tensor,
     scale: tensor,
     keys: tensor,
     values: tensor,
@@ -175,6 +178,8 @@ def _attend(
     KV_HEADS: constexpr,
     SIZE: constexpr,
     D: constexpr,
+    VALUE_SIZE: constexpr,
+    V: constexpr,
 ) -> None:
     """Attend for a tile of `M` queries, one KV head and one split of the context, in blocks of `N` keys of a page."""
     RATIO: tl.constexpr = HEADS // KV_HEADS
@@ -205,9 +210,13 @@ def _attend(
     query = first + tl.arange(0, M)
     d = tl.arange(0, D)
     query_positions = first_position + query // RATIO - first_row
-    query_offsets = _index_of(query, HEADS, RATIO)[:, None] * SIZE + d[None, :]
-    query_mask = (query < end)[:, None] & (d < SIZE)[None, :]
-    q = tl.load(queries + query_offsets, query_mask, other=0.0)
+    query_index = _index_of(query, HEADS, RATIO)[:, None]
+    q = tl.load(queries + query_index * SIZE + d[None, :], (query < end)[:, None] & (d < SIZE)[None, :], other=0.0)
+    e = tl.arange(0, V)[None, :]
+    out_offsets = query_index * VALUE_SIZE + e
+    out_mask = (query < end)[:, None] & (e < VALUE_SIZE)
+    if latent_queries is not None:
+        latent_q = tl.load(latent_queries + out_offsets, out_mask, other=0.0)
     if slopes is not None:
         slope = tl.load(slopes + kv_head * RATIO + query % RATIO) * _LOG2_E
 
@@ -215,24 +224,33 @@ def _attend(
     page = tl.load(table + first_block * N // _PAGE * GROUPS)
     row_max = tl.full((M,), -1e30, tl.float32)
     row_sum = tl.zeros((M,), tl.float32)
-    sums = tl.zeros((M, D), tl.float32)
+    if sinks is not None:  # each is the score of one more key, in the first split, whose value is zero
+        sink = tl.load(sinks + kv_head * RATIO + query % RATIO).to(tl.float32) * _LOG2_E
+        sink = tl.where(split == 0, sink, -float("inf"))
+        row_max = tl.maximum(row_max, sink)
+        row_sum = tl.exp2(sink - row_max)
+    sums = tl.zeros((M, V), tl.float32)
     # A prompt's blocks below the diagonal have a loop with no causal mask. In decoding, memory sets the pace, and one
     # masked loop keeps its loads flowing.
     FIRST_LOOP: tl.constexpr = 1 if MASK_ALL else 0
     for IS_MASKED in tl.static_range(FIRST_LOOP, 2):
         stop = end_block if IS_MASKED else (first_position + 1) // N
         for block in range(first_block, stop):
-            page_start = (page.to(tl.int64) * KV_HEADS + kv_head) * (SIZE * _PAGE)
+            first_slot = (page.to(tl.int64) * KV_HEADS + kv_head) * _PAGE
             # The next page's id is read a block ahead, so that its keys can be fetched during this block's arithmetic.
             page = tl.load(table + tl.minimum(block + 1, end_block - 1) * N // _PAGE * GROUPS)
             key_positions = block * N + tl.arange(0, N)
             slots = key_positions % _PAGE
             # Whole blocks of keys load faster, and what an unused slot holds spoils only its own score.
-            k = tl.load(keys + page_start + (d[:, None] * _PAGE + slots[None, :]), (d < SIZE)[:, None], other=0.0)
-            is_written = ((key_positions >= low) & (key_positions < high))[:, None] & (d < SIZE)[None, :]
-            v = tl.load(values + page_start + (slots[:, None] * SIZE + d[None, :]), is_written, other=0.0)
+            key_offsets = d[:, None] * _PAGE + slots[None, :]
+            k = tl.load(keys + first_slot * SIZE + key_offsets, (d < SIZE)[:, None], other=0.0)
+            is_written = ((key_positions >= low) & (key_positions < high))[:, None] & (e < VALUE_SIZE)
+            v = tl.load(values + first_slot * VALUE_SIZE + (slots[:, None] * VALUE_SIZE + e), is_written, other=0.0)
 
-            scores = tl.dot(q, k, input_precision="ieee") * (scale * _LOG2_E)
+            scores = tl.dot(q, k, input_precision="ieee")
+            if latent_queries is not None:
+                scores = tl.dot(latent_q, tl.trans(v), scores, input_precision="ieee")
+            scores *= scale * _LOG2_E
             distance = query_positions[:, None] - key_positions[None, :]
             if slopes is not None:
                 scores -= slope[:, None] * distance
@@ -251,23 +269,29 @@ def _attend(
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)  # a query that sees none of this split's keys
     result = sums / row_sum[:, None]
     if partials is None:
-        tl.store(out + query_offsets, result, query_mask)
+        tl.store(out + out_offsets, result, out_mask)
     else:
         tile_start = (tl.program_id(0) * KV_HEADS + kv_head) * tl.num_programs(2) * M
         index = tile_start + split * M + tl.arange(0, M)
-        tl.store(partials + index[:, None] * SIZE + d[None, :], result, query_mask)
+        tl.store(partials + index[:, None] * VALUE_SIZE + e, result, out_mask)
         tl.store(log_sums + index, row_max + tl.log2(row_sum), query < end)
         # One thread counts the program as finished. The barrier puts every thread's stores before its release.
         tl.debug_barrier()
         num_earlier = tl.atomic_add(num_finished + _index_of(first, HEADS, RATIO), 1, sem="acq_rel", scope="gpu")
         num_splits = tl.cdiv(num_blocks, share)  # those that have keys
         if num_earlier == num_splits - 1:
-            tile_partials = partials + tile_start * SIZE
-            _merge_splits(out, tile_partials, log_sums + tile_start, first, end, num_splits, M, HEADS, RATIO, SIZE, D)
+            parts = partials + tile_start * VALUE_SIZE
+            _merge_splits(out, parts, log_sums + tile_start, first, end, num_splits, M, HEADS, RATIO, VALUE_SIZE, V)
 
 
-def splits_for(num_tiles: int, spec: AttentionSpec) -> int:
+def padded_size(size: int) -> int:
+    """Round a head's size up to one that a tile can have."""
+    return max(triton.next_power_of_2(size), _SMALLEST_TILE)
+
+
+def splits_for(num_rows: int, spec: AttentionSpec) -> int:
     """Choose into how many parts to split the context."""
+    num_tiles = num_rows * triton.cdiv(spec.num_heads // spec.num_kv_heads, _SMALLEST_TILE)
     num_programs = max(num_tiles * spec.num_kv_heads, 1)
     return min(max(_PROGRAMS // num_programs, 1), MOST_SPLITS)
 
@@ -275,18 +299,24 @@ def splits_for(num_tiles: int, spec: AttentionSpec) -> int:
 class PagedAttention:
     """One block's attention in one step. Call `write`, and then attend once for each run of rows."""
 
-    def __init__(self, qkv: Tensor, batch: ForwardBatch, pool: tuple[Tensor, Tensor], spec: AttentionSpec) -> None:
+    latent_queries: Tensor | None = None
+
+    def __init__(
+        self, qkv: Tensor, batch: ForwardBatch, pool: CachePool, spec: AttentionSpec, sinks: Tensor | None = None
+    ) -> None:
         metadata = batch.device_metadata
-        head_size = pool[1].shape[-1]
+        head_size = pool[0].shape[-2]
         self.batch = batch
         self.pool = pool
         self.spec = spec
         self.queries = qkv.new_empty(len(metadata.positions), spec.num_heads, head_size)  # rotated
-        self.out = qkv.new_empty(self.queries.shape)
+        self.out = qkv.new_empty(len(metadata.positions), spec.num_heads, pool[1].shape[-1])
+        self._sinks = sinks
         self._qkv = qkv
         # How many splits have finished, for the tile that begins at each query.
         self._num_finished = qkv.new_empty(self.queries.shape[:2], dtype=torch.int32)
         self._ratio = spec.num_heads // spec.num_kv_heads
+        self._width = padded_size(max(head_size, self.out.shape[-1]))
         self._paging = (*pool, metadata.positions, metadata.page_table_offsets, metadata.page_tables)
         self._shape = {
             "GROUP": spec.cache_group,
@@ -294,7 +324,7 @@ class PagedAttention:
             "HEADS": spec.num_heads,
             "KV_HEADS": spec.num_kv_heads,
             "SIZE": head_size,
-            "D": max(triton.next_power_of_2(head_size), _SMALLEST_TILE),
+            "D": padded_size(head_size),
         }
 
     def write(self) -> None:
@@ -329,7 +359,7 @@ class PagedAttention:
         """Attend for long runs, in the tallest tiles that registers hold."""
         height = _SMALLEST_TILE
         if launch.has_tensor_cores(self.queries):
-            height = _PROMPT_TILES.get(self._shape["D"], _SMALLEST_TILE)
+            height = _PROMPT_TILES.get(self._width, _SMALLEST_TILE)
         tiles = self._tiles(runs, height)
         self._attend(tiles, num_tiles=len(tiles), height=height, num_splits=1)
 
@@ -352,7 +382,7 @@ class PagedAttention:
 
     def _tuning(self, height: int) -> dict[str, int]:
         """Choose a block of keys and compiler options that fit in any card's shared memory and registers."""
-        width = self._shape["D"]
+        width = self._width
         tuning = {"N": PAGE_SIZE, "num_stages": 3, "num_warps": 4}
         if not launch.has_tensor_cores(self.queries) or width > 256:
             tuning.update(N=_SMALLEST_TILE, num_stages=2)
@@ -367,7 +397,7 @@ class PagedAttention:
         partials = None
         log_sums = None
         if num_splits > 1:
-            partials = self.out.new_empty(*grid, height, self._shape["SIZE"], dtype=torch.float32)
+            partials = self.out.new_empty(*grid, height, self.out.shape[-1], dtype=torch.float32)
             log_sums = partials.new_empty(*grid, height)
         slopes = constant(self.spec.slopes, self.out.device) if self.spec.slopes else None
         launch.launch(
@@ -378,27 +408,17 @@ class PagedAttention:
             log_sums,
             self._num_finished,
             self.queries,
+            self.latent_queries,
             tiles,
             slopes,
+            self._sinks,
             self.spec.scale,
             *self._paging,
             MASK_ALL=height == _SMALLEST_TILE,
             WINDOW=self.spec.window,
             M=height,
+            VALUE_SIZE=self.out.shape[-1],
+            V=padded_size(self.out.shape[-1]),
             **self._tuning(height),
             **self._shape,
         )
-
-
-def attention(
-    qkv: Tensor, batch: ForwardBatch, pool: tuple[Tensor, Tensor], spec: AttentionSpec, num_splits: int
-) -> Tensor:
-    """Attend for a whole step in one way: as decoding with so many splits, or as prompts if that is 0."""
-    step = PagedAttention(qkv, batch, pool, spec)
-    step.write()
-    if num_splits:
-        step.attend_all(num_splits)
-    else:
-        decodes, prompts = split_runs(batch)
-        step.attend_prompts(decodes + prompts)
-    return step.result()

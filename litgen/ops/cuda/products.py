@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from litgen.ops import reference
-from litgen.ops.backend import Gate, Projection, RouterConfig
+from litgen.ops.backend import NO_VECTORS, ExpertVectors, Gate, Projection, RouterConfig
 from litgen.ops.cuda import adapters, matmul, mixture, packed, self_check, tiles
 from litgen.ops.cuda.launch import has_tensor_cores
 from litgen.ops.lora import StackedLoRA
@@ -129,10 +129,26 @@ def _untied_logits(logits: Tensor) -> Tensor:
     num_experts = logits.shape[-1]
     tokens = torch.arange(logits.shape[:-1].numel(), device=logits.device)
     places = (tokens[:, None] + torch.arange(num_experts, device=logits.device)) % num_experts
-    return (places / -4).to(logits.dtype).view(logits.shape)
+    return (places / -32).to(logits.dtype).view(logits.shape)
 
 
-def fused_moe(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weight, router: RouterConfig) -> Tensor:
+def _with_untied_bias(vectors: ExpertVectors) -> ExpertVectors:
+    """Make up a choice bias that lifts one expert far above the rest, and so makes no near tie."""
+    if vectors.choice_bias is None:
+        return vectors
+    is_last = torch.arange(len(vectors.choice_bias), device=vectors.choice_bias.device) == len(vectors.choice_bias) - 1
+    return vectors._replace(choice_bias=2 * is_last.float())
+
+
+def fused_moe(
+    x: Tensor,
+    logits: Tensor,
+    fc_1: Weight,
+    fc_2: Weight,
+    proj: Weight,
+    router: RouterConfig,
+    vectors: ExpertVectors = NO_VECTORS,
+) -> Tensor:
     if not x.numel():
         return x
     matrices = (fc_1, fc_2, proj)
@@ -140,15 +156,15 @@ def fused_moe(x: Tensor, logits: Tensor, fc_1: Weight, fc_2: Weight, proj: Weigh
     height = tiles.height_for(x, 2 * num_pairs // logits.shape[-1])  # the busier experts get twice the mean
 
     def agrees(kernel: Callable[..., Tensor]) -> bool:
-        arguments = (x, _untied_logits(logits), *matrices, router)
+        arguments = (x, _untied_logits(logits), *matrices, router, _with_untied_bias(vectors))
         return self_check.agree(kernel(*arguments), reference.fused_moe(*arguments))
 
     kernels: dict[str, Callable[..., Tensor]] = {}  # in order of preference
-    if mixture.suits_grouped_mm(x, logits, matrices):
+    if mixture.suits_grouped_mm(x, logits, matrices, vectors):
         kernels["grouped_moe"] = mixture.grouped_moe
     kernels["fused_moe"] = partial(mixture.fused_moe, height=height)
-    variant = (self_check.variant_of((logits, *matrices)), router, height)
+    variant = (self_check.variant_of((logits, *matrices, *vectors)), router, height)
     for name, kernel in kernels.items():
         if self_check.passes(name, variant, x.device, partial(agrees, kernel)):
-            return kernel(x, logits, *matrices, router)
-    return reference.fused_moe(x, logits, *matrices, router)
+            return kernel(x, logits, *matrices, router, vectors)
+    return reference.fused_moe(x, logits, *matrices, router, vectors)

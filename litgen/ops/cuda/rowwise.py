@@ -82,6 +82,7 @@ def _qk_norm(
     k_weight: tensor,
     eps: tensor,
     offset: tensor,
+    NORM_VALUES: constexpr,
     Q_HEADS: constexpr,
     K_HEADS: constexpr,
     HEADS: constexpr,
@@ -98,16 +99,26 @@ def _qk_norm(
         tl.where(head < Q_HEADS, tl.load(q_weight + d, d < SIZE), tl.load(k_weight + d, d < SIZE)).to(tl.float32)
         + offset
     )
-    normed = value * tl.rsqrt(tl.sum(value * value, 1) / SIZE + eps)[:, None] * gain
-    tl.store(out + offsets, tl.where(head < Q_HEADS + K_HEADS, normed, value), mask)
+    normed = value * tl.rsqrt(tl.sum(value * value, 1) / SIZE + eps)[:, None]
+    if NORM_VALUES:
+        value = normed
+    tl.store(out + offsets, tl.where(head < Q_HEADS + K_HEADS, normed * gain, value), mask)
 
 
 def qk_norm(
-    x: Tensor, q_weight: Tensor, k_weight: Tensor, num_q_heads: int, num_k_heads: int, eps: float, offset: float
+    x: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    num_q_heads: int,
+    num_k_heads: int,
+    eps: float,
+    offset: float,
+    norm_values: bool = False,
 ) -> Tensor:
     out = x.new_empty(x.shape)
     heads, size = x.unflatten(-1, (-1, len(q_weight))).shape[-2:]
     shape = {
+        "NORM_VALUES": norm_values,
         "Q_HEADS": num_q_heads,
         "K_HEADS": num_k_heads,
         "HEADS": heads,

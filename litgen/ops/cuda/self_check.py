@@ -58,7 +58,10 @@ def _has_failed(name: str, device: torch.device) -> bool:
     return name in failures or _EVERY_KERNEL in failures
 
 
-def _fall_back(name: str, device: torch.device, problem: str) -> None:
+def fall_back(name: str, device: torch.device, problem: str) -> None:
+    """Note that a kernel gives way to the reference, and warn the first time."""
+    if _has_failed(name, device):
+        return
     _failures.setdefault(device, {})[name] = problem
     warnings.warn(f"On {device}, the {name} kernel {problem}, so slower PyTorch operations run.", stacklevel=3)
 
@@ -78,15 +81,15 @@ def passes(name: str, variant: Hashable, device: torch.device, check: Callable[[
             if is_out_of_memory(error):
                 raise
             if _NO_COMPILER in str(error):
-                _fall_back(name, device, _NEEDS_COMPILER)
+                fall_back(name, device, _NEEDS_COMPILER)
                 _failures[device][_EVERY_KERNEL] = _NEEDS_COMPILER
             else:
-                _fall_back(name, device, f"does not build or run ({summary(error)})")
+                fall_back(name, device, f"does not build or run ({summary(error)})")
             return False
         if agrees:
             _passed.add((name, variant, device))
         else:
-            _fall_back(name, device, "does not agree with the reference")
+            fall_back(name, device, "does not agree with the reference")
     return agrees
 
 

@@ -1,13 +1,14 @@
 """Made-up steps on which to check the kernels that use the cache, since a first real one may be a single token."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from litgen.ops import reference
+from litgen.ops.backend import Projection
 from litgen.ops.batch import (
     PAGE_SIZE,
     READ,
@@ -16,11 +17,14 @@ from litgen.ops.batch import (
     AttentionSpec,
     ForwardBatch,
     GatedDeltaSpec,
+    LatentSpec,
     build_metadata,
+    latent_pool,
     page_pool,
     state_pool,
 )
 from litgen.ops.cuda import library_attention
+from litgen.ops.cuda.latent import LatentAttention
 from litgen.ops.cuda.paged import PagedAttention
 from litgen.ops.cuda.recurrent import gated_delta_rule
 from litgen.ops.cuda.self_check import agree
@@ -67,7 +71,8 @@ def recurrence_agrees(weights: Sequence[Tensor], spec: GatedDeltaSpec, *, is_pro
     return all(map(agree, results_of(gated_delta_rule), results_of(reference.gated_delta_rule)))
 
 
-class AttentionCheck(NamedTuple):
+@dataclass(frozen=True)
+class AttentionCheck:
     """Compares each way to attend with the reference, on random values that take the same kernels as a real block."""
 
     spec: AttentionSpec
@@ -75,6 +80,7 @@ class AttentionCheck(NamedTuple):
     dtype: torch.dtype
     num_rotary_pairs: int
     num_cache_groups: int
+    has_sinks: bool
 
     def all_rows_agree(self, device: torch.device, num_splits: int) -> bool:
         return agree(*self._results(device, _DECODE, lambda step: step.attend_all(num_splits)))
@@ -87,7 +93,7 @@ class AttentionCheck(NamedTuple):
 
     def library_agrees(self, device: torch.device, kernel: library_attention.Kernel) -> bool:
         """Also check where the window ends, and that a NaN spoils its own token and the later ones alone."""
-        check = self._replace(spec=self.spec._replace(window=min(self.spec.window, _SHORT_WINDOW)))
+        check = replace(self, spec=self.spec._replace(window=min(self.spec.window, _SHORT_WINDOW)))
 
         def attend(step: PagedAttention) -> None:
             library_attention.attend(step, _PROMPT, kernel)
@@ -95,15 +101,19 @@ class AttentionCheck(NamedTuple):
         found, expected = check._results(device, _PROMPT, attend, with_nan=True)
         return agree(found, expected) and torch.equal(found.isnan().any(-1), expected.isnan().any(-1))
 
+    def _rotary_batch(self, device: torch.device, run: Run) -> ForwardBatch:
+        batch = _batch(device, run, self.num_cache_groups)
+        angles = _seeded_randn(device)(run.num_rows, self.num_rotary_pairs)
+        batch.set_rotary([angles.cos(), angles.sin()])
+        return batch
+
     def _results(
         self, device: torch.device, run: Run, attend: Callable[[PagedAttention], None], *, with_nan: bool = False
     ) -> tuple[Tensor, Tensor]:
         """Return the kernels' output and the reference's."""
         spec = self.spec
         randn = _seeded_randn(device)
-        batch = _batch(device, run, self.num_cache_groups)
-        angles = randn(run.num_rows, self.num_rotary_pairs)
-        batch.set_rotary([angles.cos(), angles.sin()])
+        batch = self._rotary_batch(device, run)
         pool = page_pool(len(_PAGE_TABLE), spec.num_kv_heads, self.head_size, self.dtype, device)
         keys, values = (tensor.copy_(randn(*tensor.shape)) for tensor in pool)
         qkv = randn(run.num_rows, spec.num_heads + 2 * spec.num_kv_heads, self.head_size)
@@ -115,7 +125,35 @@ class AttentionCheck(NamedTuple):
             qkv[1, : spec.num_heads].fill_(torch.nan)
             qkv[-2, spec.num_heads :].fill_(torch.nan)
         qkv = qkv.flatten(1).to(self.dtype)
-        step = PagedAttention(qkv, batch, (keys, values), spec)
+        sinks = (randn(spec.num_heads) + 4).to(self.dtype) if self.has_sinks else None  # large enough to matter
+        step = PagedAttention(qkv, batch, (keys, values), spec, sinks)
         step.write()
         attend(step)
-        return step.result(), reference.attention(qkv, batch, (keys, values), spec)
+        return step.result(), reference.attention(qkv, batch, (keys, values), spec, sinks)
+
+
+@dataclass(frozen=True)
+class LatentCheck(AttentionCheck):
+    """Does the same for latent attention. `head_size` is the rotary size."""
+
+    interleaved: bool
+    plain_size: int
+    up_shape: tuple[int, ...]
+
+    def _results(
+        self, device: torch.device, run: Run, attend: Callable[[PagedAttention], None], *, with_nan: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        query_size = self.plain_size + self.head_size
+        latent_size = self.up_shape[1]
+        spec = LatentSpec(self.spec.num_heads, query_size**-0.5, self.interleaved)
+        randn = _seeded_randn(device)
+        batch = self._rotary_batch(device, run)
+        pool = latent_pool(len(_PAGE_TABLE), self.head_size, latent_size, self.dtype, device)
+        keys, latents = (tensor.copy_(randn(*tensor.shape)) for tensor in pool)
+        widths = (spec.num_heads * query_size, self.head_size, latent_size)
+        inputs = [randn(run.num_rows, width).to(self.dtype) for width in widths]
+        up = (randn(*self.up_shape) / latent_size**0.5).to(self.dtype)
+        step = LatentAttention(inputs, up, batch, (keys, latents), spec)
+        step.write()
+        attend(step)
+        return step.result(), reference.latent_attention(inputs, Projection(up), batch, (keys, latents), spec)

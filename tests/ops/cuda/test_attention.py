@@ -1,7 +1,5 @@
 """Each way to attend on CUDA against the reference: our kernels, PyTorch's fused ones, and the batched fallback."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -11,6 +9,7 @@ from litgen.ops import batched_attention, reference
 from litgen.ops.batch import AttentionSpec, build_metadata
 from litgen.ops.cuda import launch, library_attention, mixers, paged
 from litgen.ops.runs import Run
+from tests.support.attention_kernels import paged_attention
 from tests.support.gpu_checks import close
 from tests.support.paging import DEVICE, assert_nan_is_causal, attention_case, record_launches
 
@@ -43,7 +42,7 @@ def test_a_decode_step_is_two_kernels(launches):
 @pytest.mark.parametrize(("ratio", "window"), [(1, 0), (3, 40), (4, 0), (17, 2)])
 def test_drafts_of_any_length_at_any_row(ratio, window):
     case = attention_case(ratio, 1, 16, 4, [(62, 3), (0, 1), (29, 6), (95, 2)], window, sloped=bool(window))
-    assert_agrees(case, partial(paged.attention, num_splits=3))
+    assert_agrees(case, paged_attention(3))
 
 
 @pytest.mark.parametrize("attention", [mixers.attention, batched_attention.attention])
@@ -71,9 +70,7 @@ def test_a_sequence_reads_a_page_that_another_fills_in_the_same_step(attention, 
     close(case.run(attention, device=DEVICE)[0], expected[order], torch.float32)
 
 
-@pytest.mark.parametrize(
-    "attention", [partial(paged.attention, num_splits=2), batched_attention.attention], ids=["kernel", "batched"]
-)
+@pytest.mark.parametrize("attention", [paged_attention(2), batched_attention.attention], ids=["kernel", "batched"])
 def test_a_nan_in_a_draft_spoils_no_earlier_token(attention, monkeypatch):
     monkeypatch.setattr(batched_attention, "LONGEST_DECODE", 64)
     assert_nan_is_causal(lambda case: case.run(attention, device=DEVICE)[0])

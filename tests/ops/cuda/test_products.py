@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from litgen.ops import cuda, reference
-from litgen.ops.backend import Gate, Projection
+from litgen.ops.backend import NO_VECTORS, Gate, Projection
 from litgen.ops.cuda import launch, matmul, mixture, self_check
 from litgen.ops.lora import LoRAWeights, StackedLoRA
 from tests.support.gpu_checks import close
@@ -71,7 +71,7 @@ def test_experts_take_four_kernels_and_tied_logits_do_not_fail_the_check(launche
 def test_the_grouped_product_takes_plain_prompts_on_sm_90(monkeypatch, capability, num_tokens, quant_config, expected):
     monkeypatch.setattr(launch, "capability", lambda device: capability)
     x, logits, *matrices, _ = experts_case(quant_config, num_tokens, torch.bfloat16)
-    assert mixture.suits_grouped_mm(x, logits, matrices) == expected
+    assert mixture.suits_grouped_mm(x, logits, matrices, NO_VECTORS) == expected
 
 
 def test_a_failed_kernel_leaves_the_others_running(launches, monkeypatch):
