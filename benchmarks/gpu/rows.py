@@ -31,8 +31,9 @@ def _check_kernels(dtype: torch.dtype) -> str:
 
 
 def _check_mixed_blocks() -> str:
-    found = gpu_checks.generate([CARD] * 3, 60, gpu_checks.MIXED)
-    gpu_checks.same_answers(found, gpu_checks.generate(["cpu"], 60, gpu_checks.MIXED))
+    for options in gpu_checks.BLOCK_OPTIONS.values():
+        found = gpu_checks.generate([CARD] * 3, 60, options)
+        gpu_checks.same_answers(found, gpu_checks.generate(["cpu"], 60, options))
     return "the CPU's tokens"
 
 
@@ -77,6 +78,6 @@ def make_rows() -> list[Row]:
         Row("Speed: Qwen3-30B-A3B", partial(speed.measure, QWEN3_30B, speed.decode, target=270)),
         Row("Speed: 8B, 64 streams", partial(speed.measure, LLAMA_8B, batched_decode, target=8000)),
         Row("Speed: 8B, a prompt of 4,096", partial(speed.measure, LLAMA_8B, speed.prefill, target=36000)),
-        Row("Recurrent and sliding blocks, three stages, float32", _check_mixed_blocks),
+        Row("Every kind of block, three stages, float32", _check_mixed_blocks),
         Row(f"Kernels at odd shapes, {half}", partial(_check_kernels, getattr(torch, half)), needs_graphs=False),
     ]

@@ -67,7 +67,8 @@ def launch_all(dtype):
             case.run(paged_attention(splits, blank(heads[0]) if window else None), dtype)
     if dtype == torch.float16:
         attention_case(8, 1, 512, 256, [(0, 2)]).run(paged_attention(2), dtype)
-        latent_case(20, 512, 192, 64, 256, [(0, 2)]).run(latent_attention(2), dtype)
+        latent_size = 512 if launch.has_tensor_cores(x) else 128  # without them, real ones fall back
+        latent_case(20, latent_size, 192, 64, 256, [(0, 2)]).run(latent_attention(2), dtype)
 
 
 def compile_for(capability):

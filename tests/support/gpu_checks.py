@@ -273,6 +273,23 @@ MIXED = dict(
     attention_gate=True, scale_embeddings=True, n_expert=3, n_expert_per_token=2, shared_expert_size=8,
     dense_blocks=[0, 2], recurrent_key_heads=1, recurrent_value_heads=1, recurrent_key_size=8, recurrent_value_size=8,
 )  # fmt: skip
+_EXPERTS = dict(n_expert=4, n_expert_per_token=2)
+# The other choices, roughly as DeepSeek, gpt-oss and Gemma 4 combine them.
+BLOCK_OPTIONS = {
+    "mixed": MIXED,
+    "latent": dict(
+        kv_lora_rank=16, q_lora_rank=16, head_size=24, qk_rope_head_dim=8, v_head_dim=12, rope_interleave=True,
+        router_scoring="sigmoid", n_expert_groups=2, routed_scaling_factor=2.5, dense_blocks=[0, 2], **_EXPERTS,
+    ),
+    "sinks": dict(
+        attention_sinks=True, block_kinds=["sliding", "full", "full"], sliding_window_size=8, swiglu_limit=0.8,
+        bias=True, router_bias=True, query_scale_beta=0.1, query_scale_period=16, dense_blocks=[0, 2], **_EXPERTS,
+    ),
+    "shared KV": dict(
+        norm_qk=True, norm_v=True, n_shared_kv_blocks=1, per_layer_embedding_size=8, scale_block_output=True,
+        full_head_size=32, final_logit_softcapping=3.0,
+    ),
+}  # fmt: skip
 
 
 def write_model(folder, **changes):

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 from triton import JITFunction
 
+_OPTIONS = {"enable_fp_fusion": True}  # unless it is told, Triton 3.9 warns, and 3.10 makes no multiply-adds
+
 
 def launch(kernel: JITFunction, grid: tuple[int, ...], out: Tensor, *arguments: object, **constants: object) -> None:
     """Launch a kernel unless its grid is empty. Kernels read contiguous tensors, and write to the first."""
     if not all(grid):
         return
     inputs = [argument.contiguous() if isinstance(argument, Tensor) else argument for argument in arguments]
-    run(kernel, grid, [out, *inputs], constants)
+    run(kernel, grid, [out, *inputs], constants | _OPTIONS)
 
 
 def run(kernel: JITFunction, grid: tuple[int, ...], arguments: list[object], constants: dict[str, object]) -> None:

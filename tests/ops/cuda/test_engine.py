@@ -11,7 +11,7 @@ from litgen.ops import cuda
 from litgen.ops.cuda import paged, rowwise, self_check
 from tests.support import queued
 from tests.support.adapters import assert_follows, write_adapter
-from tests.support.gpu_checks import MIXED, generate, same_answers, write_model
+from tests.support.gpu_checks import BLOCK_OPTIONS, generate, same_answers, write_model
 from tests.support.tiny import assert_close, load, random_ids, theirs
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::RuntimeWarning")
@@ -39,12 +39,13 @@ def test_the_right_tokens_in_any_order_of_work(fake_cuda, expected, seed, device
     assert mode.runtime.replays
 
 
-def test_experts_windows_and_states_are_captured_with_no_wait_for_the_device(fake_cuda):
+@pytest.mark.parametrize("options", BLOCK_OPTIONS)
+def test_every_kind_of_block_is_captured_with_no_wait_for_the_device(fake_cuda, options):
     """The double refuses to synchronise during a capture, which would end in a warning."""
     with fake_cuda() as mode:
-        found = generate(["sim:0", "sim:1"], changes=MIXED)
+        found = generate(["sim:0", "sim:1"], changes=BLOCK_OPTIONS[options])
     assert mode.runtime.replays
-    same_answers(found, generate(["cpu"], changes=MIXED))
+    same_answers(found, generate(["cpu"], changes=BLOCK_OPTIONS[options]))
 
 
 def test_adapters_in_captured_steps(fake_cuda, checkpoint, tmp_path):
