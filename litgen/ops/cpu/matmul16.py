@@ -5,7 +5,7 @@ changes them. A few rows meet them straight away. For more, a panel of outputs i
 each 128 bits of a register hold a piece: eight consecutive weights of one output. Both ways give the same bits.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 
 from llvmlite import ir
@@ -27,7 +27,7 @@ from litgen.ops.cpu.registers import (
     write,
     write_masked,
 )
-from litgen.ops.cpu.rounding16 import MAX_BLOCK, add_squares, emit_steps, float_order, round_weights
+from litgen.ops.cpu.rounding16 import MAX_BLOCK, Squares, emit_steps, float_order, round_weights
 from litgen.ops.cpu.simd import (
     BYTES,
     F32,
@@ -53,12 +53,14 @@ _PIECE = 8  # weights
 _PIECES = LANES // 4  # in a register
 _PANEL = LANES  # outputs that are rounded together. Piece `j` of register `i` belongs to output `4 * j + i`.
 _REGISTERS = 4  # for one piece of each output of a panel
-_PANEL_FLOATS = _PANEL * MAX_BLOCK // 2
+_BAND = 16 if HAS_AVX512 else 32  # outputs, in whole panels, that a tile of rows meets while it is in the L1 cache
+_BAND_FLOATS = _BAND * MAX_BLOCK // 2
+_TURN = _PIECE if HAS_AVX512 else 2 * _PIECE  # inputs in one turn of a loop over a panel, which also prefetches
 _TILE_ROWS = 6 if HAS_AVX512 else 2
-_FEW_ROWS = 4 if HAS_AVX512 else 2  # up to this many, weights go from memory to the product without a panel
+_FEW_ROWS = 4 if HAS_AVX512 else 3  # up to this many, weights go from memory to the product without a panel
 _FEW_OUTPUTS = 4
 _AHEAD = 1024  # weights that a stream is prefetched by
-_STREAMS = 4  # in which the next panel is prefetched
+_STREAMS = 4 if HAS_AVX512 else 2  # in which the next band is prefetched
 
 
 def _sum_pieces(builder: ir.IRBuilder, sums: Sequence[ir.Value], add: Callable[..., ir.Value]) -> ir.Value:
@@ -84,7 +86,7 @@ def _transpose_pieces(builder: ir.IRBuilder, registers: list[ir.Value]) -> list[
 
 
 class _Prefetcher:
-    """Asks for the next panel's weights at an even pace, so that memory is busy all the time."""
+    """Asks for the next band's weights at an even pace, so that memory is busy all the time."""
 
     def __init__(self, builder: ir.IRBuilder, state: ir.Value) -> None:
         self._builder = builder
@@ -98,6 +100,15 @@ class _Prefetcher:
         self._builder.store(self._builder.gep(cursor, [self._pace]), self._cursor)
 
 
+def _each_piece(builder: ir.IRBuilder, length: ir.Value, ahead: _Prefetcher) -> Iterator[ir.Value]:
+    """Emit a loop over a block, and yield the index of each piece of a turn."""
+    with cgutils.for_range(builder, builder.udiv(length, I64(_TURN))) as loop:
+        ahead.advance()
+        first = builder.mul(loop.index, I64(_TURN // _PIECE))
+        for piece in range(_TURN // _PIECE):
+            yield builder.add(first, I64(piece))
+
+
 def _emit_gather(builder: ir.IRBuilder, dtype: types.Type, args: Sequence[ir.Value], ahead: _Prefetcher) -> ir.Value:
     """Copy a block of weights into the panel's layout, and return each output's sum of squares."""
     panel, weight, inputs, num_outputs, length = args
@@ -108,15 +119,16 @@ def _emit_gather(builder: ir.IRBuilder, dtype: types.Type, args: Sequence[ir.Val
         for output in range(register, _PANEL, _REGISTERS):  # those past the matrix's end repeat the last
             row = builder.select(builder.icmp_signed("<", I64(output), last_output), I64(output), last_output)
             sources.append(builder.gep(weight, [builder.mul(row, inputs)]))
-        squares = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in sources]
+        squares = [Squares(builder, dtype) for _ in sources]
         with cgutils.for_range(builder, builder.udiv(length, I64(2 * LANES))) as loop:
-            ahead.advance()
+            if register * _TURN < 2 * LANES:  # as many turns in all as the other loops have
+                ahead.advance()
             loaded = [read(builder, offset(builder, source, (loop.index, 2 * LANES)), INTS) for source in sources]
             for piece, words in enumerate(_transpose_pieces(builder, loaded)):
                 place = (loop.index, _PIECES * _REGISTERS * LANES), (piece * _REGISTERS + register) * LANES
                 write(builder, offset(builder, panel, *place), words)
-                builder.store(add_squares(builder, builder.load(squares[piece]), words, dtype), squares[piece])
-        totals.append(reduce(builder.fadd, map(builder.load, squares)))
+                squares[piece].add(words)
+        totals.append(reduce(builder.fadd, map(Squares.by_word, squares)))
     return _sum_pieces(builder, totals, builder.fadd)
 
 
@@ -136,10 +148,9 @@ def _round_panel(_: TypingContext, steps: types.Type, arguments: types.Type, ahe
             shuffle(builder, inverse, inverse, [weight // _PIECE * _REGISTERS + register for weight in order])
             for register in range(_REGISTERS)
         ]
-        with cgutils.for_range(builder, builder.udiv(length, I64(_PIECE))) as loop:
-            prefetcher.advance()
+        for piece in _each_piece(builder, length, prefetcher):
             for register, factor in enumerate(factors):
-                address = offset(builder, panel, (loop.index, _REGISTERS * LANES), register * LANES)
+                address = offset(builder, panel, (piece, _REGISTERS * LANES), register * LANES)
                 write(builder, address, round_weights(builder, read(builder, address, INTS), factor, dtype))
 
     return types.void(steps, arguments, ahead), emit
@@ -158,13 +169,12 @@ def _emit_tile(builder: ir.IRBuilder, rows: int, arguments: Sequence[ir.Value], 
         emit_prefetch(builder, target)
     row_floats = builder.lshr(block, I64(1))
     sums = [[cgutils.alloca_once_value(builder, INTS(None)) for _ in range(_REGISTERS)] for _ in range(rows)]
-    with cgutils.for_range(builder, builder.udiv(length, I64(_PIECE))) as loop:
-        ahead.advance()
-        first = offset(builder, panel, (loop.index, _REGISTERS * LANES))
+    for piece in _each_piece(builder, length, ahead):
+        first = offset(builder, panel, (piece, _REGISTERS * LANES))
         weights = [read(builder, offset(builder, first, register * LANES), INTS) for register in range(_REGISTERS)]
         for row in range(rows):
-            piece = read(builder, offset(builder, x, (row_floats, row), (loop.index, 4)), ir.VectorType(I32, 4))
-            values = shuffle(builder, piece, piece, [*range(4)] * _PIECES)
+            words = read(builder, offset(builder, x, (row_floats, row), (piece, 4)), ir.VectorType(I32, 4))
+            values = shuffle(builder, words, words, [*range(4)] * _PIECES)
             for cell, pairs in zip(sums[row], weights, strict=True):
                 builder.store(add_dot_pairs(builder, pairs, values, builder.load(cell)), cell)
 
@@ -222,12 +232,12 @@ def _emit_few_rows(builder: ir.IRBuilder, dtype: types.Type, rows: int, argument
         num_registers = builder.udiv(length, I64(2 * LANES))
         sources = [offset(builder, weight, (builder.mul(gap, inputs), i), (start, 1)) for i in range(_FEW_OUTPUTS)]
 
-        squares = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in sources]
+        squares = [Squares(builder, dtype) for _ in sources]
         with cgutils.for_range(builder, num_registers) as loop:
-            for cell, source in zip(squares, sources, strict=True):
-                words = read(builder, offset(builder, source, (loop.index, 2 * LANES)), INTS)
-                builder.store(add_squares(builder, builder.load(cell), words, dtype), cell)
-        steps, inverses = emit_steps(builder, _sum_registers(builder, list(map(builder.load, squares)), builder.fadd))
+            for own, source in zip(squares, sources, strict=True):
+                own.add(read(builder, offset(builder, source, (loop.index, 2 * LANES)), INTS))
+        squared_norms = _sum_registers(builder, list(map(Squares.by_word, squares)), builder.fadd)
+        steps, inverses = emit_steps(builder, squared_norms)
         factors = [shuffle(builder, inverses, inverses, [i] * 2 * LANES) for i in range(_FEW_OUTPUTS)]
 
         indices = [builder.add(builder.mul(blocks.index, all_rows), I64(row)) for row in range(rows)]
@@ -280,28 +290,33 @@ def _multiply_streams(out: Pointer, rounded: _Rounded, weight: Pointer, sizes: _
 
 
 @helper
-def _multiply_panel(out: Pointer, rounded: _Rounded, weight: Pointer, sizes: _Sizes) -> None:
-    """Compute one panel's outputs for `rows` rows."""
+def _multiply_band(out: Pointer, rounded: _Rounded, weight: Pointer, sizes: _Sizes) -> None:
+    """Compute one band's outputs for `rows` rows."""
     x, x_steps, all_rows, block = rounded
     rows, num_outputs, outputs, inputs = sizes
-    panel = stack_floats(_PANEL_FLOATS)
-    steps = stack_floats(_PANEL)
+    band = stack_floats(_BAND_FLOATS)
+    steps = stack_floats(_BAND)
     num_tiles = (rows + _TILE_ROWS - 1) // _TILE_ROWS
     # Rounding has two loops as long as a tile's. Each turn of any of them prefetches `pace` bytes of each stream.
-    stream_bytes = 2 * _PANEL * inputs // _STREAMS
-    pace = (2 * _PANEL * _PIECE // _STREAMS + num_tiles + 1) // (num_tiles + 2)
+    stream_bytes = 2 * _BAND * inputs // _STREAMS
+    pace = (2 * _PANEL * _TURN // _STREAMS + num_tiles + 1) // (num_tiles + 2)
     for start in range(0, inputs, block):
         length = min(block, inputs - start)
-        ahead = at(weight, _PANEL * inputs + _PANEL * start // _STREAMS)
-        per_loop = length // _PIECE * pace // 2
-        _round_panel(steps, (panel, at(weight, start), inputs, num_outputs, length), (ahead, stream_bytes, pace))
-        ahead = at(ahead, 2 * per_loop)
+        ahead = at(weight, _BAND * inputs + _BAND * start // _STREAMS)
+        per_loop = length // _TURN * pace // 2
+        for first in range(0, num_outputs, _PANEL):
+            panel = at(band, first * MAX_BLOCK // 2)
+            source = (at(weight, first * inputs + start), inputs, min(_PANEL, num_outputs - first), length)
+            _round_panel(at(steps, first), (panel, *source), (ahead, stream_bytes, pace))
+            ahead = at(ahead, 2 * per_loop)
         for row in range(0, rows, _TILE_ROWS):
             index = start // block * all_rows + row
-            target = (at(out, row * outputs), outputs, num_outputs, start > 0)
-            operands = (at(x, index * block // 2), at(x_steps, index), block, panel, steps, length)
-            _tile(min(_TILE_ROWS, rows - row), target + operands, (ahead, stream_bytes, pace))
-            ahead = at(ahead, per_loop)
+            x_rows = (at(x, index * block // 2), at(x_steps, index), block)
+            for first in range(0, num_outputs, _PANEL):
+                target = (at(out, row * outputs + first), outputs, min(_PANEL, num_outputs - first), start > 0)
+                weights = (at(band, first * MAX_BLOCK // 2), at(steps, first), length)
+                _tile(min(_TILE_ROWS, rows - row), target + x_rows + weights, (ahead, stream_bytes, pace))
+                ahead = at(ahead, per_loop)
 
 
 def matmul(
@@ -319,16 +334,16 @@ def matmul(
     block: int,
 ) -> None:
     """Compute `x @ weight.T`. With `starts`, the matrix stacks the experts, and each one's rows of `x` start there."""
-    first_panel, end_panel = part_range((outputs + _PANEL - 1) // _PANEL, part, parts)
-    first_output = first_panel * _PANEL
-    end_output = min(end_panel * _PANEL, outputs)
+    first_band, end_band = part_range((outputs + _BAND - 1) // _BAND, part, parts)
+    first_output = first_band * _BAND
+    end_output = min(end_band * _BAND, outputs)
     for expert in range(experts):
         first, end = expert_rows(starts, expert, rows)
         if first == end or first_output >= end_output:
             continue
         rounded = (at(x, first * block // 2), at(x_steps, first), rows, block)
         is_few = end - first <= _FEW_ROWS
-        at_once = end_output - first_output if is_few else _PANEL
+        at_once = end_output - first_output if is_few else _BAND
         for output in range(first_output, end_output, at_once):
             target = at(out, first * outputs + output)
             own = at(weight, (expert * outputs + output) * inputs)
@@ -336,4 +351,4 @@ def matmul(
             if is_few:
                 _multiply_streams(target, rounded, own, sizes)
             else:
-                _multiply_panel(target, rounded, own, sizes)
+                _multiply_band(target, rounded, own, sizes)

@@ -9,6 +9,7 @@ import math
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from litgen.ops.cpu.partition import part_range
 from litgen.ops.cpu.registers import (
@@ -21,6 +22,7 @@ from litgen.ops.cpu.simd import (
     BFLOAT16,
     F32,
     FLOAT16,
+    HAS_AVX512,
     HAS_BF16_DOT,
     I16,
     I32,
@@ -44,6 +46,7 @@ from litgen.ops.cpu.simd import (
 
 MAX_BLOCK = 256  # inputs that share a step
 _INPUT_NORM = np.float32(65400)  # the weights' is under 32,768, and rounding adds at most 8 to each
+_WIDENED = ir.VectorType(F32, 2 * LANES)  # a register of weights, in float32
 
 
 def block_size(inputs: int) -> int:
@@ -98,7 +101,13 @@ def _to_floats(builder: ir.IRBuilder, words: ir.Value, dtype: types.Type) -> ir.
         return widen(builder, builder.bitcast(words, SHORTS), dtype)
     even = builder.shl(words, INTS(16))
     odd = builder.and_(words, INTS(0xFFFF0000))
-    return builder.bitcast(shuffle(builder, even, odd, list(range(2 * LANES))), ir.VectorType(F32, 2 * LANES))
+    return builder.bitcast(shuffle(builder, even, odd, list(range(2 * LANES))), _WIDENED)
+
+
+def _split_words(builder: ir.IRBuilder, values: ir.Value, dtype: types.Type) -> list[ir.Value]:
+    """Sort values in `float_order` into those of each word's first weight and those of its second."""
+    sides = ([float_order(dtype).index(2 * lane + side) for lane in range(LANES)] for side in (0, 1))
+    return [shuffle(builder, values, values, lanes) for lanes in sides]
 
 
 class _BFloat(ir.Type):
@@ -114,16 +123,33 @@ class _BFloat(ir.Type):
         return hash(_BFloat)
 
 
-def add_squares(builder: ir.IRBuilder, sums: ir.Value, words: ir.Value, dtype: types.Type) -> ir.Value:
-    """In each lane, add the squares of its two weights."""
-    if dtype == BFLOAT16 and HAS_BF16_DOT:
-        pairs = builder.bitcast(words, ir.VectorType(_BFloat(), 2 * LANES))
-        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, pairs, pairs)
-    values = _to_floats(builder, words, dtype)
-    for side in (0, 1):
-        half = shuffle(builder, values, values, [float_order(dtype).index(2 * lane + side) for lane in range(LANES)])
-        sums = multiply_add(builder, half, half, sums)
-    return sums
+class Squares:
+    """Sums the squares of registers of weights."""
+
+    def __init__(self, builder: ir.IRBuilder, dtype: types.Type) -> None:
+        self._builder = builder
+        self._dtype = dtype
+        self._has_dot = dtype == BFLOAT16 and HAS_BF16_DOT
+        # Without it a word's two weights have a sum each, so that neither waits for the other.
+        self._sums = cgutils.alloca_once_value(builder, (FLOATS if self._has_dot else _WIDENED)(None))
+
+    def add(self, words: ir.Value) -> None:
+        builder = self._builder
+        sums = builder.load(self._sums)
+        if self._has_dot:
+            pairs = builder.bitcast(words, ir.VectorType(_BFloat(), 2 * LANES))
+            sums = call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, pairs, pairs)
+        else:
+            values = _to_floats(builder, words, self._dtype)
+            sums = multiply_add(builder, values, values, sums)
+        builder.store(sums, self._sums)
+
+    def by_word(self) -> ir.Value:
+        """Return the sums, with a lane for each word of a register."""
+        sums = self._builder.load(self._sums)
+        if self._has_dot:
+            return sums
+        return self._builder.fadd(*_split_words(self._builder, sums, self._dtype))
 
 
 def emit_steps(builder: ir.IRBuilder, squares: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -143,5 +169,8 @@ def emit_steps(builder: ir.IRBuilder, squares: ir.Value) -> tuple[ir.Value, ir.V
 def round_weights(builder: ir.IRBuilder, words: ir.Value, factors: ir.Value, dtype: types.Type) -> ir.Value:
     """Turn a register of weights into 16-bit integers. `factors` are in `float_order`."""
     rounded = multiply_add(builder, _to_floats(builder, words, dtype), factors, factors.type(ROUNDER))
+    if dtype == BFLOAT16 and not HAS_AVX512:  # a shift and a blend, where the shuffle would take three instructions
+        even, odd = (builder.bitcast(side, INTS) for side in _split_words(builder, rounded, dtype))
+        return builder.or_(builder.and_(even, INTS(0xFFFF)), builder.shl(odd, INTS(16)))
     shorts = builder.bitcast(rounded, ir.VectorType(I16, 4 * LANES))
     return shuffle(builder, shorts, shorts, [2 * float_order(dtype).index(weight) for weight in range(2 * LANES)])
