@@ -11,7 +11,9 @@ from protocol import mean_seconds, serve
 import litgen.ops.cpu  # noqa: F401  # so that it counts among the bare imports
 from litgen import LLM, SamplingParams, sequential
 from litgen.generate import bench
+from litgen.model.kv_pools import find_mixers
 from litgen.model.weights import base_weights
+from litgen.ops.batch import PAGE_SIZE
 from litgen.ops.memory import peak_memory
 from litgen.options import LLMOptions
 from litgen.planner.memory_estimate import process_bytes
@@ -77,11 +79,13 @@ class Litgen:
 
     def memory(self, tokens: int) -> dict[str, int]:
         config = self.llm.model.config
+        mixers = find_mixers(self.llm.model.blocks)
+        page_bytes = sum(buffer[0].nbytes for mixer in mixers for buffer in mixer.kv_cache.buffers())
         return {
             "peak": peak_memory([])["cpu"] - self.bare,
             "weights": sum(weight.nbytes for weight in base_weights(self.llm.model).values()),
             "planned": process_bytes(config) + sum(s.weight_bytes + s.working_bytes for s in self.llm.plan.stages),
-            "cache": tokens * config.n_layer * 2 * config.n_query_groups * config.head_size * 4,
+            "cache": tokens * page_bytes // PAGE_SIZE,
         }
 
     def bytes_per_token(self) -> int:
