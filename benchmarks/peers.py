@@ -25,8 +25,8 @@ NO_USAGE_REPORTS = {
 
 _IN_OUR_ENVIRONMENT = ("litgen", "start", "transformers", "bandwidth")
 _REQUIREMENTS = {
-    "transformers_tools": ["torch==2.13.0", "transformers[serving]==5.27.1", "peft==0.22.0", "lm-eval[api]==0.4.13"],
-    "litgpt": ["torch==2.13.0", "litgpt==0.5.13", "requests", "tokenizers<0.24"],
+    "transformers_tools": ["torch==2.16.0", "transformers[serving]==5.27.1", "peft==0.22.0", "lm-eval[api]==0.4.13"],
+    "litgpt": ["torch==2.16.0", "litgpt==0.5.13", "requests", "tokenizers<0.24"],
     # From source, so that it uses this CPU's instructions.
     "llama_cpp": [
         "--no-binary=llama-cpp-python",
@@ -35,8 +35,9 @@ _REQUIREMENTS = {
         "safetensors",
         "ml_dtypes",
     ],
-    "openvino": ["torch==2.13.0", "openvino-genai==2026.4.1.0", "optimum-intel==2.2.0", "nncf==3.4.0"],
-    "chart": ["matplotlib>=3.9,<4"],
+    # The exporter asks for a PyTorch before 2.16.
+    "openvino": ["torch==2.15.0", "openvino-genai==2026.5.1.0", "optimum-intel==2.4.1", "nncf==3.5.0"],
+    "chart": ["matplotlib>=3.11,<4"],
 }
 
 
