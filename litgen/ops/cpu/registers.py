@@ -14,6 +14,7 @@ def dot_pairs(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Valu
     if HAS_AVX2:  # with VNNI, LLVM fuses this and a following addition into vpdpwssd
         name = "llvm.x86.avx512.pmaddw.d.512" if HAS_AVX512 else "llvm.x86.avx2.pmadd.wd"
         return call(builder, name, INTS, builder.bitcast(left, SHORTS), builder.bitcast(right, SHORTS))
+    left, right = (builder.bitcast(side, INTS) for side in (left, right))
     sixteen = INTS(16)
     low = builder.mul(*(builder.ashr(builder.shl(side, sixteen), sixteen) for side in (left, right)))
     high = builder.mul(*(builder.ashr(side, sixteen) for side in (left, right)))
