@@ -16,6 +16,12 @@ INTEGER_PACKINGS = PACKINGS[:4]
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    """`test_the_avx2_kernels` runs some of these without conftest.py."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def _on_any_cpu(monkeypatch):
     """Without the instructions, LLVM's generic code has the same results."""
     monkeypatch.setattr(gemm, "HAS_VNNI", True)

@@ -20,6 +20,12 @@ FLOAT16_ERROR = 4e-4  # about half a unit in its last place
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    """`test_the_avx2_kernels` runs some of these without conftest.py."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def _on_any_cpu(monkeypatch):
     """Without the instructions, LLVM's generic code has the same results."""
     monkeypatch.setattr(quantized_kv, "_MULTIPLIES_INTEGERS_FAST", True)
