@@ -26,6 +26,7 @@ SAFETENSORS_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.f
 _SAFETENSORS_DTYPES = {
     **SAFETENSORS_FLOATS,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I8": torch.int8,
     "U8": torch.uint8,
     "I32": torch.int32,

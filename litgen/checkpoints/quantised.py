@@ -24,9 +24,11 @@ _UNUSED_KINDS = (
     "input_zero_point",
     "input_scale_ub",
     "activation_scale",
+    "qscale_act",
     "input_quantizer._amax",
     "weight_quantizer._amax",
 )
+_BLOCK_SCALE_KINDS = ("weight_scale_inv", "scale", "qscale_weight")  # as transformers, DeepSeek and Mistral name them
 _WHOLE_ROW = 1 << 30  # a group size that is larger than any row
 
 
@@ -70,7 +72,11 @@ class _Matrix:
         return tensor
 
     def take_scales(self, kind: str, shape: tuple[int, ...] | None = None) -> StoredTensor:
-        return self.take(kind, torch.float16, torch.bfloat16, torch.float32, shape=shape)
+        return self.take(kind, torch.float16, torch.bfloat16, torch.float32, torch.float8_e8m0fnu, shape=shape)
+
+    @property
+    def block_scale_kind(self) -> str | None:
+        return next((kind for kind in _BLOCK_SCALE_KINDS if kind in self), None)
 
     def _take_order(self, kind: str, *, num_inputs: int, group: int) -> Tensor | None:
         """Read a `g_idx`, which gives each input's group, as the order of columns that puts each group together."""
@@ -175,8 +181,8 @@ def _compressed_or_fp8(matrix: _Matrix, scheme: Scheme) -> StoredQuantized:
     weight, shape, bits = _take_codes(matrix)
     outputs, inputs = shape
     kind = "fp8" if weight.dtype == torch.float8_e4m3fn else f"int{bits}"
-    if "weight_scale_inv" in matrix or scheme.inverse:
-        scales = matrix.take_scales("weight_scale_inv")
+    if matrix.block_scale_kind or scheme.inverse:
+        scales = matrix.take_scales(matrix.block_scale_kind or "weight_scale_inv")
     else:
         scales = matrix.take_scales("weight_scale")
     zero_points = None
@@ -217,9 +223,28 @@ def _compressed_or_fp8(matrix: _Matrix, scheme: Scheme) -> StoredQuantized:
 
     def read(rows: slice) -> QuantizedRows:
         scale_rows = torch.arange(rows.start, rows.stop, device="cpu") // rows_per_scale
-        return QuantizedRows(read_codes(rows), scales.read().view(down, across)[scale_rows], read_zeros(scale_rows))
+        grid = scales.read().view(down, across)
+        if grid.dtype == torch.float8_e8m0fnu:
+            grid = grid.float()
+        return QuantizedRows(read_codes(rows), grid[scale_rows], read_zeros(scale_rows))
 
     return matrix.join(weight, scales, read, shape=shape, kind=kind, group=group, g_idx="weight_g_idx")
+
+
+def _fp4(matrix: _Matrix) -> StoredQuantized:
+    """Join MXFP4 codes, two to an int8, with their exponents. DeepSeek V4 has such experts among its FP8 matrices."""
+    weight = matrix.take("weight", torch.int8)
+    outputs, inputs = weight.shape[0], 2 * weight.shape[1]
+    if inputs % MXFP4.group:
+        matrix.refuse(f"has {inputs} inputs, which do not make whole groups of {MXFP4.group}")
+    kind = matrix.block_scale_kind or "scale"
+    scales = matrix.take(kind, torch.float8_e8m0fnu, torch.uint8, shape=(outputs, inputs // MXFP4.group))
+
+    def read(rows: slice) -> QuantizedRows:
+        return QuantizedRows(weight.rows(rows).clone().view(torch.int32), scales.rows(rows).view(torch.uint8))
+
+    shape = (outputs, inputs)
+    return StoredQuantized(name=weight.name, shape=shape, file=weight.file, quant_config=MXFP4, order=None, rows=read)
 
 
 def _fp8_stack(
@@ -300,6 +325,8 @@ def join_quantised(
                 joined[f"{module}.weight"] = _gptq_or_awq(matrix, scheme)
         elif module.endswith(".experts") and f"{name}_scale_inv" in tensors:
             joined[name] = _fp8_stack(name, joined, scheme, where)
+        elif scheme.method == "fp8" and is_matrix and kind == "weight" and tensor.dtype == torch.int8:
+            joined[name] = _fp4(matrix)
         elif is_matrix and (kind == "weight_packed" or (kind == "weight" and not tensor.is_float)):
             joined[f"{module}.weight"] = _compressed_or_fp8(matrix, scheme)
     return joined

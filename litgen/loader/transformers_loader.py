@@ -39,16 +39,11 @@ from litgen.source.remote import Remote
 
 
 def _quantisation_to_unpack(source: Source) -> Settings:
-    """Return the settings of a quantisation whose tensors only transformers can read, or nothing."""
+    """Return the settings by which transformers unpacks MXFP4 experts, which it holds transposed, or else nothing."""
     settings = quantisation_settings(source)
-    if not settings or is_stale(source, settings):
+    if settings.get("quant_method") != "mxfp4" or is_stale(source, settings):
         return {}
-    is_foreign = settings["quant_method"] == "mxfp4"
-    if settings["quant_method"] == "fp8" and source.holds_weights():
-        tensors = open_tensors(source)
-        codes = [name for name, tensor in tensors.items() if tensor.dtype == torch.float8_e4m3fn]
-        is_foreign = any(not name.endswith(".weight") or f"{name[:-7]}.scale" in tensors for name in codes)
-    return settings | {"dequantize": True} if is_foreign else {}
+    return settings | {"dequantize": True}
 
 
 def _download(source: Source) -> None:

@@ -61,7 +61,8 @@ def _parts_in_row_order(
     """Return the stored tensors whose rows make up a weight, or `None` if stacking them does not give it."""
     pattern, parts = next(iter(by_pattern.items()))
     if pattern is None:
-        is_whole = len(by_pattern) == len(parts) == 1 and parts[0].shape == weight.shape
+        shape = weight.shape if isinstance(parts[0], StoredTensor) else matrix_shape(weight)
+        is_whole = len(by_pattern) == len(parts) == 1 and parts[0].shape == shape
         return parts if is_whole else None
 
     converter = converters[pattern]

@@ -72,7 +72,8 @@ def role_of(module: nn.Module, name: str) -> Role:
         return Role.ROUTER
     if weight.dim() == 3 and "Experts" in type(owner).__name__:
         return Role.OTHER
-    if attribute != "weight" or _is_kept_in_float32(module, name):
+    is_grouped = "Grouped" in type(owner).__name__  # it multiplies each group of its rows by other inputs
+    if attribute != "weight" or is_grouped or _is_kept_in_float32(module, name):
         return Role.OPAQUE
     if isinstance(owner, nn.Embedding):
         return Role.POSITION_EMBEDDING if _POSITION_TABLE.search(name) else Role.LOOKUP_TABLE

@@ -130,7 +130,7 @@ def test_a_training_loops_pickle(checkpoint, tmp_path):
     assert_scores_like(tmp_path, checkpoint("mamba"))
 
 
-@pytest.mark.parametrize("scale_name", ["weight_scale_inv", "scale"])
+@pytest.mark.parametrize("scale_name", ["weight_scale_inv", "scale", "qscale_weight"])
 def test_fp8(tmp_path, scale_name):
     def rounded(tensors):
         return {name: tensor.to(torch.float8_e4m3fn).float() for name, tensor in tensors.items()}

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -113,6 +115,33 @@ def test_published_experts_stay_packed(tmp_path):
     with LLM(tmp_path / "fp8") as llm:
         assert len(packed_weights(llm.model)) == 2
         assert_close(llm.model(ids).logits, their_logits(tmp_path / "plain", ids), 1e-3)
+
+
+def test_deepseek_v4_as_it_is_published(tmp_path):
+    """Its matrices are FP8 and its experts FP4, with exponents for scales. transformers unpacks them to compare."""
+    path = tiny.write_checkpoint(tmp_path, "deepseek_v4", moe_intermediate_size=32) / "model.safetensors"
+    tensors = load_file(path)
+    for name, weight in list(tensors.items()):
+        outputs, inputs = (*weight.shape, 1)[:2]
+        if ".experts." in name:
+            tensors[name] = torch.randint(-128, 128, (outputs, inputs // 2), dtype=torch.int8)
+            exponents = torch.randint(121, 124, (outputs, inputs // 32))
+        elif re.search(r"attn\.(wq_a|wq_b|wo_a|wo_b)\.weight", name):
+            tensors[name] = weight.to(torch.float8_e4m3fn)
+            exponents = torch.randint(126, 129, (outputs // 32, inputs // 32))
+        else:
+            continue
+        tensors[name.removesuffix("weight") + "scale"] = exponents.to(torch.uint8).view(torch.float8_e8m0fnu)
+    save_file(tensors, path, {"format": "pt"})
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [32, 32]}
+    tiny.edit_json(tmp_path / "config.json", expert_dtype="fp4", quantization_config=settings | {"dequantize": True})
+    ids = random_ids(1, 20)
+    expected = their_logits(tmp_path, ids)
+    tiny.edit_json(tmp_path / "config.json", quantization_config=settings)
+    with LLM(tmp_path) as llm, torch.enable_grad():
+        kinds = Counter(weight.packed.quant_config.kind for weight in packed_weights(llm.model).values())
+        assert kinds == {"fp4": 3 * 2, "fp8": 3 * 3}
+        assert_close(llm.model(ids).logits, expected)
 
 
 def test_a_loaded_model_is_quantised_moved_and_copied(checkpoint):
