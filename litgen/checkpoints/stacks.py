@@ -25,7 +25,8 @@ def _transposed(stack: StoredTensor) -> StoredTensor:
     num_experts, num_inputs, num_outputs = stack.shape
 
     def read(expert: int, outputs: slice) -> Tensor:
-        return stack.rows(slice(expert * num_inputs, (expert + 1) * num_inputs))[:, outputs].T
+        columns = stack.rows(slice(expert * num_inputs, (expert + 1) * num_inputs))[:, outputs]
+        return columns.contiguous().T.contiguous()  # PyTorch transposes quickly only what is contiguous
 
     rows = np.arange(num_experts * num_outputs).reshape(num_experts, num_outputs)
     shards = [TensorShard(partial(read, expert), rows[expert]) for expert in range(num_experts)]
