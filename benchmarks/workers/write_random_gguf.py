@@ -1,7 +1,7 @@
 """Write a random model with matrices of one type: `write_random_gguf.py llama|gpt-oss TYPE TOKENIZER.gguf OUTPUT`.
 
-`llama` is four of the 1.7B model's blocks. `gpt-oss` is four of gpt-oss-20b's with half of the experts, 2B in all; as in
-the published file, only its experts take the type, and its other matrices are Q8_0.
+`llama` is four of the 1.7B model's blocks. `gpt-oss` is four of gpt-oss-20b's with half of the experts, 2B in all. As
+in the published file, only its experts take the type, and its other matrices are Q8_0.
 """
 
 import ctypes

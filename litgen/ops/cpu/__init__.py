@@ -64,7 +64,7 @@ def embedding(table: Weight, ids: Tensor) -> Tensor:
     width = table.shape[1]
     out = empty(*ids.shape, width)
     if isinstance(table, Packed):
-        gemm.packed_embedding(out, table, ids)
+        gemm.look_up_packed(out, table, ids)
     else:
         launch(rowwise.embedding, ids.numel(), out, table, ids.int(), width)
     return out

@@ -16,7 +16,7 @@ import math
 import torch
 from torch import Tensor
 
-from litgen.ops.cpu import matmul, matmul16, packed, packed_inputs, rounding16, runtime
+from litgen.ops.cpu import matmul, matmul16, packed, packed_embedding, packed_inputs, rounding16, runtime
 from litgen.ops.cpu.packed_layout import Arithmetic, Layout
 from litgen.ops.cpu.runtime import empty, launch
 from litgen.ops.cpu.shapes import check_shape, count_rows
@@ -58,9 +58,9 @@ def _packed_arguments(weight: Packed) -> tuple[runtime.Argument, ...]:
     return *pointers, weight.padded_inputs, weight.quant_config.group
 
 
-def packed_embedding(out: Tensor, table: Packed, ids: Tensor) -> None:
+def look_up_packed(out: Tensor, table: Packed, ids: Tensor) -> None:
     """Look up and dequantise rows of a table."""
-    kernel = packed.embedding(_exact_layout(table, RUN))
+    kernel = packed_embedding.embedding(_exact_layout(table, RUN))
     launch(kernel, ids.numel(), out, ids.int(), table.shape[1], *_packed_arguments(table))
 
 

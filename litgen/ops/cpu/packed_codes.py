@@ -147,11 +147,9 @@ class PanelReader:
             factors[1] = multiply_add(builder, factors[0], FLOATS(float(layout.centre)), factors[1])
         return factors
 
-    def prefetch(self, unit: ir.Value) -> None:
-        """Start to fetch all that a unit has. It may lie in a later panel, or past the matrix."""
+    def prefetch_factors(self, unit: ir.Value) -> None:
+        """Start to fetch a unit's scales and offsets. It may lie in a later panel, or past the matrix."""
         builder = self.builder
-        for line in range(self.unit_lines):
-            emit_prefetch(builder, offset(builder, self.words, (unit, self.unit_lines * LINE), line * LINE))
         if self.layout.sub_group:
             emit_prefetch(builder, offset(builder, self._sub_scales, (unit, self._sub_scale_pitch)))
         emit_prefetch(builder, offset(builder, self._scales, (self._group(unit), PANEL * self.layout.scale_bytes)))

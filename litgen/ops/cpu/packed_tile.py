@@ -4,8 +4,8 @@ A vector's lanes are outputs, so no sum crosses lanes. A block's products are su
 the blocks are then added in order. So every shape of tile gives the same bits.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -30,6 +30,7 @@ from litgen.ops.packed import PANEL, split_bits
 
 type Strip = tuple[int, int]  # a register of outputs: its panel in the tile, and its first lane in the panel
 type Cells = list[dict[Strip, ir.Value]]  # a variable for each row and strip
+type Prefetch = Callable[[ir.Value, int], None]  # is called at each step through a unit, with their count
 
 _UNROLLED_WORDS = 8  # of inputs
 
@@ -134,6 +135,7 @@ def emit_unit(
     unit: ir.Value,
     rows: Sequence[ir.Value],
     totals: Cells,
+    prefetch: Prefetch,
 ) -> None:
     """Add one unit's products to the totals. `rows` point to each row's prepared inputs, at unit 0."""
     strips = strips_of(len(panels))
@@ -141,6 +143,7 @@ def emit_unit(
     num_words = layout.block // layout.inputs_per_word
     has_high_bits = split_bits(layout.bits)[1]  # their places depend on the word, so it has to be a constant
     num_unrolled = num_words if has_high_bits else min(num_words, _UNROLLED_WORDS)
+    num_steps = num_words // num_unrolled
 
     def broadcast(pointer: ir.Value, kind: ir.Type) -> ir.Value:
         return repeat(builder, read(builder, pointer, kind), LANES)
@@ -155,7 +158,8 @@ def emit_unit(
         starts = [statistic(inputs, "start", I32) if layout.centre else INTS(None) for inputs in blocks]
         sums = [{strip: cgutils.alloca_once_value(builder, start) for strip in strips} for start in starts]
 
-        with cgutils.for_range(builder, I64(num_words // num_unrolled)) as loop:
+        with cgutils.for_range(builder, I64(num_steps)) as loop:
+            prefetch(builder.add(loop.index, I64(block * num_steps)), num_blocks * num_steps)
             first = builder.mul(loop.index, I64(num_unrolled))
             for word in range(num_unrolled):
                 codes = {(p, lane): panels[p].codes(unit, first, block * num_words + word, lane) for p, lane in strips}
@@ -177,22 +181,16 @@ def emit_unit(
                 builder.store(total, row_totals[strip])
 
 
-class Outputs(NamedTuple):
-    """Where a tile's results go."""
-
-    out: ir.Value  # at the first row, and the first panel's first lane
-    pitch: ir.Value
-    first_lane: ir.Value  # of the outputs that are wanted, counted from the first panel's start
-    end_lane: ir.Value
-
-
-def emit_store(builder: ir.IRBuilder, outputs: Outputs, gap: ir.Value, totals: Cells) -> None:
-    """Write the totals of panels that are `gap` apart, without the lanes that belong to another expert or to none."""
+def emit_store(
+    builder: ir.IRBuilder, rows: Sequence[ir.Value], lanes: Sequence[ir.Value], gap: ir.Value, totals: Cells
+) -> None:
+    """Write the totals of panels that are `gap` apart. Lanes outside the range belong to another expert, or to none."""
+    first_lane, end_lane = lanes
     for strip in totals[0]:
         column = builder.add(builder.mul(gap, I64(strip[0] * PANEL)), I64(strip[1]))
-        before = first_lanes(builder, builder.sub(outputs.first_lane, column), LANES)
-        mask = builder.and_(first_lanes(builder, builder.sub(outputs.end_lane, column), LANES), builder.not_(before))
-        targets = [offset(builder, outputs.out, (outputs.pitch, row), (column, 1)) for row in range(len(totals))]
+        before = first_lanes(builder, builder.sub(first_lane, column), LANES)
+        mask = builder.and_(first_lanes(builder, builder.sub(end_lane, column), LANES), builder.not_(before))
+        targets = [offset(builder, row, (column, 1)) for row in rows]
         values = [builder.load(cells[strip]) for cells in totals]
         ends = [builder.extract_element(mask, I32(i)) for i in (0, LANES - 1)]
         with builder.if_else(builder.and_(*ends), likely=True) as (whole, part):
