@@ -3,20 +3,19 @@
 import os
 import weakref
 from collections.abc import Callable
+from typing import cast
 
-_callbacks: dict[int, weakref.WeakMethod[Callable[[], None]]] = {}
+_callbacks: weakref.WeakKeyDictionary[object, Callable[[object], None]] = weakref.WeakKeyDictionary()
 
 
-def call_after_fork(method: Callable[[], None]) -> None:
-    """Call a bound method in every forked child, for as long as its object lives."""
-    reference = weakref.WeakMethod(method, lambda dead: _callbacks.pop(id(dead), None))
-    _callbacks[id(reference)] = reference
+def call_after_fork[Owner](owner: Owner, function: Callable[[Owner], None]) -> None:
+    """Call `function(owner)` in every forked child, for as long as the owner lives. Each owner has one function."""
+    _callbacks[owner] = cast(Callable[[object], None], function)
 
 
 def _run_callbacks() -> None:
-    for reference in list(_callbacks.values()):
-        if (method := reference()) is not None:
-            method()
+    for owner, function in list(_callbacks.items()):
+        function(owner)
 
 
 os.register_at_fork(after_in_child=_run_callbacks)

@@ -42,7 +42,7 @@ class Engine:
         self._lock = StepLock()
         self._is_changing_loras = False
         self._fork_refusal: str | None = None  # why this process, a forked child, cannot use the engine
-        call_after_fork(self._reset_after_fork)
+        call_after_fork(self, type(self)._reset_after_fork)
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue the requests of one call."""

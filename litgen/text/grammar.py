@@ -86,7 +86,7 @@ class Grammars:
         self._compiled: dict[str, GrammarMatcher] = {}  # each at its start; the last used comes last
         self._create_locks()
         # A forked child would inherit them held, by threads that it does not have.
-        call_after_fork(self._create_locks)
+        call_after_fork(self, type(self)._create_locks)
 
     def _create_locks(self) -> None:
         self._cache_lock = threading.Lock()

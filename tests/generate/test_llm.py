@@ -1,5 +1,7 @@
 import gc
 import signal
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -187,3 +189,9 @@ def test_an_abandoned_stream_frees_its_pages(llm):
     assert not is_idle(llm)
     del stream
     assert is_idle(llm)
+
+
+def test_a_script_that_leaves_a_model_open_exits_quietly(checkpoint):
+    code = f"from litgen import LLM; llm = LLM({str(checkpoint())!r}, devices='cpu'); llm.generate([1])"
+    errors = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr
+    assert [line for line in errors.splitlines() if not line.startswith("Compiling")] == []
