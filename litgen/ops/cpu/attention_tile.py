@@ -1,6 +1,6 @@
 """The register tile of attention: a few queries' factors times rows of `WIDTH` floats, which are keys or values."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -14,7 +14,10 @@ from numba.extending import intrinsic
 from litgen.ops.cpu.registers import FLOATS, INTS, add_dot_pairs, multiply_add, offset, read, read_first, write
 from litgen.ops.cpu.simd import HAS_AVX512, I64, LANES, WIDTH, Intrinsic, emit_prefetch, repeat, shuffle
 
-TILE_QUERIES = (12, 8, 4, 3, 2, 1) if HAS_AVX512 else (3, 2, 1)
+TILE_QUERIES = (12, 8, 4, 3, 2, 1) if HAS_AVX512 else (8, 4, 3, 2, 1)  # which share one pass of the softmax
+# The queries whose sums fit in registers at once. Without VNNI, an integer product takes a register too.
+_FLOAT_QUERIES = TILE_QUERIES if HAS_AVX512 else (3, 2, 1)
+_INTEGER_QUERIES = TILE_QUERIES if HAS_AVX512 else (2, 1)
 _LINE = 16  # floats
 _REGISTERS = range(0, WIDTH, LANES)  # the first lane of each that a row takes
 
@@ -52,6 +55,21 @@ def _zero_sums(builder: ir.IRBuilder, num_queries: int, kind: ir.Type) -> _Sums:
 
 def _target(builder: ir.IRBuilder, tile: _Arguments, query: int, lane: int) -> ir.Value:
     return offset(builder, tile.sums, (tile.sums_stride, query), lane)
+
+
+def _each_share(
+    builder: ir.IRBuilder, num_queries: ir.Value, tile: _Arguments, sizes: Sequence[int]
+) -> Iterator[tuple[int, ir.Value, _Arguments]]:
+    """Emit loops that cut a tile's queries into shares of these sizes. Yield each one's size, start and arguments."""
+    start = I64(0)
+    for size in sizes:
+        num_shares = builder.udiv(builder.sub(num_queries, start), I64(size))
+        with cgutils.for_range(builder, num_shares) as loop:
+            first = builder.add(start, builder.mul(loop.index, I64(size)))
+            sums = builder.gep(tile.sums, [builder.mul(first, tile.sums_stride)])
+            factors = builder.gep(tile.factors, [builder.mul(first, tile.factors_stride)])
+            yield size, first, tile._replace(sums=sums, factors=factors)
+        start = builder.add(start, builder.mul(num_shares, I64(size)))
 
 
 def _emit_products(builder: ir.IRBuilder, sums: _Sums, tile: _Arguments, kind: ir.Type, *, is_whole: bool) -> None:
@@ -117,16 +135,16 @@ def _emit_scaled_sums(
 
 @intrinsic
 def add_rows(_: TypingContext, num_queries: types.Type, arguments: types.Type) -> Intrinsic:
-    """Add rows to each query's sums, in order, times its own factors. `num_queries` is one of `TILE_QUERIES`."""
+    """Add rows to each query's sums, in order, times its own factors."""
 
     def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> None:
         tile = _Arguments(*cgutils.unpack_tuple(builder, args[1]))
         is_whole = builder.icmp_signed(">=", tile.width, I64(WIDTH))
-        for count in TILE_QUERIES:
-            with builder.if_then(builder.icmp_signed("==", args[0], I64(count))), builder.if_else(is_whole) as cases:
+        for count, _first, share in _each_share(builder, args[0], tile, _FLOAT_QUERIES):
+            with builder.if_else(is_whole) as cases:
                 for case, whole in zip(cases, (True, False), strict=True):
                     with case:
-                        _emit_tile(builder, count, tile, is_whole=whole)
+                        _emit_tile(builder, count, share, is_whole=whole)
 
     return types.void(types.int64, arguments), emit
 
@@ -149,11 +167,11 @@ def add_row_pairs(
     def emit(_: BaseContext, builder: ir.IRBuilder, __: Signature, args: Sequence[ir.Value]) -> None:
         tile = _Arguments(*cgutils.unpack_tuple(builder, args[1]))
         pages = _Paging(*cgutils.unpack_tuple(builder, args[2]))
-        for count in TILE_QUERIES:
-            with builder.if_then(builder.icmp_signed("==", args[0], I64(count))):
-                sums = _zero_sums(builder, count, INTS)
-                _emit_paged_products(builder, sums, tile, pages)
-                _emit_scaled_sums(builder, sums, tile, args[3], None if lane_steps == types.none else args[4])
+        for count, first, share in _each_share(builder, args[0], tile, _INTEGER_QUERIES):
+            sums = _zero_sums(builder, count, INTS)
+            _emit_paged_products(builder, sums, share, pages)
+            steps = (builder.gep(args[3], [first]), None if lane_steps == types.none else args[4])
+            _emit_scaled_sums(builder, sums, share, *steps)
 
     return types.void(types.int64, arguments, paging, query_steps, lane_steps), emit
 
