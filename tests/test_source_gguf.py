@@ -188,7 +188,9 @@ def test_on_the_hub_a_plan_reads_only_headers_and_a_run_fetches_one_variant(tmp_
                 {"type": "file", "path": name, "size": len(data), "oid": "c" * 40} for name, data in files.items()
             ]
             return Reply(200, json.dumps(listing).encode())
-        if "/resolve/" not in request.path:
+        if "/resolve/" in request.path and "Range" in request.headers:  # as the Hub sends one on to its CDN
+            return Reply(302, headers={"Location": request.path.replace("/resolve/", "/cdn/")})
+        if f"/{COMMIT}/" not in request.path:
             return Reply(200, json.dumps({"id": "org/model", "sha": COMMIT}).encode())
         name = request.path.partition(f"/{COMMIT}/")[2].replace("%2F", "/")
         reply = answer_range(
@@ -214,5 +216,10 @@ def test_on_the_hub_a_plan_reads_only_headers_and_a_run_fetches_one_variant(tmp_
     assert status == "0" and same_weights(path, path_of("qwen2")), result.stderr
     assert sorted(path.name for path in tmp_path.rglob("*.gguf")) == [part.name for part in PARTS]
 
-    result = litgen(["plan", "org/model:Q8_0"], answer=lambda _: Reply(503))
-    assert "It fits" in result.stdout
+    def gated(request):
+        return Reply(401, b"{}", {"X-Error-Code": "GatedRepo"}) if "/resolve/" in request.path else answer(request)
+
+    result = litgen(["download", "org/model:Q8_0"], ["plan", "org/model:Q4_K_M"], answer=gated)
+    assert result.stdout.endswith(".gguf\n0\n1\n") and "is gated" in result.stderr
+    result = litgen(["download", "org/model:Q8_0"], answer=lambda _: Reply(503))
+    assert result.stdout.endswith(".gguf\n0\n")

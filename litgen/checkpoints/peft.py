@@ -30,7 +30,7 @@ _CHOICES = {
 }
 # PEFT drops the adapter's name when it saves, but a state dict that was saved by hand has it.
 _ADAPTER_NAME = re.compile(r"(\.(?:lora_(?:embedding_)?[AB]|modules_to_save|trainable_tokens_delta))\.default\b")
-_REPACKAGED = re.compile(r"^meta-|-(hf|unsloth|bnb|gptq|awq|fp8|quantized)\b.*")
+_REPACKAGED = re.compile(r"^meta-|-(hf|unsloth|bnb|gptq|awq|fp8|gguf|quantized)\b.*")
 
 
 class PeftAdapter:
@@ -129,7 +129,9 @@ class PeftAdapter:
     def check_base(self, base: Source) -> None:
         """Refuse a base that the adapter was not trained on. Only Hub ids can show that."""
         trained_on = str(self.settings.get("base_model_name_or_path"))
-        names = {_REPACKAGED.sub("", name.rpartition("/")[2].lower()) for name in (trained_on, base.repo_name)}
+        maker = trained_on.partition("/")[0].lower()  # which some GGUF repositories put before the model's name
+        models = (name.rpartition("/")[2].lower().removeprefix(f"{maker}_") for name in (trained_on, base.repo_name))
+        names = {_REPACKAGED.sub("", model) for model in models}
         if base.on_hub and re.fullmatch(r"\w[\w.-]*/[\w.-]+", trained_on) and len(names) > 1:
             raise LitgenError(
                 f"The adapter {self.name} was trained on {trained_on}, not {base.name}. "

@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from litgen.source import Source
+from litgen.source import VOCABULARY_FILES, Source
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ def run(checkpoint: str, *, options: DownloadOptions) -> None:
     into = None
     if options.checkpoint_dir is not None:
         into = Path(options.checkpoint_dir).expanduser()
-    source = Source(checkpoint, options.revision, for_text=options.tokenizer_only)
+    wanted_files = VOCABULARY_FILES if options.tokenizer_only else ()
+    source = Source(checkpoint, options.revision, wanted_files=wanted_files)
     path = source.download(tokenizer_only=options.tokenizer_only, into=into)
     if not options.json:
         print(path)

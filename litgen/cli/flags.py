@@ -176,7 +176,12 @@ class FlagParser:
 def _build_parser(command: str, options: Mapping[str, Option]) -> ArgumentParser:
     usage = f"litgen {command} CHECKPOINT [options]"
     parser = _RaisingParser(usage=usage, add_help=False, formatter_class=argparse.HelpFormatter)
-    parser.add_argument("checkpoint", type=str, nargs="?", help="A Hub id, a folder, a weights file in one, or a URL.")
+    parser.add_argument(
+        "checkpoint",
+        type=str,
+        nargs="?",
+        help="A Hub id, a folder, a weights or GGUF file in one, or a URL. org/repo:Q4_K_M chooses a GGUF variant.",
+    )
     parser.add_argument("-h", "--help", action="store_true", help="Show this help.")
     parser.add_argument(
         "--config", type=str, action="append", metavar="FILE", help="A YAML file of these options. Flags beat it."

@@ -84,7 +84,8 @@ class LLM:
         ...     print(answer.text)
 
     Args:
-        checkpoint: A Hub id, a folder, a weights file in one, an adapter's folder, or a URL.
+        checkpoint: A Hub id, a folder, a weights file in one, an adapter's folder, or a URL. In GGUF, it is a file or a
+            variant such as "org/repo:Q4_K_M".
         devices: "auto" (every GPU, else the CPU), a count, a name, or several such as "cuda:0,cuda:1,cpu".
             The first also holds the embedding and the head.
         split: How many blocks each device gets. By default what fits and balances their work.

@@ -8,6 +8,7 @@ from litgen.source.file_names import (
     LITGPT_CONFIG,
     MANIFEST,
     PART,
+    VOCABULARY_FILES,
 )
 from litgen.source.manifest import FORMAT
 from litgen.source.opening import Name, read_key
@@ -24,6 +25,7 @@ __all__ = [
     "LITGPT_CONFIG",
     "MANIFEST",
     "PART",
+    "VOCABULARY_FILES",
     "Name",
     "Settings",
     "Source",

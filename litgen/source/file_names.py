@@ -29,6 +29,7 @@ CONFIG_FILES = ("config.json", "quantize_config.json", "quant_config.json", "hf_
 # Tokenizers and chat templates.
 BPE_FILES = ("vocab.json", "merges.txt")
 MODEL_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json", "tiktoken.model")
+VOCABULARY_FILES = ("tokenizer.json", *BPE_FILES, *MODEL_FILES)
 MAIN_TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -49,7 +50,7 @@ def is_template_file(file: str) -> bool:
 
 
 def is_vocabulary_file(file: str) -> bool:
-    return file in ("tokenizer.json", *BPE_FILES, *MODEL_FILES)
+    return file in VOCABULARY_FILES
 
 
 def is_tokenizer_file(file: str) -> bool:

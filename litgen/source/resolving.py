@@ -4,7 +4,7 @@ import os
 
 from litgen.errors import LitgenError
 from litgen.options import LoadOptions
-from litgen.source.file_names import ADAPTER_CONFIG, is_vocabulary_file
+from litgen.source.file_names import ADAPTER_CONFIG, VOCABULARY_FILES, is_vocabulary_file
 from litgen.source.opening import Name
 from litgen.source.remote import is_url
 from litgen.source.source import Source
@@ -31,7 +31,7 @@ def tokenizer_source(checkpoint: Name | Source, revision: str | None) -> Source:
     """Open a checkpoint for its tokenizer. An adapter that has a vocabulary of its own needs no base for that."""
     if isinstance(checkpoint, Source):
         return checkpoint
-    source = Source(checkpoint, revision, for_text=True)
+    source = Source(checkpoint, revision, wanted_files=VOCABULARY_FILES)
     if source.is_adapter and not any(map(is_vocabulary_file, source.text_files())):
         return _with_base(source)
     return source

@@ -32,6 +32,8 @@ from litgen.source.remote import RemoteFile, without_secrets
 from litgen.source.stores import Folder
 from litgen.source.tokenizer_files import tokenizer_files
 
+_MODEL_CONFIG_FILES = ("config.json", LITGPT_CONFIG)
+
 
 class _SourceJson(TypedDict):
     location: str
@@ -49,7 +51,7 @@ class Source:
         revision: A branch, tag or commit on the Hub.
         model_config: Another checkpoint, whose config and tokenizer go with this one's weights.
         key_file: The file with the key, if the weights are encrypted.
-        for_text: Only its config or tokenizer is wanted, so a folder's own files come before those in a GGUF file.
+        wanted_files: If no weights are wanted, the files that are. A folder with any is read as it is, not as its GGUF.
 
     Attributes:
         name: The name as it was given, without a URL's secrets. Use it in messages.
@@ -67,7 +69,7 @@ class Source:
         model_config: "Name | Source | None" = None,
         key_file: Name | None = None,
         *,
-        for_text: bool = False,
+        wanted_files: Sequence[str] = (),
     ) -> None:
         if not isinstance(name, str | os.PathLike) or not os.fspath(name):
             raise LitgenError(f"A checkpoint is a Hub id, a path or a URL, not {name!r}.")
@@ -75,7 +77,7 @@ class Source:
         self.name = without_secrets(given)
         self.store, self.chosen_file, variant = open_store(given, revision)
         self.location = absolute_path(given) if self.is_local else given
-        self.gguf = self._find_gguf(variant, for_text)
+        self.gguf = self._find_gguf(variant, wanted_files)
         self._text_store = self.store if self.gguf is None else GgufSettings(self.gguf)
         if self.gguf is not None:
             self.chosen_file = self.gguf.files[0]
@@ -85,6 +87,8 @@ class Source:
         self.key: bytes | None = None
         self.key_file: str | None = None
         if key_file is not None:
+            if self.gguf is not None:
+                raise LitgenError(f"{self.name} is not encrypted, so leave out key_file.")
             self.key = read_key(key_file)
             self.key_file = absolute_path(key_file)
 
@@ -98,11 +102,11 @@ class Source:
         self.adapter: Source | None = None
         self._overlay = AdapterOverlay()
 
-    def _find_gguf(self, variant: str | None, for_text: bool) -> GgufModel | None:
+    def _find_gguf(self, variant: str | None, wanted_files: Sequence[str]) -> GgufModel | None:
         file = self.chosen_file
         if file is not None:
             return GgufModel(self.store, file, self.name) if is_gguf_file(self.store, file) else None
-        if for_text and variant is None and self.store.can_be_listed and any(map(is_vocabulary_file, self.store.files)):
+        if variant is None and self.store.can_be_listed and any(file in self.store for file in wanted_files):
             return None
         file = gguf_in_folder(self.store, variant, self.name.removesuffix(f":{variant}"))
         return None if file is None else GgufModel(self.store, file, self.name)
@@ -159,14 +163,14 @@ class Source:
         )
 
     @classmethod
-    def from_json(cls, data: Mapping[str, object], *, for_text: bool = False) -> "Source":
+    def from_json(cls, data: Mapping[str, object], *, wanted_files: Sequence[str] = ()) -> "Source":
         """Open the files that `to_json` described."""
         described = cast(_SourceJson, data)
         config_source = None
         if described["config_source"] is not None:
-            config_source = cls.from_json(described["config_source"], for_text=True)
+            config_source = cls.from_json(described["config_source"], wanted_files=_MODEL_CONFIG_FILES)
         source = cls(
-            described["location"], described["commit"], config_source, described["key_file"], for_text=for_text
+            described["location"], described["commit"], config_source, described["key_file"], wanted_files=wanted_files
         )
         if described["adapter"] is None:
             return source
@@ -285,7 +289,7 @@ class Source:
 def _open_config_source(model_config: Name | Source | None) -> Source | None:
     if model_config is None or isinstance(model_config, Source):
         return model_config
-    source = Source(model_config, for_text=True)
+    source = Source(model_config, wanted_files=_MODEL_CONFIG_FILES)
     if source.gguf is None and source.chosen_file not in (None, "config.json", LITGPT_CONFIG):
         raise LitgenError(f"model_config names a Hub id or a folder, not a file such as {source.name}.")
     return source

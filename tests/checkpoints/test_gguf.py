@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -11,9 +13,11 @@ import transformers
 
 from litgen import LLM, Config, LitgenError, SamplingParams, Tokenizer, sequential
 from litgen.checkpoints.ggml_types import GGML_TYPES
+from litgen.checkpoints.peft import PeftAdapter
 from litgen.cli.main import main
 from litgen.model.weights import base_weights
 from litgen.ops.packed import Packed
+from litgen.source import Source
 from litgen.source.gguf.config import ARCHITECTURES
 from tests.support.adapters import write_adapter
 from tests.support.gguf_files import FOLDER, IDS, NUM_LOGITS, dequantised, path_of, rewrite
@@ -142,6 +146,7 @@ def test_adapters_apply_in_transformers_layout(unpacked, tmp_path):
 
 def test_model_config_replaces_the_files_own(unpacked, tmp_path):
     shutil.copy(unpacked / "config.json", tmp_path)
+    shutil.copy(path_of("mistral"), tmp_path)
     edit_json(tmp_path / "config.json", max_position_embeddings=99, rms_norm_eps=0.1)
     with LLM(path_of("mistral"), model_config=tmp_path, tokenizer=path_of("mistral"), precision="32-true") as llm:
         assert llm.max_seq_length == 99
@@ -149,6 +154,20 @@ def test_model_config_replaces_the_files_own(unpacked, tmp_path):
             found = llm.model(torch.tensor([IDS]))[0].detach()
     edited = rewrite("mistral", tmp_path / "edited.gguf", {"llama.attention.layer_norm_rms_epsilon": 0.1})
     assert_close(found, logits(edited))
+
+
+@pytest.mark.parametrize("repo", ["unsloth/Llama-1B-GGUF", "bartowski/meta-llama_Llama-1B-GGUF", "org/Llama-3B-GGUF"])
+def test_an_adapter_knows_its_base_in_a_gguf_repository(unpacked, tmp_path, repo):
+    write_adapter(tmp_path, unpacked)
+    edit_json(tmp_path / "adapter_config.json", base_model_name_or_path="meta-llama/Llama-1B")
+    with pytest.raises(LitgenError, match="was trained on") if "3B" in repo else nullcontext():
+        PeftAdapter(Source(tmp_path)).check_base(SimpleNamespace(name=repo, repo_name=repo, on_hub=True))
+
+
+def test_it_takes_no_key(tmp_path):
+    (tmp_path / "key").write_bytes(bytes(32))
+    with pytest.raises(LitgenError, match="not encrypted"):
+        load(path_of("llama"), key_file=tmp_path / "key")
 
 
 def test_a_model_of_transformers_does_not_take_it(unpacked):

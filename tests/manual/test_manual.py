@@ -12,6 +12,7 @@ import pytest
 
 from litgen.cli.main import main
 from tests.support.adapters import write_adapter
+from tests.support.gguf_files import path_of
 from tests.support.serving import serving
 from tests.support.tiny import SMALL
 
@@ -32,6 +33,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     if "adapters/sql" in page.read_text():
         write_adapter("adapters/sql", SMALL, size=0.001)
         Path("adapters/poems").symlink_to("sql")
+    Path("SmolLM2-135M-Instruct-Q4_K_M.gguf").symlink_to(path_of("qwen2"))  # a tiny one stands in
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
     with ExitStack() as servers:

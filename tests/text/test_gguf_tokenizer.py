@@ -98,5 +98,8 @@ def test_a_folders_own_tokenizer_is_read_only_if_the_folder_is_named_for_it(tmp_
     assert Tokenizer(tmp_path).vocab_size == 259
     assert Tokenizer(f"{tmp_path}:Q8_0").vocab_size == 616
     assert (
-        Tokenizer(Source(tmp_path / "model-Q8_0.gguf").with_adapter(Source(tmp_path, for_text=True))).vocab_size == 259
+        Tokenizer(
+            Source(tmp_path / "model-Q8_0.gguf").with_adapter(Source(tmp_path, wanted_files=["tokenizer.json"]))
+        ).vocab_size
+        == 259
     )

@@ -7,7 +7,7 @@ from litgen.generate.batch.output import OutputLine
 from litgen.generate.batch.record import JobRecord
 from litgen.generate.batch.rows import Row
 from litgen.generate.batch.spec import JobSpec
-from litgen.source import Source
+from litgen.source import VOCABULARY_FILES, Source
 from litgen.text.defaults import generation_settings
 from litgen.text.template import ChatTemplate
 from litgen.text.tokenizer import Tokenizer
@@ -58,7 +58,7 @@ def identity_in_format_1(identity: JsonObject, record: JobRecord, spec: JobSpec)
     old = {name: value for name, value in identity.items() if name != "saved_config"}
     old["checkpoint"] = {name: identity["checkpoint"][name] for name in source.weight_files()} | _text_digests(base)
     if text_options.tokenizer:
-        text_source = Source(text_options.tokenizer)
+        text_source = Source(text_options.tokenizer, wanted_files=VOCABULARY_FILES)
         old["tokenizer"] = _text_digests(text_source)
     if text_options.chat_template is None:
         old["chat_template"] = ChatTemplate(text_source, None).text
