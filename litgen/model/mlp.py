@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from litgen import ops
 from litgen.model.config import Config
-from litgen.model.modules import Float32Holder, Linear, ParameterHolder, gated
+from litgen.model.modules import Float32Holder, Float32Linear, Linear, ParameterHolder, gated
 from litgen.model.tensor_parallel import ShardSpecs, TPGroup, with_prefix
 from litgen.model.weights import Role
 from litgen.ops.backend import ClampedSwiGLU, ExpertVectors
@@ -93,8 +93,9 @@ class MoE(nn.Module):
         super().__init__()
         self.router_config = _router_config(config)
         self.expert_size = config.moe_intermediate_size
-        self.gate = Linear(config.n_embd, config.n_expert, bias=config.router_bias)
-        self.choice_bias = Float32Holder(config.n_expert, fill=0) if config.router_scoring == "sigmoid" else None
+        is_sigmoid = config.router_scoring == "sigmoid"  # whose scores lie so close that 16 bits would reorder them
+        self.gate = (Float32Linear if is_sigmoid else Linear)(config.n_embd, config.n_expert, bias=config.router_bias)
+        self.choice_bias = Float32Holder(config.n_expert, fill=0) if is_sigmoid else None
         self.expert_scales = ParameterHolder(config.n_expert, fill=1) if config.parallel_experts else None
         self.experts = nn.ModuleDict(
             {

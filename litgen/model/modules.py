@@ -9,6 +9,7 @@ from litgen import ops
 from litgen.model.config import Config
 from litgen.model.forward_context import forward_context
 from litgen.ops.lora import StackedLoRA
+from litgen.ops.packed import Packed
 from litgen.ops.transfer import transfer
 
 _INIT_STD = 0.02
@@ -76,6 +77,18 @@ class Linear(LoRALayer, nn.Linear):
 
     def _apply_weights(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight, self.bias)
+
+
+class Float32Linear(Linear):
+    """A linear layer whose output is not rounded to 16 bits, on a device that computes in them."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return LoRALayer.forward(self, x)  # the kernel that fuses LoRA would round it
+
+    def _apply_weights(self, x: Tensor) -> Tensor:
+        if x.dtype.itemsize > 2 or self.bias is not None or isinstance(self.weight, Packed):
+            return super()._apply_weights(x)
+        return ops.float32_linear(x, self.weight)
 
 
 def _as_projection(layer: nn.Module, x: Tensor) -> ops.Projection | None:

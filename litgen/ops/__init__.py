@@ -126,7 +126,7 @@ def _needs_upcast(x: Tensor, weight: Weight) -> bool:
 
 
 def float32_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Compute `x @ weight.T` for a 16-bit matrix without rounding either side, as its gradient assumes."""
+    """Compute `x @ weight.T` in float32 for a 16-bit matrix, rounding neither side nor the result."""
     return get_backend((x,), (weight,)).float32_linear(x, weight)
 
 
@@ -281,7 +281,8 @@ def fused_moe(
     """Sum the gated MLPs that each token's router logits choose. Each matrix stacks the experts' rows."""
     fc_1, fc_2, proj = matrices
     weights = [*map(like, matrices), *vectors._replace(choice_bias=None)]  # which is float32 in any model
-    return get_backend((x, logits), weights).fused_moe(x, logits, fc_1, fc_2, proj, router, vectors)
+    activations = (x,) if logits.dtype == torch.float32 else (x, logits)  # and so may the logits be
+    return get_backend(activations, weights).fused_moe(x, logits, fc_1, fc_2, proj, router, vectors)
 
 
 def add_lora(out: Tensor, x: Tensor, lora: StackedLoRA, lora_ids: Tensor | None) -> Tensor:

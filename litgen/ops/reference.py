@@ -102,7 +102,7 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
 
 
 def float32_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return F.linear(x, weight.float())
+    return F.linear(x.float(), weight.float())
 
 
 def fused_linear(x: Tensor, projection: Projection, gate: Gate | None) -> Tensor | None:

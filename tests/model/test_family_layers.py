@@ -89,6 +89,13 @@ def test_the_routers_choice_bias_is_never_rounded(checkpoint):
         assert torch.equal(model.blocks[1].mlp.choice_bias.weight, expected)
 
 
+def test_a_16_bit_sigmoid_router_scores_in_float32(checkpoint):
+    folder = checkpoint("glm4_moe", dtype=torch.bfloat16)
+    x = torch.randn(5, 64).bfloat16()  # as a GPU has it
+    expected = x.float() @ theirs(str(folder)).model.layers[1].mlp.gate.weight.T
+    assert_close(load(folder).blocks[1].mlp.gate(x), expected, 1e-5)
+
+
 def test_a_hook_on_the_absorbed_projection_takes_effect(checkpoint):
     model = load(checkpoint("deepseek_v3"))
     expected = copy.deepcopy(theirs(str(checkpoint("deepseek_v3"))))

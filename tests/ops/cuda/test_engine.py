@@ -48,6 +48,20 @@ def test_every_kind_of_block_is_captured_with_no_wait_for_the_device(fake_cuda, 
     same_answers(found, generate(["cpu"], changes=BLOCK_OPTIONS[options]))
 
 
+def test_a_sigmoid_router_has_float32_logits_in_a_16_bit_model(fake_cuda, monkeypatch):
+    dtypes = set()
+
+    def spy(x, logits, *others, run=cuda.fused_moe):
+        dtypes.add((x.dtype, logits.dtype))
+        return run(x, logits, *others)
+
+    monkeypatch.setattr(cuda, "fused_moe", spy)
+    with fake_cuda() as mode:
+        generate(["sim:0"], new_tokens=3, changes=BLOCK_OPTIONS["latent"], precision="16-true")
+    assert mode.runtime.replays
+    assert dtypes == {(torch.float16, torch.float32)}
+
+
 def test_adapters_in_captured_steps(fake_cuda, checkpoint, tmp_path):
     base = checkpoint(num_hidden_layers=2, num_attention_heads=2)
     expected = write_adapter(tmp_path, base, target_modules=["v_proj", "embed_tokens"], modules_to_save=["lm_head"])
