@@ -14,7 +14,7 @@ _OUTER_WRAPPERS = re.compile(r"^(base_model\.model\.)?(?:module\.|pretrained_mod
 _TASK_HEADS = ("v_head", "value_head", "reward_head", "score", "classifier", "qa_outputs")
 _OTHER_MODALITIES = (
     "vision_tower", "vision_model", "vision_encoder", "vision_embed_tokens", "visual", "embed_vision", "image_newline",
-    "audio_tower", "audio_model", "audio_encoder", "embed_audio",
+    "vision_embedder", "audio_tower", "audio_model", "audio_encoder", "embed_audio",
     "multi_modal_projector", "mm_projector", "vision_projector", "audio_projector", "vision_language_adapter",
 )  # fmt: skip
 _DRAFT_HEADS = ("mtp", "mtp_layers", "medusa_head")

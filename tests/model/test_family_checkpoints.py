@@ -24,6 +24,7 @@ _TEXT = dict(
     num_key_value_heads=2, max_position_embeddings=512, bos_token_id=None, eos_token_id=258, pad_token_id=0,
 )  # fmt: skip
 _VISION = dict(hidden_size=16, intermediate_size=16, depth=1, num_heads=2, out_hidden_size=64)
+_PATCHES = dict(patch_size=2, mm_embed_dim=16, mm_posemb_size=4, output_proj_dims=16)
 _SECTIONS = dict(rope_parameters=dict(rope_type="default", rope_theta=300.0, mrope_section=[2, 3, 3]))
 _EXPERTS = dict(num_experts_per_tok=2, moe_intermediate_size=48)
 WRAPPERS = {
@@ -32,13 +33,13 @@ WRAPPERS = {
     "qwen3_vl": (_SECTIONS | dict(head_dim=16), _VISION),
     "qwen3_vl_moe": (_SECTIONS | _EXPERTS | dict(num_experts=4), _VISION),
     "glm4v_moe": (_SECTIONS | _EXPERTS | dict(n_routed_experts=4, head_dim=32), _VISION),
-    "gemma4_unified": (dict(head_dim=8, global_head_dim=16, sliding_window=8, attention_k_eq_v=True), None),
+    "gemma4_unified": (dict(head_dim=8, global_head_dim=16, sliding_window=8, attention_k_eq_v=True), _PATCHES),
 }
 
 
-def write_wrapper(folder, kind):
+def write_wrapper(folder, kind, **changes):
     text, vision = json.loads(json.dumps(WRAPPERS[kind]))
-    config = transformers.AutoConfig.for_model(kind, text_config=_TEXT | text, vision_config=vision)
+    config = transformers.AutoConfig.for_model(kind, text_config=_TEXT | text | changes, vision_config=vision)
     model = randomise(transformers.AutoModelForImageTextToText.from_config(config))
     model.save_pretrained(folder)
     return model
