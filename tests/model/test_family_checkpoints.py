@@ -88,6 +88,12 @@ def test_parts_that_never_run_are_passed_over(checkpoint, tmp_path, name, unused
         load(rewritten(checkpoint(name), tmp_path / "b", tensors))
 
 
+def test_minimaxs_draft_blocks_are_passed_over(checkpoint, tmp_path):
+    base = checkpoint("minimax_m2")
+    tensors = load_file(base / "model.safetensors") | {"model.layers.5.self_attn.o_proj.weight": torch.ones(2, 2)}
+    assert_close(load(rewritten(base, tmp_path / "a", tensors, num_mtp_modules=3))(IDS), their_logits(base, IDS))
+
+
 def test_gemma4s_experts_stored_one_by_one(checkpoint, tmp_path):
     tensors = load_file(checkpoint("gemma4_moe") / "model.safetensors")
     for name in [name for name in tensors if ".experts." in name]:

@@ -36,6 +36,7 @@ DEFAULTS: Settings = dict(
     norm_topk_prob=True,
     routed_scaling_factor=2.5,
 )
+_DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
 
 
 def _latent_rows(config: "Config") -> tuple[int, np.ndarray]:
@@ -109,18 +110,18 @@ def read_config(settings: Settings) -> Settings:
     return values | attention | experts(settings)
 
 
-def _draft_blocks(settings: Settings) -> list[str]:
+def draft_blocks(settings: Settings) -> list[str]:
     """Name the blocks for multi-token prediction, which are stored after the model's own."""
     if "num_hidden_layers" not in settings:
         return []
-    count = settings.get("num_nextn_predict_layers") or settings.get("num_mtp_layers") or 1
+    count = next(filter(None, map(settings.get, _DRAFT_COUNTS)), 1)
     return [f"layers.{settings['num_hidden_layers'] + index}" for index in range(count)]
 
 
 def family(read: Callable[[Settings], Settings], *, latent_attention: bool) -> Family:
     """Build a family whose experts have DeepSeek's names, and perhaps its attention too."""
     block = {**_EXPERTS, **_BLOCK} if latent_attention else _EXPERTS
-    return replace(llama.family(read, block, aliases=qwen3_moe.FUSED_EXPERTS), unused_modules=_draft_blocks)
+    return replace(llama.family(read, block, aliases=qwen3_moe.FUSED_EXPERTS), unused_modules=draft_blocks)
 
 
 FAMILY = family(read_config, latent_attention=True)

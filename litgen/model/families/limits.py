@@ -19,6 +19,7 @@ _NAMES_BY_LIMIT = {
         "decoder_layers",
         "num_nextn_predict_layers",
         "num_mtp_layers",
+        "num_mtp_modules",
     ),
     MAX_HEADS_OR_EXPERTS: (
         "n_head",

@@ -1,6 +1,8 @@
 """MiniMax M2."""
 
-from litgen.model.families import llama, mistral
+from dataclasses import replace
+
+from litgen.model.families import deepseek_v3, llama, mistral
 from litgen.model.families.family import Settings, SourceTensor, refuse, require, unsupported
 
 DEFAULTS: Settings = dict(
@@ -40,8 +42,9 @@ def _choice_bias(module: str) -> dict[str, SourceTensor]:
     return {"mlp.choice_bias": SourceTensor(f"{module}.e_score_correction_bias", is_bare=True)}
 
 
-FAMILY = llama.family(
+_FAMILY = llama.family(
     read_config,
     {**mistral.MIXTRAL_EXPERTS, **_choice_bias("block_sparse_moe")},
     aliases={**mistral.MIXTRAL_ALIASES, **_choice_bias("mlp")},
 )
+FAMILY = replace(_FAMILY, unused_modules=deepseek_v3.draft_blocks)
