@@ -38,12 +38,13 @@ def _flattened(biases: StoredTensor) -> StoredTensor:
     return merge_shards([biases], [TensorShard(lambda which: biases.read().flatten()[which], np.arange(size))], (size,))
 
 
-def _is_transposed(name: str, stack: StoredTensor, config: Config) -> bool:
-    """Tell by its shape whether a stack is stored as in Qwen3-VL. As in transformers, a square one is not."""
-    expected = (config.n_embd, config.moe_intermediate_size)
-    if name.endswith("gate_up_proj"):
-        expected = (2 * config.moe_intermediate_size, config.n_embd)
-    return stack.shape[1:] == expected[::-1] != expected
+def _are_transposed(experts: str, tensors: Tensors, config: Config) -> bool:
+    """Tell by their shapes whether a block's stacks are stored as in Qwen3-VL. One may be square, but not both."""
+    width, size = config.n_embd, config.moe_intermediate_size
+    usual_shapes = {f"{experts}.gate_up_proj": (2 * size, width), f"{experts}.down_proj": (width, size)}
+    return any(
+        name in tensors and tensors[name].shape[1:] == usual[::-1] != usual for name, usual in usual_shapes.items()
+    )
 
 
 def _without_unused(tensors: Tensors, family: Family, settings: Settings) -> Tensors:
@@ -58,7 +59,7 @@ def as_listed(tensors: Tensors, family: Family, settings: Settings, config: Conf
     for name, tensor in list(listed.items()):
         if not name.endswith(_STACKS) or len(tensor.shape) != 3:
             continue
-        if family.has_transposed_stacks or _is_transposed(name, tensor, config):
+        if family.has_transposed_stacks or _are_transposed(name.rpartition(".")[0], tensors, config):
             for part in (name, f"{name}_scale_inv"):
                 if part in listed and len(listed[part].shape) == 3:
                     listed[part] = _transposed(listed[part])

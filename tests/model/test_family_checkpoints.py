@@ -138,9 +138,10 @@ def test_block_fp8(checkpoint, ranks_as_threads, tmp_path, name, fmt):
         assert_follows(llm.generate(IDS[0], GREEDY)[0], theirs(str(plain)))
 
 
-@pytest.mark.parametrize("in_fp8", [False, True])
-def test_qwen3_vls_transposed_stacks(tmp_path, in_fp8):
-    model = write_wrapper(tmp_path / "saved", "qwen3_vl_moe")
+@pytest.mark.parametrize(("in_fp8", "size"), [(False, 48), (True, 48), (False, 32), (False, 64)])  # one is square
+def test_qwen3_vls_transposed_stacks(tmp_path, in_fp8, size):
+    model = write_wrapper(tmp_path / "saved", "qwen3_vl_moe", moe_intermediate_size=size)
+    assert_close(load(tmp_path / "saved")(IDS), model(IDS).logits)
     stored, values = as_fp8(model.state_dict(), lambda name: in_fp8 and ".experts." in name)
     stored = {name: tensor.mT if ".experts." in name else tensor for name, tensor in stored.items()}
     stored["lm_head.weight"] = stored["lm_head.weight"].clone()
