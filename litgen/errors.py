@@ -1,6 +1,6 @@
 """The errors that users see."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 
@@ -14,6 +14,24 @@ class UnsupportedSettingError(LitgenError):
     def __init__(self, message: str, key: str | None = None) -> None:
         super().__init__(message)
         self.key = key
+
+
+class DoesNotFitError(LitgenError):
+    """The model needs more memory than there is. `fixes` has the options that each fix changes, by its wording."""
+
+    def __init__(self, problem: str, fixes: Mapping[str, Collection[str]] | None = None) -> None:
+        super().__init__(problem)
+        self.fixes = fixes or {}
+
+    def __str__(self) -> str:
+        if not self.fixes:
+            return f"{self.args[0]} It needs more devices or memory."
+        return f"{self.args[0]} It would fit with {', or with '.join(self.fixes)}."
+
+    def keeping(self, *options: str) -> "DoesNotFitError":
+        """Return this error with only the fixes that leave these options alone."""
+        fixes = {text: changed for text, changed in self.fixes.items() if set(changed).isdisjoint(options)}
+        return DoesNotFitError(self.args[0], fixes)
 
 
 class RequestError(LitgenError):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING
 
 from litgen.errors import LitgenError
-from litgen.validation import JsonObject, check_names, check_number, check_schema, check_switches, parse_size
+from litgen.validation import JsonObject, check_names, check_number, check_schema, check_switches, parse_device_sizes, parse_size
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -150,12 +150,7 @@ class LoadOptions:
     @property
     def memory_limits(self) -> int | list[int] | None:
         """`max_memory` in bytes: one size for all devices, or one for each."""
-        given = self.max_memory
-        if isinstance(given, str) and ("," in given or "[" in given):
-            given = given.strip("[] ").split(",")
-        if isinstance(given, list | tuple):
-            return [parse_size(size) for size in given]
-        return None if given is None else parse_size(given)
+        return None if self.max_memory is None else parse_device_sizes(self.max_memory, "max_memory")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -309,7 +304,13 @@ class LLMOptions:
             engine=_build_group(EngineOptions, values),
         )
 
+    def with_changes(self, changes: Mapping[str, object]) -> "LLMOptions":
+        """Return these options with some replaced, by name."""
+        return self.from_dict({**self._by_name(), **changes})
+
+    def _by_name(self) -> dict[str, object]:
+        return {name: value for group in vars(self).values() for name, value in vars(group).items()}
+
     def to_json(self) -> JsonObject:
         """List the options by name, with paths and devices as text, for another process's `from_dict`."""
-        values = {name: value for group in vars(self).values() for name, value in vars(group).items()}
-        return json.loads(json.dumps(values, default=_as_json_value))
+        return json.loads(json.dumps(self._by_name(), default=_as_json_value))

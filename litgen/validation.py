@@ -19,6 +19,7 @@ _MAX_MAGNITUDE = 1e30
 _MAX_SCHEMA_CHARACTERS = 100_000
 _MAX_SCHEMA_DEPTH = 32
 _SIZE_PREFIXES = "KMGT"
+_MIN_BARE_SIZE = 200_000  # a smaller number with no unit was meant as GB, or as the MiB that nvidia-smi shows
 _SIZE = re.compile(r"(?P<number>\d{1,20}(?:\.\d+)?(?:e\+?\d\d?)?) *(?:(?P<prefix>[kmgt])(?P<binary>i?)b|b)?")
 
 
@@ -90,16 +91,44 @@ def without_nulls(fields: JsonObject) -> JsonObject:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def parse_size(given: object, option: str = "max_memory") -> int:
-    """Return a number of bytes, from a count of them or from text such as 24GiB or 1.5 GB."""
-    size = _SIZE.fullmatch(str(given).strip(" '\"").lower())
-    if not size or float(size["number"]) == 0:
-        raise LitgenError(f"{option} takes sizes such as 24GiB or 500MB, not {given!r}.")
-    unit = 1
-    if size["prefix"]:
+def parse_size(given: object, option: str, *, per: str = "", min_bare: int = 0) -> int:
+    """Return a number of bytes, from a count of them or from text such as 24GiB or 1.5 GB.
+
+    Args:
+        given: What the user gave.
+        option: Its name, for errors.
+        per: What may follow the unit, such as "/s".
+        min_bare: A smaller number must have a unit.
+    """
+    text = str(given).strip(" '\"").lower().removesuffix(per)
+    size = _SIZE.fullmatch(text)
+    num_bytes = float(size["number"]) if size else 0
+    if size and size["prefix"]:
         base = 1024 if size["binary"] else 1000
-        unit = base ** (_SIZE_PREFIXES.index(size["prefix"].upper()) + 1)
-    return int(float(size["number"]) * unit)
+        num_bytes *= base ** (_SIZE_PREFIXES.index(size["prefix"].upper()) + 1)
+    if size and text == size["number"] and 0 < num_bytes < min_bare:
+        raise LitgenError(f"{option} {text} needs a unit, such as {text}GB{per} or {text}MiB{per}.")
+    if num_bytes < 1:
+        raise LitgenError(f"{option} takes sizes such as 24GiB{per} or 500MB{per}, not {given!r}.")
+    return int(num_bytes)
+
+
+def parse_device_sizes(given: object, option: str, *, per: str = "") -> int | list[int]:
+    """Parse one size, or a size for each device from a list or from text such as 24GiB,12GiB."""
+    if isinstance(given, str) and ("," in given or "[" in given):
+        given = given.strip("[] ").split(",")
+    if isinstance(given, list | tuple):
+        return [parse_size(size, option, per=per, min_bare=_MIN_BARE_SIZE) for size in given]
+    return parse_size(given, option, per=per, min_bare=_MIN_BARE_SIZE)
+
+
+def format_exact_size(size: int) -> str:
+    """Write a size in the largest unit that divides it, so that `parse_size` gives it back."""
+    for power in range(len(_SIZE_PREFIXES), 0, -1):
+        for base, suffix in ((1024, "iB"), (1000, "B")):
+            if size % base**power == 0:
+                return f"{size // base**power}{_SIZE_PREFIXES[power - 1]}{suffix}"
+    return f"{size}B"
 
 
 def format_bytes(size: int) -> str:

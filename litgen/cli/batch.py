@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from litgen.cli.common import check_adapter_is_loaded, discard, log, open_llm, uses_template
-from litgen.errors import LitgenError
+from litgen.errors import DoesNotFitError, LitgenError
 from litgen.generate.batch.options import BatchOptions, Shard
 from litgen.generate.batch.output import OutputFile
 from litgen.generate.batch.rows import InputFile
@@ -85,7 +85,12 @@ def _load(spec: "JobSpec", job: "BatchJob") -> "LLM":
     if context.max_seq_length is None and job.max_seq_length is not None:
         log(f"Resuming with the job's context of {job.max_seq_length} tokens")
         context = replace(context, max_seq_length=job.max_seq_length)
-    return open_llm(spec.source, spec.tokenizer, replace(spec.llm_options, context=context))
+    try:
+        return open_llm(spec.source, spec.tokenizer, replace(spec.llm_options, context=context))
+    except DoesNotFitError as error:
+        if job.is_new:
+            raise
+        raise error.keeping("quantize", "max_seq_length") from None  # a resumed job may not change these
 
 
 @contextmanager

@@ -43,7 +43,8 @@ def run(checkpoint: str, *, options: PlanOptions, llm_options: LLMOptions) -> in
         print(f"{'':8}{_format_ranks(stage)}{_format_sizes(stage)}")
     print("\n█ weights  ▓ cache  ▒ working memory  · free")
     if plan["fits"]:
-        print(f"It fits, with a context of {plan['max_seq_length']} tokens. The cache holds {plan['cache_tokens']}.")
+        context = f"a context of {plan['max_seq_length']} tokens"
+        print(f"It fits, with {context}. The cache holds {plan['cache_tokens']} tokens.")
     if plan["advice"]:
         print(plan["advice"])
     if plan["download_bytes"]:

@@ -4,7 +4,7 @@ from litgen.executor.base import Executor
 from litgen.executor.local import LocalExecutor
 from litgen.executor.sampler import Sampler
 from litgen.executor.transformers import TransformersExecutor
-from litgen.loader.load import load_model, make_planner
+from litgen.loader.load import load_model, make_advisor
 from litgen.loader.resolve import ResolvedModel
 from litgen.loader.threads import limit_threads
 from litgen.model.decoder import Decoder
@@ -30,7 +30,7 @@ def adopt_model(resolved: ResolvedModel, sampler: Sampler) -> Executor:
     limit_threads()
     model = resolved.model
     model.max_seq_length = model.max_seq_length  # drops its cache, and builds tables that assigned weights lack
-    plan = make_planner(resolved, current_topology(model), model.max_seq_length).require_fit()
+    plan = make_advisor(resolved, current_topology(model), model.max_seq_length).require_fit()
     return _in_process(model, plan, sampler)
 
 

@@ -3,10 +3,11 @@
 import os
 from typing import TypedDict
 
-from litgen.loader.load import make_planner
+from litgen.loader.load import make_advisor
 from litgen.loader.resolve import ResolvedModel, build_model
 from litgen.options import LLMOptions
 from litgen.planner.budgets import DeviceInfo, query_rank
+from litgen.planner.devices import as_count, gpu_count
 from litgen.planner.memory_estimate import process_bytes
 from litgen.planner.topology import distributed_topology, local_topology, rank_device_names
 from litgen.source import as_source
@@ -37,6 +38,16 @@ class PlanReport(TypedDict):
     download_bytes: int
     shortfall_bytes: int
     advice: str | None
+    fixes: list[list[str]]  # each is the words to add to the command line; empty if the model fits
+
+
+def _cpu_notice(options: LLMOptions) -> str | None:
+    """Say so if a count of devices, whose sizes were likely meant for cards, stands for the CPU."""
+    count = as_count(options.load.devices)
+    if count is None or options.load.max_memory is None or gpu_count():
+        return None
+    cards = ",".join(f"cuda:{index}" for index in range(count))
+    return f"This machine has no GPU, so this plan is for the CPU. To plan for cards, name them: --devices {cards}."
 
 
 def plan_report(checkpoint: str | os.PathLike[str], options: LLMOptions) -> PlanReport:
@@ -50,8 +61,10 @@ def plan_report(checkpoint: str | os.PathLike[str], options: LLMOptions) -> Plan
         names = rank_device_names(resolved.model, options)
         ranks = [query_rank(name, rank, is_here=options.load.max_memory is None) for rank, name in enumerate(names)]
         topology = distributed_topology(ranks, options)
-    planner = make_planner(resolved, topology)
-    plan = planner.plan
+    advisor = make_advisor(resolved, topology)
+    plan = advisor.planner.plan
+    fixes = advisor.find_fixes() if plan.shortfall else []
+    advice = str(advisor.error(fixes)) if plan.shortfall else advisor.offload_notice()
 
     stages = []
     for index, stage in enumerate(plan.stages):
@@ -77,5 +90,6 @@ def plan_report(checkpoint: str | os.PathLike[str], options: LLMOptions) -> Plan
         process_bytes=process_bytes(resolved.model.config),
         download_bytes=source.download_bytes(),
         shortfall_bytes=plan.shortfall,
-        advice=planner.error_message() if plan.shortfall else planner.offload_notice(),
+        advice=" ".join(filter(None, [_cpu_notice(options), advice])) or None,
+        fixes=[fix.flags for fix in fixes],
     )

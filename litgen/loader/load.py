@@ -4,6 +4,7 @@ One process loads every stage, and a worker loads its own. `litgen plan` stops a
 streams the last step a layer at a time.
 """
 
+import copy
 import warnings
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from litgen.model.tensor_parallel import TPGroup
 from litgen.model.weights import EMBEDDING, HEAD, Role
 from litgen.ops.memory import writing_weights
 from litgen.ops.transfer import copies_directly
+from litgen.planner.fixes import Advisor, Changes
 from litgen.planner.plan import Plan
 from litgen.planner.planner import Planner
 from litgen.planner.topology import Topology
@@ -77,13 +79,27 @@ def make_planner(resolved: ResolvedModel, topology: Topology, default_seq_length
     )
 
 
+def make_advisor(resolved: ResolvedModel, topology: Topology, default_seq_length: int | None = None) -> Advisor:
+    """Set up the plan, along with the means to plan the same model with other options."""
+
+    def replan(changes: Changes) -> Planner:
+        changed = copy.copy(resolved)
+        changed.options = resolved.options.with_changes(changes)
+        stages = topology
+        if topology.rebuild is not None:
+            stages = topology.rebuild(changed.options.load)
+        return make_planner(changed, stages, default_seq_length)
+
+    return Advisor(make_planner(resolved, topology, default_seq_length), replan)
+
+
 def plan_and_download(resolved: ResolvedModel, topology: Topology) -> Plan:
     """Refuse a model that does not fit before fetching it, and plan again if its weights are not as forecast."""
     source = resolved.source
     is_forecast = source is not None and not source.holds_weights()
-    planner = make_planner(resolved, topology)
-    plan = planner.require_fit()
-    if notice := planner.offload_notice(source.download_bytes() if source else 0):
+    advisor = make_advisor(resolved, topology)
+    plan = advisor.require_fit()
+    if notice := advisor.offload_notice(source.download_bytes() if source else 0):
         warnings.warn(notice, stacklevel=4)
     if resolved.options.parallel.ranks == 1:
         for neighbours in pairwise([plan.root, *plan.block_devices, plan.root]):
@@ -91,7 +107,7 @@ def plan_and_download(resolved: ResolvedModel, topology: Topology) -> Plan:
     if source is None and is_on_meta(resolved.model):
         warnings.warn("The model is on the meta device and has no checkpoint, so it gets random weights.", stacklevel=4)
     resolved.loader.download()
-    return make_planner(resolved, topology).require_fit() if is_forecast else plan
+    return make_advisor(resolved, topology).require_fit() if is_forecast else plan
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Plan by bytes: a split that fits, the longest context that it allows, and what would help if there is none."""
+"""Plan by bytes: a split that fits, and the longest context that it allows."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -11,7 +11,7 @@ from litgen.errors import LitgenError
 from litgen.model import Config
 from litgen.model.kv_cache import CacheCapacity, FullAttentionSpec, KVCacheSpec
 from litgen.ops.batch import PAGE_SIZE, MaxBatchShape, pages_for
-from litgen.options import QUANTISATIONS, LoadOptions
+from litgen.options import LoadOptions
 from litgen.planner.memory_estimate import MAX_PROMPT_LOGITS, MemoryEstimate, max_batch_tokens
 from litgen.planner.partition import StageCapacity, partition
 from litgen.planner.plan import Plan, StagePlan
@@ -57,71 +57,12 @@ class Planner:
         length = lengths[max(bisect_left(lengths, True, key=is_worse) - 1, 0)]
         return self._plan_for(min(length, longest))
 
-    def require_fit(self) -> Plan:
-        if self.plan.shortfall:
-            raise LitgenError(self.error_message())
-        return self.plan
-
-    def error_message(self) -> str:
-        """Say by how much the model does not fit, and what would help."""
-        plan = self.plan
-        devices = ", ".join(dict.fromkeys(str(stage.device) for stage in plan.stages))
-        cure = "It needs more devices or memory."
-        if suggestions := self.suggestions():
-            cure = f"It would fit with {', or with '.join(suggestions)}."
-        return (
-            f"The model does not fit on {devices} with a context of {plan.max_seq_length} tokens: "
-            f"it is {format_bytes(plan.shortfall)} short. {cure}"
-        )
-
-    def offload_notice(self, download_bytes: int = 0) -> str | None:
-        """Say that some blocks fit on no GPU, if that is so and was not the user's choice."""
-        num_offloaded = self.plan.num_offloaded_blocks
-        if not num_offloaded or self.topology.split is not None:
-            return None
-        notice = f"{num_offloaded} of {self.config.n_layer} blocks fit on no GPU, so they run on the CPU, slowly."
-        if download_bytes:
-            notice += f" The download is {format_bytes(download_bytes)}."
-        if suggestions := self.suggestions(without_cpu=True):
-            notice += f" All would stay on GPUs with {', or with '.join(suggestions)}."
-        return notice
-
-    def suggestions(self, *, without_cpu: bool = False) -> list[str]:
-        """List flags with which the model would fit, each checked by planning it."""
-
-        def fits(plan: Plan) -> bool:
-            return not plan.shortfall and not (without_cpu and plan.num_offloaded_blocks)
-
-        suggestions = []
-        for planner in self._alternatives():
-            needs_shorter_context = not fits(planner.plan)
-            plan = replace(planner, max_seq_length=None).plan if needs_shorter_context else planner.plan
-            if not fits(plan):
-                continue
-            flags = []
-            if planner.topology is not self.topology:
-                flags.append(f"--split {','.join(str(len(stage.blocks)) for stage in plan.stages[self._first :])}")
-            if planner.options is not self.options:
-                flags.append(f"--quantize {planner.options.quantize}")
-            if needs_shorter_context:
-                flags.append(f"--max_seq_length {plan.max_seq_length}")
-            suggestions.append(" ".join(flags))
-        return suggestions
-
-    def _alternatives(self) -> list["Planner"]:
-        planners = [self]
-        if self.topology.split is not None:
-            planners.append(replace(self, topology=replace(self.topology, split=None)))
-        if not any(spec.is_prequantised for spec in self.weights.values()):
-            first_narrower = QUANTISATIONS.index(self.options.quantize) + 1 if self.options.quantize else 0
-            for kind in QUANTISATIONS[first_narrower:]:
-                planners.append(replace(self, options=replace(self.options, quantize=kind)))
-        return planners
-
-    @property
-    def _first(self) -> int:
-        """The first stage that may take blocks."""
-        return 1 if self.topology.root_has_no_blocks else 0
+    def required_bytes(self) -> list[int]:
+        """Count the least that each stage needs for the plan's split and context."""
+        length = self.plan.max_seq_length
+        num_pages = self._num_pages(length, 0)
+        split = [len(stage.blocks) for stage in self.plan.stages]
+        return [stage.total_bytes for stage in self._stages(split, length, num_pages, num_pages)]
 
     @cached_property
     def _estimates(self) -> list[MemoryEstimate]:
@@ -158,15 +99,16 @@ class Planner:
     def _split(self, length: int) -> list[int]:
         """Count the blocks of each stage."""
         budgets = self.topology.budgets
+        first = self.topology.first_block_stage
         if self.topology.split is not None:
-            return [0] * self._first + list(self.topology.split)
+            return [0] * first + list(self.topology.split)
         root = self._estimates[0]
         root_bytes = root.root_bytes + root.logits_bytes(root.min_prompt_logits)
         has_gpu = any(budget.device.type != "cpu" for budget in budgets)
-        num_sharers = Counter(budget.pool for budget in budgets[self._first :])
+        num_sharers = Counter(budget.pool for budget in budgets[first :])
         num_pages = self._num_pages(length, 0)
         capacities = []
-        for index in range(self._first, len(budgets)):
+        for index in range(first, len(budgets)):
             budget = budgets[index]
             estimate = self._estimates[index]
             free_bytes = budget.num_bytes - root_bytes if budget.pool == budgets[0].pool else budget.num_bytes
@@ -181,7 +123,7 @@ class Planner:
                 is_last_resort=has_gpu and budget.device.type == "cpu",
             )
             capacities.append(capacity)
-        return [0] * self._first + partition(root.block_read_bytes, capacities)
+        return [0] * first + partition(root.block_read_bytes, capacities)
 
     def _stages(
         self, split: Sequence[int], length: int, num_pages: Mapping[str, int], cpu_pages: Mapping[str, int]

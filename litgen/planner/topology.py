@@ -1,8 +1,9 @@
 """From the `devices`, `split` and `max_memory` options to the stages that a plan may use."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -23,6 +24,19 @@ class Topology:
     root_has_no_blocks: bool = False
     tp_size: int = 1
     has_static_cache: bool = False  # for calling the model as a module, where sliding blocks keep every key
+    # Lists the stages for other options. `None` if the weights stay as and where they are.
+    rebuild: Callable[[LoadOptions], "Topology"] | None = None
+    can_add_devices: bool = False
+
+    @property
+    def first_block_stage(self) -> int:
+        """The first stage that may take blocks."""
+        return 1 if self.root_has_no_blocks else 0
+
+    @property
+    def device_names(self) -> list[str]:
+        """The devices of the stages that may take blocks."""
+        return [str(budget.device) for budget in self.budgets[self.first_block_stage :]]
 
 
 def _check_split(split: Sequence[int], n_layer: int) -> None:
@@ -76,7 +90,10 @@ def local_topology(
     limits: Limits = options.memory_limits
     if isinstance(limits, Sequence):
         if len(limits) not in (len(listed), len(devices)):
-            raise LitgenError(f"max_memory has {len(limits)} entries for {len(listed)} devices.")
+            raise LitgenError(
+                f"max_memory has {len(limits)} entries for {len(listed)} devices: {', '.join(map(str, listed))}. "
+                "Name a device for each size, as in devices cuda:0,cpu."
+            )
         limits = [*limits, None][: len(devices)]
     root_has_no_blocks = root is not None and root != listed[0]
     if root is not None and root_has_no_blocks:
@@ -88,6 +105,8 @@ def local_topology(
         split=split,
         root_has_no_blocks=root_has_no_blocks,
         has_static_cache=root is not None,
+        rebuild=partial(local_topology, model, root=root, is_here=is_here),
+        can_add_devices=True,
     )
 
 
@@ -130,5 +149,9 @@ def rank_device_names(model: Decoder, options: LLMOptions) -> Sequence[str | Non
 def distributed_topology(ranks: Sequence[DeviceInfo], options: LLMOptions) -> Topology:
     """List the stages of several processes."""
     tp_size = options.parallel.tensor_parallel
-    budgets = budgets_for(ranks, options.load.memory_limits, tp_size)
-    return Topology(budgets=budgets, split=options.load.split, tp_size=tp_size)
+
+    def build(load: LoadOptions) -> Topology:
+        budgets = budgets_for(ranks, load.memory_limits, tp_size)
+        return Topology(budgets=budgets, split=load.split, tp_size=tp_size, rebuild=build)
+
+    return build(options.load)

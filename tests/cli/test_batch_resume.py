@@ -77,7 +77,8 @@ def test_less_memory_gives_the_same_answers_or_stops(job, long_row):
     job.run()
     whole = read(job.output)
     keep_lines(job.output, 1)
-    assert "does not fit" in job.run(*job.less_memory(), status=1)
+    refusal = job.run(*job.less_memory(), status=1)
+    assert "does not fit" in refusal and "would fit" not in refusal  # neither rounding nor a shorter context is allowed
     assert "began with 512" in job.run("--max_seq_length", 64, status=1)
     assert read(job.output) == whole[:2]
     job.run()

@@ -52,13 +52,42 @@ def test_the_cpu_takes_only_what_fits_on_no_gpu(plan):
 
 
 @pytest.mark.parametrize(
-    ("memory", "flags"), [("48GiB,48GiB", ()), ("48GiB,24GiB", ()), ("80GiB,80GiB", ("--max_seq_length", 131072))]
+    ("devices", "memory", "flags", "changed"),
+    [
+        ("0,1", "48GiB,48GiB", (), ["quantize", "quantize", "devices max_memory"]),
+        ("0", "12GB", (), ["devices max_memory"]),
+        ("0", "80GiB", ("--quantize", "int8", "--max_seq_length", 99999), ["max_seq_length", "quantize", "devices"]),
+        ("0,1", "80GiB", ("--split", "70,10"), ["split", "quantize", "quantize", "devices split"]),
+        ("0,cpu", "12GiB,12GiB", (), []),
+        ("0,1", "24GiB", ("--processes", 2, "--max_seq_length", 131072), ["max_seq_length quantize"]),
+    ],
 )
-def test_every_remedy_fits(plan, memory, flags):
-    found = plan("0,1", memory, *flags)
+def test_every_fix_fits(plan, devices, memory, flags, changed):
+    found = plan(devices, memory, *flags)
     assert not found["fits"] and found["shortfall_bytes"] > 0
-    for remedy in re.search(r"would fit with (.*)\.$", found["advice"])[1].split(", or with "):
-        assert plan("0,1", memory, *flags, *remedy.split())["fits"]
+    assert [" ".join(fix[::2]).replace("--", "") for fix in found["fixes"]] == changed
+    for fix in found["fixes"]:
+        assert " ".join(fix) in found["advice"]
+        fixed = plan(devices, memory, *flags, *fix)
+        assert fixed["fits"] and fixed["fixes"] == []
+
+
+def test_advice_names_only_a_context_that_is_asked_for_or_given(plan):
+    found = plan("0,1", "24GiB")
+    named = re.findall(r"context of (\d+) tokens", found["advice"])
+    assert list(map(int, named)) == [plan("0,1", "24GiB", *fix)["max_seq_length"] for fix in found["fixes"]]
+    assert "context of 5000 tokens: it is" in plan("0", "24GiB", "--max_seq_length", 5000)["advice"]
+
+
+@pytest.mark.parametrize("size", ["24", "24,12", "24GiB,24564", "1.5"])
+def test_a_size_needs_a_unit(litgen, size):
+    assert "needs a unit" in litgen("plan", "unread", "--max_memory", size, status=1).err
+
+
+def test_a_count_with_no_gpu_is_said_to_be_the_cpu(plan, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    assert re.search("for the CPU.*--devices cuda:0,cuda:1", plan("2", "200GiB,200GiB")["advice"])
+    assert plan("cuda:0,cuda:1", "200GiB,200GiB")["advice"] is None
 
 
 def test_the_drawing(litgen, checkpoint):

@@ -36,8 +36,8 @@ class BatchJob:
         self._spec = spec
         self._output = output
         self._record_file = RecordFile(output.path)
-        self._is_new = output.is_empty
-        if self._is_new:
+        self.is_new = output.is_empty
+        if self.is_new:
             self._record = JobRecord(spec.identity(rows))
             self._record_file.write(self._record)
         else:
@@ -82,7 +82,7 @@ class BatchJob:
         """Record this run's context as the job's, unless earlier rows may have had a longer one."""
         is_automatic = self._spec.llm_options.context.max_seq_length is None
         is_cut_by_memory = is_automatic and llm.max_seq_length < llm.config.block_size
-        if self.max_seq_length is None and (self._is_new or not is_cut_by_memory):
+        if self.max_seq_length is None and (self.is_new or not is_cut_by_memory):
             self._record = replace(self._record, max_seq_length=llm.max_seq_length)
         self._record_file.write(self._record)
 
