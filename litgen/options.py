@@ -8,7 +8,15 @@ from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING
 
 from litgen.errors import LitgenError
-from litgen.validation import JsonObject, check_names, check_number, check_schema, check_switches, parse_device_sizes, parse_size
+from litgen.validation import (
+    JsonObject,
+    check_names,
+    check_number,
+    check_schema,
+    check_switches,
+    parse_device_sizes,
+    parse_size,
+)
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance

@@ -4,15 +4,16 @@ With --max_memory it plans for any machine, such as --devices cuda:0,cuda:1,cpu 
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from litgen.cli.arguments import option_names
 from litgen.options import EngineOptions, LLMOptions, TextOptions
-from litgen.validation import format_bytes
+from litgen.validation import format_bytes, parse_device_sizes
 
 if TYPE_CHECKING:
-    from litgen.generate.plan_report import StageReport
+    from litgen.generate.plan_report import PlanReport, StageReport
 
 LEFT_OUT = option_names(TextOptions, EngineOptions)  # they take no memory
 _BAR_WIDTH = 40
@@ -24,16 +25,26 @@ class PlanOptions:
     """How to show it.
 
     Args:
+        bandwidth: How fast the GPUs read their memory, such as 936GB/s, or a figure for each device. It gives the speed
+            estimate. By default the devices that are here are measured.
         json: Print the plan as JSON.
     """
 
+    bandwidth: int | str | Sequence[int | str] | None = None
     json: bool = False
+
+    def __post_init__(self) -> None:
+        self.bytes_per_second  # noqa: B018  # for its errors
+
+    @property
+    def bytes_per_second(self) -> int | list[int] | None:
+        return None if self.bandwidth is None else parse_device_sizes(self.bandwidth, "bandwidth", per="/s")
 
 
 def run(checkpoint: str, *, options: PlanOptions, llm_options: LLMOptions) -> int:
     from litgen.generate.plan_report import plan_report
 
-    plan = plan_report(checkpoint, llm_options)
+    plan = plan_report(checkpoint, llm_options, options.bytes_per_second)
     if options.json:
         print(json.dumps(plan))
         return 0
@@ -45,11 +56,24 @@ def run(checkpoint: str, *, options: PlanOptions, llm_options: LLMOptions) -> in
     if plan["fits"]:
         context = f"a context of {plan['max_seq_length']} tokens"
         print(f"It fits, with {context}. The cache holds {plan['cache_tokens']} tokens.")
+        print(_format_speed(plan))
     if plan["advice"]:
         print(plan["advice"])
     if plan["download_bytes"]:
         print(f"The download is {format_bytes(plan['download_bytes'])}.")
     return 0 if plan["fits"] else 1
+
+
+def _format_speed(plan: "PlanReport") -> str:
+    speed = plan["decode_tokens_per_second"]
+    if speed is None:
+        unknown = ", ".join(each["device"] for each in plan["bandwidths"] if each["bytes_per_second"] is None)
+        return f"For a speed estimate, give the bandwidth of {unknown}, as in --bandwidth 936GB/s."
+    figures = []
+    for each in plan["bandwidths"]:
+        origin = " (measured here)" if each["is_measured"] else ""
+        figures.append(f"{each['device']} at {(each['bytes_per_second'] or 0) / 1e9:.0f} GB/s{origin}")
+    return f"One stream should decode about {speed:.1f} tokens/s, reading {', '.join(figures)}."
 
 
 def _bytes_by_use(stage: "StageReport") -> dict[str, int]:

@@ -1,14 +1,22 @@
 """What a load would do, from the config alone."""
 
 import os
+from collections.abc import Sequence
 from typing import TypedDict
 
+import torch
+
+from litgen.errors import LitgenError
 from litgen.loader.load import make_advisor
 from litgen.loader.resolve import ResolvedModel, build_model
+from litgen.loader.threads import limit_threads
+from litgen.ops.bandwidth import measure_bandwidth
 from litgen.options import LLMOptions
 from litgen.planner.budgets import DeviceInfo, query_rank
 from litgen.planner.devices import as_count, gpu_count
 from litgen.planner.memory_estimate import process_bytes
+from litgen.planner.planner import Planner
+from litgen.planner.speed_estimate import bytes_read_by_device, decode_tokens_per_second
 from litgen.planner.topology import distributed_topology, local_topology, rank_device_names
 from litgen.source import as_source
 
@@ -29,6 +37,12 @@ class StageReport(TypedDict):
     ranks: list[RankReport]  # empty with one process
 
 
+class BandwidthReport(TypedDict):
+    device: str
+    bytes_per_second: float | None
+    is_measured: bool
+
+
 class PlanReport(TypedDict):
     fits: bool
     stages: list[StageReport]
@@ -39,6 +53,47 @@ class PlanReport(TypedDict):
     shortfall_bytes: int
     advice: str | None
     fixes: list[list[str]]  # each is the words to add to the command line; empty if the model fits
+    decode_tokens_per_second: float | None  # of one stream; `None` if it does not fit or a bandwidth is unknown
+    bandwidths: list[BandwidthReport]  # of the devices that a token passes; empty if the model does not fit
+
+
+def _given_bandwidths(given: int | Sequence[int] | None, devices: Sequence[str]) -> dict[str, int]:
+    """Match the user's figures to the devices. The CPU beside GPUs takes only a figure that is listed for it."""
+    if given is None:
+        return {}
+    distinct = list(dict.fromkeys(devices))
+    gpus = [device for device in distinct if device != "cpu"]
+    if isinstance(given, int):
+        return dict.fromkeys(gpus or distinct, given)
+    for named in (distinct, gpus):
+        if len(named) == len(given):
+            return dict(zip(named, given, strict=True))
+    raise LitgenError(f"bandwidth has {len(given)} entries for the devices {', '.join(distinct)}.")
+
+
+def _bandwidth_report(name: str, given: int | None) -> BandwidthReport:
+    """Take the user's figure, or else measure the device if it is here."""
+    device = torch.device(name)
+    is_absent = device.type == "cuda" and device.index >= gpu_count()
+    if given is not None or is_absent:
+        return BandwidthReport(device=name, bytes_per_second=given, is_measured=False)
+    limit_threads()  # as a load does
+    measured = measure_bandwidth(device)
+    return BandwidthReport(device=name, bytes_per_second=measured, is_measured=measured is not None)
+
+
+def _estimate_speed(
+    planner: Planner, rank_devices: Sequence[str], bandwidth: int | Sequence[int] | None
+) -> tuple[float | None, list[BandwidthReport]]:
+    """Return one stream's tokens a second, and the bandwidths that it follows from."""
+    given = _given_bandwidths(bandwidth, rank_devices)
+    if planner.plan.shortfall:
+        return None, []
+    phases = bytes_read_by_device(planner, rank_devices)
+    readers = [device for device in dict.fromkeys(rank_devices) if any(device in phase for phase in phases)]
+    reports = [_bandwidth_report(device, given.get(device)) for device in readers]
+    speed = decode_tokens_per_second(phases, {report["device"]: report["bytes_per_second"] for report in reports})
+    return speed, reports
 
 
 def _cpu_notice(options: LLMOptions) -> str | None:
@@ -50,8 +105,13 @@ def _cpu_notice(options: LLMOptions) -> str | None:
     return f"This machine has no GPU, so this plan is for the CPU. To plan for cards, name them: --devices {cards}."
 
 
-def plan_report(checkpoint: str | os.PathLike[str], options: LLMOptions) -> PlanReport:
-    """Describe the plan as plain data. With `max_memory`, the devices need not be this machine's."""
+def plan_report(
+    checkpoint: str | os.PathLike[str], options: LLMOptions, bandwidth: int | Sequence[int] | None = None
+) -> PlanReport:
+    """Describe the plan as plain data. With `max_memory`, the devices need not be this machine's.
+
+    `bandwidth` is in bytes a second: one figure for every GPU, or one for each device.
+    """
     source = as_source(checkpoint, options.load)
     resolved = ResolvedModel(build_model(source), source, options)
     ranks: list[DeviceInfo] = []
@@ -63,6 +123,8 @@ def plan_report(checkpoint: str | os.PathLike[str], options: LLMOptions) -> Plan
         topology = distributed_topology(ranks, options)
     advisor = make_advisor(resolved, topology)
     plan = advisor.planner.plan
+    rank_devices = [rank.device for rank in ranks] or topology.device_names
+    speed, bandwidths = _estimate_speed(advisor.planner, rank_devices, bandwidth)
     fixes = advisor.find_fixes() if plan.shortfall else []
     advice = str(advisor.error(fixes)) if plan.shortfall else advisor.offload_notice()
 
@@ -92,4 +154,6 @@ def plan_report(checkpoint: str | os.PathLike[str], options: LLMOptions) -> Plan
         shortfall_bytes=plan.shortfall,
         advice=" ".join(filter(None, [_cpu_notice(options), advice])) or None,
         fixes=[fix.flags for fix in fixes],
+        decode_tokens_per_second=speed,
+        bandwidths=bandwidths,
     )

@@ -164,6 +164,8 @@ class Advisor:
             if not succeeds(planner):
                 return None
             filled = _fill_in(changes, planner, self.planner)
+            if "devices" in filled and not planner.plan.num_offloaded_blocks:
+                return None  # the CPU that it adds would stay idle
             if filled != changes:
                 planner = self.replan(filled)
             return Fix(filled, planner.plan) if succeeds(planner) else None

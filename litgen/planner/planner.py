@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
-from litgen.errors import LitgenError
 from litgen.model import Config
 from litgen.model.kv_cache import CacheCapacity, FullAttentionSpec, KVCacheSpec
 from litgen.ops.batch import PAGE_SIZE, MaxBatchShape, pages_for
@@ -17,7 +16,6 @@ from litgen.planner.partition import StageCapacity, partition
 from litgen.planner.plan import Plan, StagePlan
 from litgen.planner.topology import Topology
 from litgen.planner.weight_spec import WeightSpecs, specs_on
-from litgen.validation import format_bytes
 
 _USEFUL_CONTEXT = 1024  # blocks go to the CPU to make room for this much context, and no more unless it is asked for
 _MIN_SEQUENCES = 4  # windows and states for so many come before a longer context
@@ -64,6 +62,15 @@ class Planner:
         split = [len(stage.blocks) for stage in self.plan.stages]
         return [stage.total_bytes for stage in self._stages(split, length, num_pages, num_pages)]
 
+    def block_read_bytes(self, stages: Sequence[StagePlan]) -> list[int]:
+        """Count the weights that one rank of each stage reads for a token."""
+        by_stage = zip(stages, self._estimates, strict=True)
+        return [sum(estimate.block_read_bytes[block] for block in stage.blocks) for stage, estimate in by_stage]
+
+    @property
+    def head_read_bytes(self) -> int:
+        return self._estimates[0].head_read_bytes
+
     @cached_property
     def _estimates(self) -> list[MemoryEstimate]:
         """One for each stage."""
@@ -105,7 +112,7 @@ class Planner:
         root = self._estimates[0]
         root_bytes = root.root_bytes + root.logits_bytes(root.min_prompt_logits)
         has_gpu = any(budget.device.type != "cpu" for budget in budgets)
-        num_sharers = Counter(budget.pool for budget in budgets[first :])
+        num_sharers = Counter(budget.pool for budget in budgets[first:])
         num_pages = self._num_pages(length, 0)
         capacities = []
         for index in range(first, len(budgets)):
@@ -194,7 +201,7 @@ class Planner:
             max_prompt_logits=num_logits,
             num_pages=num_pages,
             shortfall=sum(max(0, -size) for size in left.values()),
-            token_bytes=self._token_bytes(stages),
+            token_bytes=self.head_read_bytes + self.topology.tp_size * sum(self.block_read_bytes(stages)),
         )
 
     def _with_usable_bytes(self, stages: Sequence[StagePlan]) -> tuple[StagePlan, ...]:
@@ -204,8 +211,3 @@ class Planner:
             replace(stage, usable_bytes=stage.total_bytes + left[budget.pool] // num_sharers[budget.pool])
             for stage, budget in zip(stages, self.topology.budgets, strict=True)
         )
-
-    def _token_bytes(self, stages: Sequence[StagePlan]) -> int:
-        by_stage = zip(stages, self._estimates, strict=True)
-        one_rank = sum(estimate.block_read_bytes[block] for stage, estimate in by_stage for block in stage.blocks)
-        return self._estimates[0].head_read_bytes + self.topology.tp_size * one_rank

@@ -3,11 +3,13 @@ import re
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
 from litgen import LLM, LitgenError
 from litgen.model.weights import base_weights
+from litgen.ops import bandwidth
 from litgen.planner import budgets
 from tests.support.tiny import SMALL
 
@@ -55,9 +57,14 @@ def test_the_cpu_takes_only_what_fits_on_no_gpu(plan):
     ("devices", "memory", "flags", "changed"),
     [
         ("0,1", "48GiB,48GiB", (), ["quantize", "quantize", "devices max_memory"]),
-        ("0", "12GB", (), ["devices max_memory"]),
-        ("0", "80GiB", ("--quantize", "int8", "--max_seq_length", 99999), ["max_seq_length", "quantize", "devices"]),
-        ("0,1", "80GiB", ("--split", "70,10"), ["split", "quantize", "quantize", "devices split"]),
+        ("cuda:0", "12GB", (), ["devices max_memory"]),
+        (
+            "cuda:0",
+            "80GiB",
+            ("--quantize", "int8", "--max_seq_length", 99999),
+            ["max_seq_length", "quantize", "devices"],
+        ),
+        ("0,1", "80GiB", ("--split", "70,10"), ["split", "quantize", "quantize"]),
         ("0,cpu", "12GiB,12GiB", (), []),
         ("0,1", "24GiB", ("--processes", 2, "--max_seq_length", 131072), ["max_seq_length quantize"]),
     ],
@@ -76,7 +83,7 @@ def test_advice_names_only_a_context_that_is_asked_for_or_given(plan):
     found = plan("0,1", "24GiB")
     named = re.findall(r"context of (\d+) tokens", found["advice"])
     assert list(map(int, named)) == [plan("0,1", "24GiB", *fix)["max_seq_length"] for fix in found["fixes"]]
-    assert "context of 5000 tokens: it is" in plan("0", "24GiB", "--max_seq_length", 5000)["advice"]
+    assert "context of 5000 tokens: it is" in plan("cuda:0", "24GiB", "--max_seq_length", 5000)["advice"]
 
 
 @pytest.mark.parametrize("size", ["24", "24,12", "24GiB,24564", "1.5"])
@@ -88,6 +95,52 @@ def test_a_count_with_no_gpu_is_said_to_be_the_cpu(plan, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     assert re.search("for the CPU.*--devices cuda:0,cuda:1", plan("2", "200GiB,200GiB")["advice"])
     assert plan("cuda:0,cuda:1", "200GiB,200GiB")["advice"] is None
+
+
+# Llama 70B's weights, in bytes: a block, and the head.
+BLOCK = 2 * 855_654_400
+HEAD = 2 * 128256 * 8192
+
+
+def test_the_estimate_adds_the_time_of_each_stage(plan):
+    found = plan("0,1,cpu", "80GiB", "--split", "30,40,10", "--bandwidth", "900GB/s,2TB/s,50GB/s")
+    seconds = (30 * BLOCK + HEAD) / 900e9 + 40 * BLOCK / 2e12 + 10 * BLOCK / 50e9
+    assert found["decode_tokens_per_second"] == pytest.approx(1 / seconds)
+
+
+@pytest.mark.parametrize(("devices", "num_at_once"), [("0,1", 2), ("cpu", 1)])
+def test_ranks_read_at_once_unless_they_share_a_device(plan, devices, num_at_once):
+    found = plan(devices, "200GiB", "--tensor_parallel", 2, "--bandwidth", "1TB/s")
+    assert found["decode_tokens_per_second"] == pytest.approx(1e12 / (80 * BLOCK / num_at_once + HEAD), rel=1e-3)
+
+
+def test_one_bandwidth_is_for_the_cards_and_the_cpu_is_measured(plan):
+    card, cpu = plan("cuda:99,cpu", "24GiB,200GiB", "--bandwidth", "936GB/s")["bandwidths"]
+    assert (card["bytes_per_second"], card["is_measured"]) == (936e9, False)
+    assert cpu["is_measured"] and cpu["bytes_per_second"] > 0
+
+
+def test_no_estimate_without_a_figure_or_a_fit(plan):
+    assert plan("cuda:99", "200GiB")["decode_tokens_per_second"] is None
+    assert plan("0,cpu", "12GiB", "--bandwidth", "936GB/s")["decode_tokens_per_second"] is None
+
+
+@pytest.mark.parametrize(
+    ("name", "stand_in"), [("free_memory", lambda _: 1 << 20), ("zeros", Mock(side_effect=OSError))]
+)
+def test_a_plan_survives_a_device_that_cannot_be_measured(plan, monkeypatch, name, stand_in):
+    monkeypatch.setattr(bandwidth, name, stand_in)
+    monkeypatch.setattr("litgen.generate.plan_report.measure_bandwidth", bandwidth.measure_bandwidth.__wrapped__)
+    found = plan("cpu", "200GiB")
+    assert found["fits"] and found["decode_tokens_per_second"] is None
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [("936", "936GB/s"), ("fast", "takes sizes"), ("1TB/s,1TB/s", "2 entries for the devices cpu")],
+)
+def test_a_bad_bandwidth_is_refused(litgen, checkpoint, given, message):
+    assert message in litgen("plan", checkpoint(), "--devices", "cpu", "--bandwidth", given, status=1).err
 
 
 def test_the_drawing(litgen, checkpoint):

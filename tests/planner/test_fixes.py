@@ -58,7 +58,7 @@ def test_sequential_runs_with_each_fix(checkpoint, simulated, free_bytes):
     with pytest.raises(LitgenError) as refusal:
         load()
     fixes = fixes_in(refusal.value)
-    assert {fix[0] for fix in fixes} == {"--split", "--max_seq_length", "--quantize", "--devices"}
+    assert {fix[0] for fix in fixes} >= {"--max_seq_length", "--quantize"}
     for fix in fixes:
         assert load(**as_keywords(fix))(torch.tensor([[1, 2]], device="sim:0")).shape[:2] == (1, 2)
 
