@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from litgen.planner.planner import Planner
 
+# The share of a plain read's bandwidth that decoding reaches: 0.70 to 0.96 on one CPU. No GPU has been measured.
+_EFFICIENCY = 0.8
+
 
 def bytes_read_by_device(planner: Planner, rank_devices: Sequence[str]) -> list[Counter[str]]:
     """Count what each device reads for a token, in each of the phases that follow one another.
@@ -34,4 +37,4 @@ def decode_tokens_per_second(phases: Sequence[Counter[str]], bandwidths: Mapping
                 return None
             slowest = max(slowest, num_bytes / bandwidth)
         seconds += slowest
-    return 1 / seconds
+    return _EFFICIENCY / seconds

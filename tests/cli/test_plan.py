@@ -105,13 +105,13 @@ HEAD = 2 * 128256 * 8192
 def test_the_estimate_adds_the_time_of_each_stage(plan):
     found = plan("0,1,cpu", "80GiB", "--split", "30,40,10", "--bandwidth", "900GB/s,2TB/s,50GB/s")
     seconds = (30 * BLOCK + HEAD) / 900e9 + 40 * BLOCK / 2e12 + 10 * BLOCK / 50e9
-    assert found["decode_tokens_per_second"] == pytest.approx(1 / seconds)
+    assert found["decode_tokens_per_second"] == pytest.approx(0.8 / seconds)
 
 
 @pytest.mark.parametrize(("devices", "num_at_once"), [("0,1", 2), ("cpu", 1)])
 def test_ranks_read_at_once_unless_they_share_a_device(plan, devices, num_at_once):
     found = plan(devices, "200GiB", "--tensor_parallel", 2, "--bandwidth", "1TB/s")
-    assert found["decode_tokens_per_second"] == pytest.approx(1e12 / (80 * BLOCK / num_at_once + HEAD), rel=1e-3)
+    assert found["decode_tokens_per_second"] == pytest.approx(0.8e12 / (80 * BLOCK / num_at_once + HEAD), rel=1e-3)
 
 
 def test_one_bandwidth_is_for_the_cards_and_the_cpu_is_measured(plan):
