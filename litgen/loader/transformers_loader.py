@@ -25,6 +25,7 @@ from litgen.loader.transformers_mapping import map_matrices, matrix_shape
 from litgen.loader.weight_mapping import MappedWeight, Stored
 from litgen.loader.weight_writer import write_floats, write_mapped
 from litgen.model.decoder import Decoder
+from litgen.model.families.deepseek_v3 import count_draft_blocks
 from litgen.model.packed_tensor import PackedTensor
 from litgen.model.transformers_model import TransformersModel
 from litgen.model.transformers_weights import get_tensor, is_weight, names_by_tensor, role_of, set_tensor
@@ -174,10 +175,17 @@ class TransformersLoader:
             raise LitgenError(f"transformers cannot load {source.name}: {' '.join(str(error).split())}") from None
         if missing := report["missing_keys"]:
             raise LitgenError(f"{source.name} lacks {format_names(sorted(missing))}.")
-        extra = [name for name in report["unexpected_keys"] if not is_unused_part(name)]
+        drafts = self._draft_prefixes(source)
+        extra = [name for name in report["unexpected_keys"] if not (is_unused_part(name) or name.startswith(drafts))]
         if extra := [name for name in extra if not self._is_filler_bias(name, state)]:
             raise LitgenError(f"{source.name} has tensors that it has no place for: {format_names(sorted(extra))}.")
         return loaded
+
+    def _draft_prefixes(self, source: Source) -> tuple[str, ...]:
+        """Name the blocks for multi-token prediction, which transformers passes over only at published depths."""
+        settings = source.settings("config.json")
+        count = count_draft_blocks(settings.get("text_config") or settings)
+        return tuple(f"{self._model.prefix}.{len(self._model.blocks) + index}." for index in range(count))
 
     def _is_filler_bias(self, name: str, state: Mapping[str, Tensor]) -> bool:
         """AutoGPTQ gives every matrix a bias, of zeros where the model has none."""

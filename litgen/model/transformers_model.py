@@ -163,6 +163,7 @@ class TransformersModel(Decoder):
             return_dict_in_generate=True,
             pad_token_id=0,
             use_cache=True,
+            use_mtp=False,  # which MiniMax M2's config turns on
         )
         generated = self._module.generate(prompt[None], config, attention_mask=torch.ones_like(prompt)[None])
         token_ids = generated.sequences[0]

@@ -94,6 +94,19 @@ def test_minimaxs_draft_blocks_are_passed_over(checkpoint, tmp_path):
     assert_close(load(rewritten(base, tmp_path / "a", tensors, num_mtp_modules=3))(IDS), their_logits(base, IDS))
 
 
+@pytest.mark.parametrize(
+    ("name", "drafts"),
+    [("glm4_moe", dict(num_nextn_predict_layers=1)), ("minimax_m2", dict(num_mtp_modules=3, use_mtp=True))],
+)
+def test_the_general_path_passes_over_draft_blocks(checkpoint, tmp_path, name, drafts):
+    base = checkpoint(name, hidden_act="mish")
+    tensors = load_file(base / "model.safetensors") | {"model.layers.3.eh_proj.weight": torch.ones(2, 2)}
+    with pytest.warns(UserWarning, match="runs through transformers"):
+        llm = LLM(rewritten(base, tmp_path / "model", tensors, **drafts), devices="cpu")
+    with llm:
+        assert_follows(llm.generate(IDS[0], GREEDY)[0], theirs(str(base)))
+
+
 def test_gemma4s_experts_stored_one_by_one(checkpoint, tmp_path):
     tensors = load_file(checkpoint("gemma4_moe") / "model.safetensors")
     for name in [name for name in tensors if ".experts." in name]:

@@ -110,11 +110,16 @@ def read_config(settings: Settings) -> Settings:
     return values | attention | experts(settings)
 
 
+def count_draft_blocks(settings: Settings) -> int:
+    """Return how many blocks for multi-token prediction a config declares."""
+    return next((settings[key] for key in _DRAFT_COUNTS if type(settings.get(key)) is int and settings[key]), 0)
+
+
 def draft_blocks(settings: Settings) -> list[str]:
     """Name the blocks for multi-token prediction, which are stored after the model's own."""
     if "num_hidden_layers" not in settings:
         return []
-    count = next(filter(None, map(settings.get, _DRAFT_COUNTS)), 1)
+    count = count_draft_blocks(settings) or 1
     return [f"layers.{settings['num_hidden_layers'] + index}" for index in range(count)]
 
 
