@@ -24,14 +24,14 @@ class PackedTensor(Tensor):
 
     packed: Packed  # the rows of a stack make one tall matrix
     _experts: dict[int, "PackedTensor"]
-    _experts_of: Tensor  # the codes that `_experts` are views of
+    _experts_of: Tensor | None  # the codes that `_experts` are views of
 
     def __new__(cls, packed: Packed, shape: Sequence[int]) -> "PackedTensor":
         tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=packed.dtype, device=packed.device)
         assert isinstance(tensor, PackedTensor)
         tensor.packed = packed
         tensor._experts = {}
-        tensor._experts_of = packed.qweight
+        tensor._experts_of = None
         return tensor
 
     # These follow the packed matrix when its model is moved or cast.

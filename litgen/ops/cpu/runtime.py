@@ -25,7 +25,7 @@ from numba.np.ufunc import parallel
 from torch import Tensor
 
 from litgen.ops.cpu.compiling import compile_entry_point, compile_kernel
-from litgen.ops.cpu.simd import BFLOAT16, FLOAT16, FP8, I32, I64, INT4, INT8, Intrinsic, call
+from litgen.ops.cpu.simd import BFLOAT16, FLOAT16, I32, I64, Intrinsic, call
 from litgen.ops.forking import is_forked_child, kernel_setup_lock
 from litgen.ops.memory import zeros
 from litgen.ops.transfer import constant
@@ -47,9 +47,8 @@ _POINTERS = {
     torch.bfloat16: types.CPointer(BFLOAT16),
     torch.float16: types.CPointer(FLOAT16),
     torch.int32: types.CPointer(types.int32),
-    torch.uint8: types.CPointer(INT4),
-    torch.int8: types.CPointer(INT8),
-    torch.float8_e4m3fn: types.CPointer(FP8),
+    torch.uint8: types.CPointer(types.uint8),
+    torch.int8: types.CPointer(types.int8),
 }
 _WORK_ARGUMENTS = (types.int64[:, ::1], types.int64[::1])  # instructions and counters
 

@@ -28,10 +28,6 @@ type _Combine = Callable[[ir.Value, ir.Value], ir.Value]
 # Numba has no 16-bit floats, so two integer types stand for them in pointers.
 BFLOAT16 = types.uint16
 FLOAT16 = types.int16
-# A kernel is compiled for each type of pointer, so the type of a pointer to packed words says what they hold.
-INT4 = types.uint8
-INT8 = types.int8
-FP8 = types.boolean
 
 # Those that Numba compiles for, which are also in the key of a cached kernel.
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
