@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llvmlite.binding import get_host_cpu_name
 
-from benchmarks import accuracy, everyday, fastest, generating, serving, starting
+from benchmarks import accuracy, everyday, fastest, generating, gguf_files, serving, starting
 from benchmarks.peers import HOME, THREADS
 from benchmarks.table import Table
 
@@ -34,7 +34,11 @@ def _accuracy(table: Table) -> None:
 GROUPS: dict[str, Callable[[Table], None]] = {
     "fastest": _fastest,
     "accuracy": _accuracy,
-    **{group.__name__: group for topic in (generating, starting, serving, everyday) for group in topic.GROUPS},
+    **{
+        group.__name__: group
+        for topic in (generating, starting, serving, everyday, gguf_files)
+        for group in topic.GROUPS
+    },
 }
 SIZES = tuple(dict.fromkeys(fastest.SIZES + accuracy.SIZES))
 

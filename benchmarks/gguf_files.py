@@ -23,7 +23,7 @@ def _random_file(architecture: str, kind: str) -> Path:
         command = [WORKERS / "write_random_gguf.py", architecture, kind, models.gguf("135M"), path]
         subprocess.run([python_of("llama_cpp"), *command], check=True)
 
-    return models._once(f"random-{architecture}-{kind}.gguf", write)
+    return models.written_once(f"random-{architecture}-{kind}.gguf", write)
 
 
 def _litgen(path: Path) -> Worker:

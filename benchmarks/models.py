@@ -40,7 +40,7 @@ _RANDOM = {
 }
 
 
-def _once(name: str, write: Callable[[Path], object]) -> Path:
+def written_once(name: str, write: Callable[[Path], object]) -> Path:
     path = HOME / "models" / name
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -82,8 +82,8 @@ def hugging_face(size: str) -> Path:
     if size in _ON_HUB:
         return Source(_ON_HUB[size]).download()
     if size == "MoE":
-        return _once(size, _write_experts)
-    return _once(size, partial(_write_random, _RANDOM[size]))
+        return written_once(size, _write_experts)
+    return written_once(size, partial(_write_random, _RANDOM[size]))
 
 
 def gguf(size: str, kind: str = "F16") -> Path:
@@ -94,7 +94,7 @@ def gguf(size: str, kind: str = "F16") -> Path:
             command = [WORKERS / "quantise_gguf.py", gguf(size), kind, path]
         subprocess.run([python_of("llama_cpp"), *command], check=True, capture_output=True)
 
-    return _once(f"{size}-{kind}.gguf", write)
+    return written_once(f"{size}-{kind}.gguf", write)
 
 
 def openvino(size: str, weight_format: str) -> Path:
@@ -108,7 +108,7 @@ def openvino(size: str, weight_format: str) -> Path:
             command = [python, WORKERS / "quantise_openvino.py", openvino(size, "fp16"), weight_format, group_size]
         subprocess.run([*command, folder], check=True, stdout=sys.stderr, env=os.environ | NO_USAGE_REPORTS)
 
-    return _once(f"{size}-openvino-{weight_format}", export)
+    return written_once(f"{size}-openvino-{weight_format}", export)
 
 
 def litgpt(size: str) -> Path:
@@ -121,7 +121,7 @@ def litgpt(size: str) -> Path:
         )
 
     # LitGPT knows a model by its folder's name.
-    return _once("Llama-3.2-1B" if size == "1B" else _ON_HUB[size].partition("/")[2], convert)
+    return written_once("Llama-3.2-1B" if size == "1B" else _ON_HUB[size].partition("/")[2], convert)
 
 
 def adapter(seed: int) -> Path:
@@ -135,4 +135,4 @@ def adapter(seed: int) -> Path:
         config = peft.LoraConfig(r=16, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
         peft.get_peft_model(AutoModelForCausalLM.from_pretrained(SMALL), config).save_pretrained(folder)
 
-    return _once(f"adapter-{seed}", write)
+    return written_once(f"adapter-{seed}", write)
