@@ -96,9 +96,10 @@ def test_a_rank_that_fails_to_load_is_named(checkpoint, monkeypatch):
         return rpc(self, rank, command, payload, **arguments)
 
     monkeypatch.setattr(WorkerGroup, "rpc", misdirected)
+    earlier = set(psutil.Process().children())  # such as the resource tracker that a progress bar's lock starts
     with pytest.raises(LitgenError, match="Rank 1 failed: There is no checkpoint at /no/such"):
         LLM(checkpoint(), devices="cpu", processes=2)
-    assert not psutil.Process().children()
+    assert set(psutil.Process().children()) <= earlier
 
 
 def test_slurm_on_one_host(checkpoint):
