@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from litgen.checkpoints.dtypes import stored_dtype
 from litgen.checkpoints.files import StoredTensor
 from litgen.checkpoints.names import is_unused_part, strip_wrapper_prefixes
-from litgen.checkpoints.quant_config import is_stale, quantisation_settings, scheme_of
+from litgen.checkpoints.quant_config import Scheme, is_stale, quantisation_settings, scheme_of
 from litgen.checkpoints.quantised import StoredQuantized, dequantised, join_quantised
 from litgen.checkpoints.tensors import open_tensors
 from litgen.checkpoints.weight_names import format_names
 from litgen.errors import LitgenError
 from litgen.loader.loaders import chunks_on, forecast_specs
 from litgen.loader.transformers_mapping import map_matrices, matrix_shape
-from litgen.loader.weight_mapping import MappedWeight, Stored
+from litgen.loader.weight_mapping import MappedWeight, Stored, is_filler_bias
 from litgen.loader.weight_writer import write_floats, write_mapped
 from litgen.model.decoder import Decoder
 from litgen.model.families.deepseek_v3 import count_draft_blocks
@@ -54,10 +54,9 @@ def _download(source: Source) -> None:
     source.to_read(source.weight_files())
 
 
-def _open_checkpoint(source: Source) -> dict[str, Stored]:
+def _open_checkpoint(source: Source, scheme: Scheme | None) -> dict[str, Stored]:
     """Return the checkpoint's tensors, under the names that the bare model gives them."""
     plain = open_tensors(source)
-    scheme = None if _quantisation_to_unpack(source) else scheme_of(source)
     stored = plain if scheme is None else join_quantised(plain, scheme, source.name)
     tensors: dict[str, Stored] = {}
     for name, tensor in stored.items():
@@ -101,10 +100,14 @@ class TransformersLoader:
             self._scheme = scheme_of(source)  # refuses other formats before the download
 
     @cached_property
+    def _tensors(self) -> dict[str, Stored]:
+        assert self._source is not None
+        return _open_checkpoint(self._source, self._scheme)
+
+    @cached_property
     def _contents(self) -> tuple[dict[str, MappedWeight], dict[str, Stored]]:
         """The matrices that stream, by the weight's name, and the other tensors, by their own."""
-        assert self._source is not None
-        return map_matrices(self._model.module, _open_checkpoint(self._source))
+        return map_matrices(self._model.module, self._tensors)
 
     def _layer_of(self, name: str) -> int | None:
         blocks = f"{self._model.prefix}."
@@ -177,7 +180,7 @@ class TransformersLoader:
             raise LitgenError(f"{source.name} lacks {format_names(sorted(missing))}.")
         drafts = self._draft_prefixes(source)
         extra = [name for name in report["unexpected_keys"] if not (is_unused_part(name) or name.startswith(drafts))]
-        if extra := [name for name in extra if not self._is_filler_bias(name, state)]:
+        if extra := [name for name in extra if not is_filler_bias(name, self._tensors)]:
             raise LitgenError(f"{source.name} has tensors that it has no place for: {format_names(sorted(extra))}.")
         return loaded
 
@@ -186,10 +189,6 @@ class TransformersLoader:
         settings = source.settings("config.json")
         count = count_draft_blocks(settings.get("text_config") or settings)
         return tuple(f"{self._model.prefix}.{len(self._model.blocks) + index}." for index in range(count))
-
-    def _is_filler_bias(self, name: str, state: Mapping[str, Tensor]) -> bool:
-        """AutoGPTQ gives every matrix a bias, of zeros where the model has none."""
-        return self._scheme is not None and name.endswith(".bias") and name in state and not state[name].any()
 
     def _common_dtype(self, specs: WeightSpecs, stored: WeightSpecs, usual: torch.dtype) -> torch.dtype:
         """Choose one dtype, since nothing converts between blocks: the weights' own, unless another is needed."""

@@ -150,7 +150,7 @@ def have_same_values(first: MappedWeight, second: MappedWeight) -> bool:
     return all(torch.equal(a, b) for (_, a), (_, b) in zip(first.chunks(), second.chunks(), strict=True))
 
 
-def _is_filler_bias(name: str, tensors: Mapping[str, Stored]) -> bool:
+def is_filler_bias(name: str, tensors: Mapping[str, Stored]) -> bool:
     """AutoGPTQ gives every matrix a bias, of zeros where the model has none."""
     bias = tensors.get(name)
     if not name.endswith(".bias") or not isinstance(bias, StoredTensor):
@@ -207,7 +207,7 @@ def map_weights(
     problems = []
     if missing:
         problems.append(f"lacks {format_names(name for names in missing.values() for name in names)}")
-    if extra := [tensor.name for tensor in unused.values() if not _is_filler_bias(tensor.name, tensors)]:
+    if extra := [tensor.name for tensor in unused.values() if not is_filler_bias(tensor.name, tensors)]:
         problems.append(f"has tensors that the model has no place for: {format_names(extra)}")
     if problems:
         raise LitgenError(f"{where} {', and '.join(problems)}.")
